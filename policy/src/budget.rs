@@ -1,0 +1,117 @@
+//! The pace of one queue's retries: a ceiling, a trickle, and in between a budget that successes earn.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use governor::clock::{Clock, FakeRelativeClock};
+use governor::middleware::NoOpMiddleware;
+use governor::nanos::Nanos;
+use governor::state::{InMemoryState, NotKeyed};
+use governor::{Quota, RateLimiter};
+
+use crate::{Retry, Time};
+
+/// More than one, so that retries which succeed ramp the pace up exponentially.
+const EARNED_BY_A_SUCCESS: u32 = 2;
+/// Old successes say nothing about the dependency now.
+const SAVINGS_LAST: Duration = Duration::from_secs(30);
+/// While the trickle is the constraint, a success may earn a retry at any moment.
+const LONGEST_WAIT_FOR_EARNINGS: Duration = Duration::from_millis(50);
+
+pub struct Budget {
+    ceiling: Pace,
+    trickle: Pace,
+    saved: u32,
+    most_saved: u32,
+    earned_at: Time,
+}
+
+impl Budget {
+    pub fn new(retry: &Retry, now: Time) -> Self {
+        Self {
+            ceiling: Pace::new(retry.rate, now),
+            trickle: Pace::new(retry.outage_rate.min(retry.rate), now),
+            saved: 0,
+            most_saved: (retry.rate / 4.0).ceil().max(2.0) as u32,
+            earned_at: now,
+        }
+    }
+
+    pub fn earn(&mut self, successes: u32, now: Time) {
+        self.saved = self.saved.saturating_add(successes.saturating_mul(EARNED_BY_A_SUCCESS)).min(self.most_saved);
+        self.earned_at = now;
+    }
+
+    /// Pays for one retry, or says when to ask again.
+    pub fn spend(&mut self, now: Time) -> Result<(), Time> {
+        if now - self.earned_at > SAVINGS_LAST {
+            self.saved = 0;
+        }
+        if self.saved == 0 {
+            self.trickle.take(now).map_err(|at| at.min(now + LONGEST_WAIT_FOR_EARNINGS))?;
+            self.saved = 1;
+            self.earned_at = now;
+        }
+        self.ceiling.take(now)?;
+        self.saved -= 1;
+        Ok(())
+    }
+}
+
+/// A governor limiter on the caller's time.
+struct Pace {
+    limiter: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
+    advanced_to: Time,
+}
+
+impl Pace {
+    fn new(per_second: f64, now: Time) -> Self {
+        let period = Duration::from_secs_f64(1.0 / per_second.clamp(1e-5, 1e8));
+        // A twentieth of a second's worth absorbs timer lag without showing as a burst.
+        let burst = NonZeroU32::new((per_second / 20.0) as u32).unwrap_or(NonZeroU32::MIN);
+        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
+        Self { limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()), advanced_to: now }
+    }
+
+    fn take(&mut self, now: Time) -> Result<(), Time> {
+        let clock = self.limiter.clock();
+        clock.advance(now - self.advanced_to);
+        self.advanced_to = self.advanced_to.max(now);
+        self.limiter.check().map_err(|denial| now + denial.wait_time_from(clock.now()) + Duration::from_micros(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Retries granted in each second to a queue that always has one due.
+    fn granted(seconds: u64, succeeds: impl Fn(u64) -> bool) -> Vec<u32> {
+        let mut budget = Budget::new(&Retry::default(), Time::EPOCH);
+        let mut counts = vec![0; seconds as usize];
+        for millis in 0..seconds * 1000 {
+            let now = Time::from_millis(millis);
+            if budget.spend(now).is_ok() {
+                counts[(millis / 1000) as usize] += 1;
+                if succeeds(millis / 1000) {
+                    budget.earn(1, now);
+                }
+            }
+        }
+        counts
+    }
+
+    #[test]
+    fn retries_trickle_in_an_outage_and_ramp_up_after_it() {
+        let counts = granted(6, |second| second >= 3);
+        assert_eq!(counts[..3], [5, 5, 5]);
+        assert_eq!(counts[4..], [100, 100]);
+    }
+
+    #[test]
+    fn a_long_healthy_run_buys_only_a_short_burst() {
+        let counts = granted(6, |second| second < 3);
+        assert!(counts[3] <= 30, "{counts:?}");
+        assert_eq!(counts[4..], [5, 5]);
+    }
+}

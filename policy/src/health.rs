@@ -1,0 +1,202 @@
+//! One queue's recent successes and failures, and what they say about it.
+
+use std::time::Duration;
+
+use crate::Time;
+
+const WINDOW_SECONDS: usize = 10;
+/// Fewer failures in the window than this are everyday noise.
+const FAILURES_TO_NOTICE: u64 = 10;
+/// A storm begins at one failure in twenty, and ends at one in fifty, so that it does not flap.
+const STORM_BEGINS_ONE_IN: u64 = 20;
+const STORM_ENDS_ONE_IN: u64 = 50;
+/// How long failures must go without a success to be an outage.
+const OUTAGE_AFTER: Duration = Duration::from_secs(3);
+const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Condition {
+    #[default]
+    Healthy,
+    /// Many messages fail while others succeed.
+    Storm,
+    /// Messages fail and none succeeds.
+    Outage,
+}
+
+impl Condition {
+    pub const ALL: [Self; 3] = [Self::Healthy, Self::Storm, Self::Outage];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Storm => "storm",
+            Self::Outage => "outage",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Diagnosis {
+    /// Other messages succeeded while this one failed.
+    Poison,
+    /// Nothing succeeded while this one failed.
+    Outage,
+}
+
+impl Diagnosis {
+    pub const ALL: [Self; 2] = [Self::Poison, Self::Outage];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Poison => "poison",
+            Self::Outage => "outage",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Second {
+    number: u64,
+    successes: u32,
+    failures: u32,
+}
+
+#[derive(Debug, Default)]
+pub struct Health {
+    window: [Second; WINDOW_SECONDS],
+    last_success: Option<Time>,
+    /// The first failure since the last success.
+    failing_since: Option<Time>,
+    /// The last success that followed a failure.
+    last_recovery: Option<Time>,
+    condition: Condition,
+}
+
+impl Health {
+    pub fn succeeded(&mut self, count: u32, now: Time) {
+        let second = self.second(now);
+        second.successes = second.successes.saturating_add(count);
+        self.last_success = Some(now);
+        if self.failing_since.take().is_some() {
+            self.last_recovery = Some(now);
+        }
+    }
+
+    pub fn failed(&mut self, now: Time) {
+        let second = self.second(now);
+        second.failures = second.failures.saturating_add(1);
+        self.failing_since.get_or_insert(now);
+    }
+
+    pub fn last_success(&self) -> Option<Time> {
+        self.last_success
+    }
+
+    pub fn condition(&self) -> Condition {
+        self.condition
+    }
+
+    pub fn diagnose(&self, first_failed_at: Time) -> Diagnosis {
+        if self.last_success >= Some(first_failed_at) { Diagnosis::Poison } else { Diagnosis::Outage }
+    }
+
+    /// Places a failure of which only the second is known, so that the last success before an outage
+    /// does not pass for one during it.
+    pub fn place_failure(&self, second: Time) -> Time {
+        match (self.last_success, self.failing_since) {
+            (Some(success), Some(failure)) if success < second + SECOND && self.last_recovery < Some(second) => {
+                second.max(failure.min(second + SECOND))
+            }
+            _ => second,
+        }
+    }
+
+    /// The share of recent outcomes that were failures.
+    pub fn reject_ratio(&self, now: Time) -> f64 {
+        let (successes, failures) = self.totals(now);
+        failures as f64 / (successes + failures).max(1) as f64
+    }
+
+    /// Returns the condition if it has changed.
+    pub fn review(&mut self, now: Time) -> Option<Condition> {
+        let (successes, failures) = self.totals(now);
+        let (least, one_in) = match self.condition {
+            Condition::Healthy => (FAILURES_TO_NOTICE, STORM_BEGINS_ONE_IN),
+            Condition::Storm | Condition::Outage => (1, STORM_ENDS_ONE_IN),
+        };
+        // An outage that follows heavy traffic need not wait for that traffic to leave the window.
+        let nothing_succeeds = self.failing_since.is_some_and(|since| now - since >= OUTAGE_AFTER);
+        let condition = if failures < least {
+            Condition::Healthy
+        } else if nothing_succeeds {
+            Condition::Outage
+        } else if failures * one_in >= successes + failures {
+            Condition::Storm
+        } else {
+            Condition::Healthy
+        };
+        (std::mem::replace(&mut self.condition, condition) != condition).then_some(condition)
+    }
+
+    fn totals(&self, now: Time) -> (u64, u64) {
+        let oldest = (now.as_millis() / 1000).saturating_sub(WINDOW_SECONDS as u64 - 1);
+        let recent = self.window.iter().filter(|second| second.number >= oldest);
+        recent
+            .fold((0, 0), |(good, bad), second| (good + u64::from(second.successes), bad + u64::from(second.failures)))
+    }
+
+    fn second(&mut self, now: Time) -> &mut Second {
+        let number = now.as_millis() / 1000;
+        let second = &mut self.window[(number % WINDOW_SECONDS as u64) as usize];
+        if second.number != number {
+            *second = Second { number, ..Second::default() };
+        }
+        second
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(millis: u64) -> Time {
+        Time::from_millis(millis)
+    }
+
+    #[test]
+    fn a_queue_goes_through_storm_and_outage_back_to_healthy() {
+        let mut health = Health::default();
+        let mut changes = Vec::new();
+        for tick in 0..400 {
+            let now = at(tick * 100);
+            if tick < 200 {
+                health.failed(now);
+            }
+            if !(100..200).contains(&tick) {
+                health.succeeded(1, now);
+            }
+            changes.extend(health.review(now));
+        }
+        assert_eq!(changes, [Condition::Storm, Condition::Outage, Condition::Storm, Condition::Healthy]);
+    }
+
+    #[test]
+    fn only_a_success_after_the_first_failure_makes_poison() {
+        let mut health = Health::default();
+        assert_eq!(health.diagnose(at(5)), Diagnosis::Outage);
+        health.succeeded(1, at(10));
+        assert_eq!((health.diagnose(at(5)), health.diagnose(at(11))), (Diagnosis::Poison, Diagnosis::Outage));
+    }
+
+    #[test]
+    fn a_success_earlier_in_the_same_second_does_not_make_poison() {
+        let mut health = Health::default();
+        health.succeeded(1, at(7200));
+        health.failed(at(7500));
+        assert_eq!(health.diagnose(health.place_failure(at(7000))), Diagnosis::Outage);
+        health.succeeded(1, at(7600));
+        health.failed(at(7700));
+        assert_eq!(health.diagnose(health.place_failure(at(7000))), Diagnosis::Poison);
+    }
+}

@@ -1,0 +1,20 @@
+//! What damper decides, apart from how it is carried out: no I/O, no clock, no AMQP.
+//!
+//! This crate is internal to the `damper` binary. Its items carry no compatibility promise.
+#![doc(hidden)]
+
+mod admission;
+mod budget;
+mod health;
+mod meter;
+mod rules;
+mod time;
+mod verdict;
+
+pub use admission::{Admission, Limit};
+pub use budget::Budget;
+pub use health::{Condition, Diagnosis, Health};
+pub use meter::{Meter, patience_for};
+pub use rules::{Failed, Mode, QueueRules, QueueType, Retry, Rules, Shed, Unconfirmed};
+pub use time::Time;
+pub use verdict::{Reason, Verdict, backoff, judge};

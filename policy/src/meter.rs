@@ -1,0 +1,80 @@
+//! Whether the broker is taking publishes fast enough to count as healthy.
+
+use std::time::Duration;
+
+use crate::Time;
+
+const HEALTHY_MESSAGES_A_SECOND: f64 = 1000.0;
+const HEALTHY_BYTES_A_SECOND: f64 = 2e6;
+const SLICES: u64 = 8;
+
+/// How long a healthy broker may be silent about a message of this size.
+pub fn patience_for(bytes: u64, after: Duration) -> Duration {
+    after.saturating_add(Duration::from_secs_f64(bytes as f64 / HEALTHY_BYTES_A_SECOND))
+}
+
+/// Progress over the last `window`, which each call passes in so that an idle meter stays small.
+#[derive(Clone, Debug, Default)]
+pub struct Meter {
+    /// Messages and bytes.
+    slices: [(u32, u32); SLICES as usize],
+    last_progress: Time,
+}
+
+impl Meter {
+    pub fn record(&mut self, messages: u32, bytes: u64, now: Time, window: Duration) {
+        let now = now.max(self.last_progress);
+        let (last, current) = (slice_of(self.last_progress, window), slice_of(now, window));
+        for skipped in (last + 1..=current).take(SLICES as usize) {
+            self.slices[(skipped % SLICES) as usize] = (0, 0);
+        }
+        let slice = &mut self.slices[(current % SLICES) as usize];
+        *slice = (slice.0.saturating_add(messages), slice.1.saturating_add(u32::try_from(bytes).unwrap_or(u32::MAX)));
+        self.last_progress = now;
+    }
+
+    pub fn last_progress(&self) -> Time {
+        self.last_progress
+    }
+
+    pub fn is_healthy(&self, now: Time, window: Duration) -> bool {
+        let recent = slice_of(now, window).saturating_sub(SLICES - 1)..=slice_of(self.last_progress, window);
+        let (messages, bytes) = recent
+            .take(SLICES as usize)
+            .map(|number| self.slices[(number % SLICES) as usize])
+            .fold((0.0, 0.0), |(messages, bytes), slice| (messages + f64::from(slice.0), bytes + f64::from(slice.1)));
+        let seconds = window.as_secs_f64();
+        messages > HEALTHY_MESSAGES_A_SECOND * seconds || bytes > HEALTHY_BYTES_A_SECOND * seconds
+    }
+}
+
+fn slice_of(time: Time, window: Duration) -> u64 {
+    time.as_millis() / (window.as_millis() as u64 / SLICES).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WINDOW: Duration = Duration::from_secs(1);
+
+    fn after_two_seconds_of(messages: u32, bytes: u64) -> Meter {
+        let mut meter = Meter::default();
+        (0..200).for_each(|tick| meter.record(messages / 100, bytes / 100, Time::from_millis(tick * 10), WINDOW));
+        meter
+    }
+
+    #[test]
+    fn either_rate_makes_a_broker_healthy() {
+        let healthy =
+            |messages, bytes| after_two_seconds_of(messages, bytes).is_healthy(Time::from_millis(1999), WINDOW);
+        assert_eq!([healthy(1200, 0), healthy(100, 3_000_000), healthy(900, 1_500_000)], [true, true, false]);
+    }
+
+    #[test]
+    fn health_ends_a_window_after_the_last_progress() {
+        let meter = after_two_seconds_of(50_000, 0);
+        assert!(meter.is_healthy(Time::from_millis(2800), WINDOW));
+        assert!(!meter.is_healthy(Time::from_millis(3000), WINDOW));
+    }
+}

@@ -1,0 +1,142 @@
+//! The settings that decisions depend on, with their defaults, and which of them apply to a queue.
+
+use std::time::Duration;
+
+use wildmatch::WildMatch;
+
+const GIB: u64 = 1 << 30;
+
+/// How a queue's failures are handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// A failed message waits in the wait queue.
+    Wait,
+    /// A failed message waits unacked, and is counted in memory.
+    Hold,
+    /// Failures are counted and reported; nothing is changed.
+    Observe,
+    /// The queue's traffic is not looked at.
+    Off,
+}
+
+/// The type of the queues that damper declares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueType {
+    Quorum,
+    Classic,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Retry {
+    pub mode: Mode,
+    /// Deliveries, the first included.
+    pub max_attempts: u32,
+    pub backoff: Duration,
+    pub max_backoff: Duration,
+    /// Retries a second.
+    pub rate: f64,
+    /// Retries a second while nothing succeeds.
+    pub outage_rate: f64,
+    pub crash_window: Duration,
+    pub max_waiting_bytes: u64,
+    pub queue_type: QueueType,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Wait,
+            max_attempts: 5,
+            backoff: Duration::from_secs(1),
+            max_backoff: Duration::from_secs(300),
+            rate: 100.0,
+            outage_rate: 5.0,
+            crash_window: Duration::from_secs(10),
+            max_waiting_bytes: GIB,
+            queue_type: QueueType::Quorum,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failed {
+    /// The failed queue's name, in which `{queue}` stands for the app's queue.
+    pub queue: String,
+    pub max_messages: u64,
+    pub max_bytes: u64,
+    /// `None` keeps parked messages forever.
+    pub retention: Option<Duration>,
+    pub auto_replay: bool,
+}
+
+impl Default for Failed {
+    fn default() -> Self {
+        Self {
+            queue: "{queue}.failed".to_owned(),
+            max_messages: 100_000,
+            max_bytes: GIB,
+            retention: None,
+            auto_replay: false,
+        }
+    }
+}
+
+/// Everything that can be set for one queue.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueueRules {
+    pub retry: Retry,
+    pub failed: Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rules {
+    pub defaults: QueueRules,
+    /// Name patterns (`*` and `?` are wildcards) with their complete rules. The first match wins.
+    pub queues: Vec<(String, QueueRules)>,
+}
+
+impl Rules {
+    pub fn for_queue(&self, name: &str) -> &QueueRules {
+        let matching = self.queues.iter().find(|(pattern, _)| WildMatch::new(pattern).matches(name));
+        matching.map_or(&self.defaults, |(_, rules)| rules)
+    }
+}
+
+/// What happens to publishes without confirms once the buffer is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unconfirmed {
+    Close,
+    Block,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shed {
+    /// `None` never sheds.
+    pub after: Option<Duration>,
+    pub buffer_bytes: u64,
+    pub unconfirmed: Unconfirmed,
+}
+
+impl Default for Shed {
+    fn default() -> Self {
+        Self { after: Some(Duration::from_secs(1)), buffer_bytes: 16 << 20, unconfirmed: Unconfirmed::Close }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_matching_pattern_wins() {
+        let capped =
+            |max_attempts| QueueRules { retry: Retry { max_attempts, ..Retry::default() }, ..Default::default() };
+        let rules = Rules {
+            defaults: capped(5),
+            queues: vec![("payments.eu".to_owned(), capped(2)), ("payments.*".to_owned(), capped(10))],
+        };
+        let caps =
+            ["payments.eu", "payments.us.cards", "paymentsX"].map(|name| rules.for_queue(name).retry.max_attempts);
+        assert_eq!(caps, [2, 10, 5]);
+    }
+}

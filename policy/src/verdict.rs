@@ -1,0 +1,75 @@
+//! What becomes of a message that has just failed.
+
+use std::time::Duration;
+
+use crate::Retry;
+
+/// The way in which a message last failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    RequeueLoop,
+    DeadLetterLoop,
+    CrashLoop,
+}
+
+impl Reason {
+    pub const ALL: [Self; 3] = [Self::RequeueLoop, Self::DeadLetterLoop, Self::CrashLoop];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RequeueLoop => "requeue-loop",
+            Self::DeadLetterLoop => "dead-letter-loop",
+            Self::CrashLoop => "crash-loop",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    RetryAfter(Duration),
+    Park,
+}
+
+/// `attempts` includes the delivery that has just failed.
+pub fn judge(retry: &Retry, attempts: u32, random: &mut fastrand::Rng) -> Verdict {
+    if attempts >= retry.max_attempts {
+        return Verdict::Park;
+    }
+    // The upper half keeps a floor under the delay and still spreads a burst.
+    Verdict::RetryAfter(backoff(retry, attempts).mul_f64(0.5 + random.f64() / 2.0))
+}
+
+/// The longest wait after this many failed deliveries.
+pub fn backoff(retry: &Retry, attempts: u32) -> Duration {
+    retry.backoff.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1))).min(retry.max_backoff)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_and_fill_the_upper_half() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (attempts, top) in [(1, 1.0), (2, 2.0), (4, 8.0)] {
+            let delays: Vec<f64> = (0..500)
+                .map(|_| match judge(&Retry::default(), attempts, &mut random) {
+                    Verdict::RetryAfter(delay) => delay.as_secs_f64() / top,
+                    Verdict::Park => panic!("parked below the cap"),
+                })
+                .collect();
+            assert!(delays.iter().all(|share| (0.5..=1.0).contains(share)));
+            assert!(delays.iter().any(|share| *share < 0.55) && delays.iter().any(|share| *share > 0.95));
+        }
+    }
+
+    #[test]
+    fn the_last_allowed_delivery_parks() {
+        assert_eq!(judge(&Retry::default(), 5, &mut fastrand::Rng::with_seed(1)), Verdict::Park);
+    }
+
+    #[test]
+    fn a_huge_count_waits_max_backoff() {
+        assert_eq!(backoff(&Retry::default(), u32::MAX), Duration::from_secs(300));
+    }
+}

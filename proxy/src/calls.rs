@@ -1,0 +1,77 @@
+//! The AMQP calls that damper makes as a client.
+
+use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, exchange, queue};
+use amq_protocol::types::FieldTable;
+use damper_codec::put::short_string;
+
+pub fn open_channel() -> AMQPClass {
+    AMQPClass::Channel(channel::AMQPMethod::Open(channel::Open {}))
+}
+
+pub fn select_confirms() -> AMQPClass {
+    AMQPClass::Confirm(confirm::AMQPMethod::Select(confirm::Select { nowait: false }))
+}
+
+pub fn declare_exchange(name: &str, kind: &str, arguments: FieldTable) -> AMQPClass {
+    let (exchange, kind) = (short_string(name), short_string(kind));
+    let declare = exchange::Declare { exchange, kind, durable: true, arguments, ..Default::default() };
+    AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))
+}
+
+/// A passive declare.
+pub fn find_exchange(name: &str) -> AMQPClass {
+    let declare = exchange::Declare { exchange: short_string(name), passive: true, ..Default::default() };
+    AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))
+}
+
+pub fn delete_exchange(name: &str, if_unused: bool) -> AMQPClass {
+    let delete = exchange::Delete { exchange: short_string(name), if_unused, nowait: false };
+    AMQPClass::Exchange(exchange::AMQPMethod::Delete(delete))
+}
+
+pub fn declare_queue(name: &str, arguments: FieldTable) -> AMQPClass {
+    let declare = queue::Declare { queue: short_string(name), durable: true, arguments, ..Default::default() };
+    AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
+}
+
+/// A passive declare.
+pub fn find_queue(name: &str) -> AMQPClass {
+    let declare = queue::Declare { queue: short_string(name), passive: true, ..Default::default() };
+    AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
+}
+
+pub fn bind(queue: &str, exchange: &str, arguments: FieldTable) -> AMQPClass {
+    let bind =
+        queue::Bind { queue: short_string(queue), exchange: short_string(exchange), arguments, ..Default::default() };
+    AMQPClass::Queue(queue::AMQPMethod::Bind(bind))
+}
+
+pub fn purge_queue(name: &str) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Purge(queue::Purge { queue: short_string(name), nowait: false }))
+}
+
+pub fn delete_queue(name: &str) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Delete(queue::Delete { queue: short_string(name), ..Default::default() }))
+}
+
+pub fn prefetch(prefetch_count: u16) -> AMQPClass {
+    AMQPClass::Basic(basic::AMQPMethod::Qos(basic::Qos { prefetch_count, global: false }))
+}
+
+pub fn consume(queue: &str, tag: &str, arguments: FieldTable) -> AMQPClass {
+    let (queue, consumer_tag) = (short_string(queue), short_string(tag));
+    AMQPClass::Basic(basic::AMQPMethod::Consume(basic::Consume {
+        queue,
+        consumer_tag,
+        arguments,
+        ..Default::default()
+    }))
+}
+
+pub fn cancel(tag: &str) -> AMQPClass {
+    AMQPClass::Basic(basic::AMQPMethod::Cancel(basic::Cancel { consumer_tag: short_string(tag), nowait: false }))
+}
+
+pub fn get(queue: &str) -> AMQPClass {
+    AMQPClass::Basic(basic::AMQPMethod::Get(basic::Get { queue: short_string(queue), no_ack: false }))
+}

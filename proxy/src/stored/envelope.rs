@@ -1,0 +1,305 @@
+//! The headers that damper puts on a copy. `docs/formats.md` describes each.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use damper_codec::{Header, Property, Table, TableBuilder, Value};
+use damper_policy::{Diagnosis, Reason, Time};
+
+use super::{Route, deaths};
+
+const FORMAT_VERSION: u64 = 1;
+
+const PREFIX: &[u8] = b"x-damper-";
+const VERSION: &str = "x-damper-version";
+pub const ATTEMPTS: &str = "x-damper-attempts";
+const QUEUE: &str = "x-damper-queue";
+const REASON: &str = "x-damper-reason";
+const EXCHANGE: &str = "x-damper-exchange";
+const ROUTING_KEY: &str = "x-damper-routing-key";
+const FIRST_FAILED_AT: &str = "x-damper-first-failed-at";
+const LAST_FAILED_AT: &str = "x-damper-last-failed-at";
+const CONSUMER: &str = "x-damper-consumer";
+const HANDLING_MS: &str = "x-damper-handling-ms";
+const ERROR: &str = "x-damper-error";
+const DIAGNOSIS: &str = "x-damper-diagnosis";
+const DUE_AT: &str = "x-damper-due-at";
+const EXPIRATION: &str = "x-damper-expiration";
+const EXPIRES_AT: &str = "x-damper-expires-at";
+const USER_ID: &str = "x-damper-user-id";
+const DELIVERIES: &str = "x-damper-delivery-count";
+const DEATHS: &str = "x-damper-deaths";
+const AUTO_REPLAYED: &str = "x-damper-auto-replayed";
+
+/// A quorum queue's own counts. They would go stale on a copy.
+pub const DELIVERY_COUNT: &str = "x-delivery-count";
+const ACQUIRED_COUNT: &str = "x-acquired-count";
+
+/// The last instant that RFC 3339 can spell.
+const LAST_PRINTABLE_MILLIS: u64 = 253_402_300_799_999;
+
+/// Whether a header is one that damper writes.
+pub fn is_ours(key: &[u8]) -> bool {
+    key.starts_with(PREFIX) || key == Route::HEADER.as_bytes()
+}
+
+/// A message's `expiration`, which must not run out in damper's own queues.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Expiry {
+    pub lifetime_millis: u64,
+    pub at: Time,
+}
+
+impl Expiry {
+    pub fn starting(now: Time, lifetime_millis: u64) -> Self {
+        Self { lifetime_millis, at: now + Duration::from_millis(lifetime_millis) }
+    }
+}
+
+/// The publisher's `user_id`. The broker lets damper publish only under its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UserClaim {
+    pub name: Vec<u8>,
+    /// The broker vouched for it, or for a copy that this login wrote. Any publisher can write the header.
+    pub trusted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The queue that failed the message. The count means nothing in any other.
+    pub queue: String,
+    pub exchange: Vec<u8>,
+    pub routing_key: Vec<u8>,
+    pub attempts: u32,
+    pub reason: Reason,
+    pub first_failed_at: Time,
+    pub last_failed_at: Time,
+    pub consumer: String,
+    pub handling: Duration,
+    pub error: Option<String>,
+    /// Set once the message is at the cap, whether it is parked or still waits for room.
+    pub diagnosis: Option<Diagnosis>,
+    pub due_at: Time,
+    pub expiry: Option<Expiry>,
+    pub user: Option<UserClaim>,
+    /// Deliveries from a quorum queue before this copy.
+    pub delivery_count: Option<u64>,
+    /// `x-death` as of this copy, as the data of an array.
+    pub deaths: Vec<u8>,
+    pub auto_replayed: bool,
+}
+
+impl Envelope {
+    /// For a message that damper has not copied before.
+    pub fn new(queue: &str, exchange: &[u8], routing_key: &[u8], header: &Header<'_>, now: Time) -> Self {
+        let lifetime = header.get(Property::Expiration).and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        Self {
+            queue: queue.to_owned(),
+            exchange: exchange.to_vec(),
+            routing_key: routing_key.to_vec(),
+            attempts: 0,
+            reason: Reason::RequeueLoop,
+            first_failed_at: now,
+            last_failed_at: now,
+            consumer: String::new(),
+            handling: Duration::ZERO,
+            error: None,
+            diagnosis: None,
+            due_at: now,
+            expiry: lifetime.map(|millis| Expiry::starting(now, millis)),
+            user: header.get(Property::UserId).map(|name| UserClaim { name: name.to_vec(), trusted: true }),
+            delivery_count: None,
+            deaths: history(header.headers().get(deaths::HEADER)),
+            auto_replayed: false,
+        }
+    }
+
+    /// `None` unless the message is a copy. `login` is the user that this side publishes as.
+    pub fn read(header: &Header<'_>, login: &[u8]) -> Option<Self> {
+        let headers = header.headers();
+        headers.get(VERSION)?;
+        let text = |key| headers.text(key).map(|text| String::from_utf8_lossy(text).into_owned());
+        let millis = |key| headers.unsigned(key).map(Time::from_millis);
+        let named = |key, name: &str| headers.text(key) == Some(name.as_bytes());
+        let diagnosis = Diagnosis::ALL.into_iter().find(|diagnosis| named(DIAGNOSIS, diagnosis.name()));
+        let user = match (headers.text(USER_ID), header.get(Property::UserId)) {
+            (Some(name), signer) => Some(UserClaim { name: name.to_vec(), trusted: signer == Some(login) }),
+            (None, verified) => verified.map(|name| UserClaim { name: name.to_vec(), trusted: true }),
+        };
+        Some(Self {
+            queue: text(QUEUE)?,
+            exchange: headers.text(EXCHANGE)?.to_vec(),
+            routing_key: headers.text(ROUTING_KEY)?.to_vec(),
+            attempts: headers.unsigned(ATTEMPTS).map_or(0, |count| count.try_into().unwrap_or(u32::MAX)),
+            reason: Reason::ALL.into_iter().find(|reason| named(REASON, reason.name())).unwrap_or(Reason::RequeueLoop),
+            first_failed_at: read_time(headers, FIRST_FAILED_AT).unwrap_or_default(),
+            last_failed_at: read_time(headers, LAST_FAILED_AT).unwrap_or_default(),
+            consumer: text(CONSUMER).unwrap_or_default(),
+            handling: Duration::from_millis(headers.unsigned(HANDLING_MS).unwrap_or(0)),
+            error: text(ERROR),
+            diagnosis,
+            due_at: millis(DUE_AT).unwrap_or_default(),
+            expiry: (headers.unsigned(EXPIRATION))
+                .map(|lifetime_millis| Expiry { lifetime_millis, at: millis(EXPIRES_AT).unwrap_or(Time::NEVER) }),
+            user,
+            delivery_count: headers.unsigned(DELIVERIES),
+            deaths: history(headers.get(DEATHS).or_else(|| diagnosis.and(headers.get(deaths::HEADER)))),
+            auto_replayed: headers.get(AUTO_REPLAYED).is_some_and(Value::is_true),
+        })
+    }
+
+    /// Gives a parked message a fresh count and its whole `expiration`.
+    pub fn reset(&mut self, now: Time) {
+        self.attempts = 0;
+        self.reason = Reason::RequeueLoop;
+        self.error = None;
+        self.diagnosis = None;
+        self.due_at = now;
+        self.expiry = self.expiry.take().map(|expiry| Expiry::starting(now, expiry.lifetime_millis));
+        self.delivery_count = None;
+        self.deaths.clear();
+    }
+
+    /// Hands `publish` the header of a copy of `original` that is bound for `route`.
+    pub fn seal<T>(
+        &self,
+        original: Header<'_>,
+        route: Route,
+        login: &[u8],
+        now: Time,
+        publish: impl FnOnce(Header<'_>) -> T,
+    ) -> T {
+        let stale = [deaths::HEADER, DELIVERY_COUNT, ACQUIRED_COUNT].map(str::as_bytes);
+        let mut headers = TableBuilder::keeping(original.headers(), |key| !is_ours(key) && !stale.contains(&key));
+        self.write(&mut headers, route);
+        let left = self.expiry.as_ref().filter(|_| route == Route::Back);
+        let left = left.map(|expiry| (expiry.at - now).as_millis().min(expiry.lifetime_millis.into()).to_string());
+        let signature = self.user.as_ref().filter(|user| user.trusted).map(|_| login);
+        let header = original.with(Property::Expiration, left.as_ref().map(String::as_bytes));
+        publish(header.with(Property::UserId, signature).with_headers(headers.table()))
+    }
+
+    fn write(&self, headers: &mut TableBuilder, route: Route) {
+        headers
+            .text(Route::HEADER, route.name())
+            .integer(VERSION, FORMAT_VERSION)
+            .integer(ATTEMPTS, self.attempts.into())
+            .text(QUEUE, &self.queue)
+            .text(REASON, self.reason.name())
+            .text(EXCHANGE, &self.exchange)
+            .text(ROUTING_KEY, &self.routing_key)
+            .text(FIRST_FAILED_AT, print_time(self.first_failed_at))
+            .text(LAST_FAILED_AT, print_time(self.last_failed_at))
+            .text(CONSUMER, &self.consumer)
+            .integer(HANDLING_MS, self.handling.as_millis() as u64);
+        if let Some(error) = &self.error {
+            headers.text(ERROR, error);
+        }
+        if let Some(diagnosis) = self.diagnosis {
+            headers.text(DIAGNOSIS, diagnosis.name());
+        }
+        if route == Route::Wait {
+            headers.integer(DUE_AT, self.due_at.as_millis());
+        }
+        if let Some(expiry) = &self.expiry {
+            headers.integer(EXPIRATION, expiry.lifetime_millis).integer(EXPIRES_AT, expiry.at.as_millis());
+        }
+        if let Some(user) = &self.user {
+            headers.text(USER_ID, &user.name);
+        }
+        if let Some(count) = self.delivery_count {
+            headers.integer(DELIVERIES, count);
+        }
+        if let Some(history) = deaths::as_value(&self.deaths) {
+            // People read parked messages in the broker's own tools.
+            headers.value(if route == Route::Failed { deaths::HEADER } else { DEATHS }, history);
+        }
+        if self.auto_replayed {
+            headers.flag(AUTO_REPLAYED, true);
+        }
+    }
+}
+
+fn history(value: Option<Value<'_>>) -> Vec<u8> {
+    value.filter(|value| value.kind == b'A').map(|value| value.data.to_vec()).unwrap_or_default()
+}
+
+fn print_time(time: Time) -> String {
+    let since_epoch = Duration::from_millis(time.as_millis().min(LAST_PRINTABLE_MILLIS));
+    humantime::format_rfc3339_millis(UNIX_EPOCH + since_epoch).to_string()
+}
+
+fn read_time(headers: Table<'_>, key: &str) -> Option<Time> {
+    let time = humantime::parse_rfc3339(str::from_utf8(headers.text(key)?).ok()?).ok()?;
+    Some(Time::EPOCH + time.duration_since(UNIX_EPOCH).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Time = Time::from_millis(1_800_000_000_123);
+
+    fn original() -> Header<'static> {
+        Header::default().with(Property::Expiration, Some(b"5000")).with(Property::UserId, Some(b"alice"))
+    }
+
+    #[test]
+    fn an_envelope_survives_a_round_trip() {
+        let envelope = Envelope {
+            attempts: 3,
+            reason: Reason::CrashLoop,
+            error: Some("406 oops".to_owned()),
+            diagnosis: Some(Diagnosis::Outage),
+            delivery_count: Some(4),
+            deaths: deaths::tests::history(&[("q", "rejected", 2, "")]),
+            auto_replayed: true,
+            ..Envelope::new("q", b"events", b"\xff", &original(), NOW)
+        };
+        let read = envelope.seal(original(), Route::Wait, b"app", NOW, |copy| Envelope::read(&copy, b"app"));
+        assert_eq!(read, Some(envelope));
+    }
+
+    #[test]
+    fn expiration_runs_only_on_the_way_back() {
+        let envelope = Envelope::new("q", b"", b"q", &original(), NOW);
+        let later = NOW + Duration::from_secs(2);
+        let expiration = |route| {
+            envelope.seal(original(), route, b"app", later, |copy| copy.get(Property::Expiration).map(Vec::from))
+        };
+        assert_eq!([Route::Wait, Route::Failed, Route::Back].map(expiration), [None, None, Some(b"3000".to_vec())]);
+    }
+
+    #[test]
+    fn another_logins_claim_is_neither_trusted_nor_signed() {
+        let envelope = Envelope::new("q", b"", b"q", &original(), NOW);
+        let read =
+            envelope.seal(original(), Route::Wait, b"mallory", NOW, |copy| Envelope::read(&copy, b"app")).unwrap();
+        assert_eq!(read.user, Some(UserClaim { name: b"alice".to_vec(), trusted: false }));
+        assert!(read.seal(original(), Route::Back, b"app", NOW, |copy| copy.get(Property::UserId).is_none()));
+    }
+
+    /// Spelt out, so that renaming a constant cannot go unnoticed.
+    #[test]
+    fn format_1_is_read() {
+        let mut headers = TableBuilder::default();
+        headers
+            .integer("x-damper-version", 1)
+            .integer("x-damper-attempts", 2)
+            .text("x-damper-queue", "q")
+            .text("x-damper-reason", "dead-letter-loop")
+            .text("x-damper-exchange", "events")
+            .text("x-damper-routing-key", "k")
+            .text("x-damper-first-failed-at", "2027-01-15T08:00:00.123Z")
+            .integer("x-damper-due-at", 7)
+            .integer("x-damper-expiration", 8)
+            .integer("x-damper-expires-at", 9)
+            .integer("x-damper-delivery-count", 10)
+            .text("x-damper-user-id", "alice")
+            .flag("x-damper-auto-replayed", true);
+        let read = Envelope::read(&Header::default().with_headers(headers.table()), b"app").unwrap();
+        assert_eq!((read.attempts, read.reason, read.first_failed_at), (2, Reason::DeadLetterLoop, NOW));
+        assert_eq!((read.due_at, read.delivery_count, read.auto_replayed), (Time::from_millis(7), Some(10), true));
+        assert_eq!(read.expiry, Some(Expiry { lifetime_millis: 8, at: Time::from_millis(9) }));
+        assert_eq!(read.user.map(|user| user.name), Some(b"alice".to_vec()));
+    }
+}

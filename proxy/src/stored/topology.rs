@@ -1,0 +1,142 @@
+//! The exchange and queues that damper keeps beside an app's queue, and the calls that make them.
+
+use amq_protocol::protocol::AMQPClass;
+use amq_protocol::types::{AMQPValue, FieldTable};
+use damper_policy::{Failed, QueueRules, QueueType};
+
+use crate::calls;
+
+/// Where queues park that can have no failed queue of their own. Its exchange has the same name.
+pub const SHARED_FAILED_QUEUE: &str = "damper.failed";
+const EXCHANGE_SUFFIX: &str = ".damper";
+const WAIT_SUFFIX: &str = ".damper-wait";
+const PAUSE_SUFFIX: &str = ".damper-pause";
+const MAX_NAME_BYTES: usize = 255;
+/// Never reached. RabbitMQ 3 reads -1 as "drop at the first requeue".
+const NO_DELIVERY_LIMIT: u64 = 2_000_000_000;
+
+/// Where the private exchange sends a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Back,
+    Wait,
+    Failed,
+}
+
+impl Route {
+    /// Without `x-`, because a headers exchange ignores binding keys that have it.
+    pub const HEADER: &str = "damper-route";
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Back => "back",
+            Self::Wait => "wait",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Names {
+    pub queue: String,
+    pub exchange: String,
+    pub wait: String,
+    pub failed: String,
+    /// An exchange, bound to itself, that exists while the queue's retries are paused.
+    pub pause: String,
+}
+
+impl Names {
+    /// `None` where a name would be too long, or one that the broker reserves.
+    pub fn of(queue: &str, failed: &Failed) -> Option<Self> {
+        let names = Self {
+            queue: queue.to_owned(),
+            exchange: format!("{queue}{EXCHANGE_SUFFIX}"),
+            wait: format!("{queue}{WAIT_SUFFIX}"),
+            failed: failed.queue.replace("{queue}", queue),
+            pause: format!("{queue}{PAUSE_SUFFIX}"),
+        };
+        let fits = names.pause.len().max(names.failed.len()) <= MAX_NAME_BYTES;
+        (fits && !names.exchange.starts_with("amq.")).then_some(names)
+    }
+
+    /// For the shared failed queue, which has only an exchange beside it.
+    pub fn shared() -> Self {
+        let [exchange, failed] = [SHARED_FAILED_QUEUE; 2].map(str::to_owned);
+        Self { queue: String::new(), exchange, wait: String::new(), failed, pause: String::new() }
+    }
+
+    /// Whether the name alone shows a queue to be one of damper's.
+    pub fn is_dampers(queue: &str, failed: &Failed) -> bool {
+        queue.ends_with(WAIT_SUFFIX) || queue == SHARED_FAILED_QUEUE || queue == failed.queue
+    }
+
+    /// The names of the queue whose failed queue `queue` would be. An app may well have its own `payments.failed`.
+    pub fn of_possible_owner(queue: &str, failed: &Failed) -> Option<Self> {
+        let (prefix, suffix) = failed.queue.split_once("{queue}")?;
+        Self::of(queue.strip_prefix(prefix)?.strip_suffix(suffix)?, failed)
+    }
+
+    pub fn declare_exchange(&self) -> AMQPClass {
+        // A policy's alternate exchange would hide unroutable copies; the exchange's own argument beats it.
+        calls::declare_exchange(&self.exchange, "headers", table([("alternate-exchange", text(&self.exchange))]))
+    }
+
+    pub fn bind(&self, route: Route) -> AMQPClass {
+        let queue = match route {
+            Route::Back => &self.queue,
+            Route::Wait => &self.wait,
+            Route::Failed => &self.failed,
+        };
+        calls::bind(queue, &self.exchange, table([("x-match", text("all")), (Route::HEADER, text(route.name()))]))
+    }
+
+    /// With `dead_letters`, what a policy expires goes back to its queue. That needs write on `amq.default`.
+    pub fn declare_wait(&self, queue_type: QueueType, max_bytes: u64, dead_letters: bool) -> AMQPClass {
+        let mut arguments = bounded(queue_type, max_bytes);
+        if dead_letters {
+            arguments.insert("x-dead-letter-exchange".into(), text(""));
+            arguments.insert("x-dead-letter-routing-key".into(), text(&self.queue));
+            if queue_type == QueueType::Quorum {
+                arguments.insert("x-dead-letter-strategy".into(), text("at-least-once"));
+            }
+        }
+        calls::declare_queue(&self.wait, arguments)
+    }
+
+    pub fn declare_failed(&self, rules: &QueueRules) -> AMQPClass {
+        let mut arguments = bounded(rules.retry.queue_type, rules.failed.max_bytes);
+        arguments.insert("x-max-length".into(), number(rules.failed.max_messages));
+        if let Some(retention) = rules.failed.retention {
+            arguments.insert("x-message-ttl".into(), number(retention.as_millis() as u64));
+        }
+        calls::declare_queue(&self.failed, arguments)
+    }
+}
+
+fn bounded(queue_type: QueueType, max_bytes: u64) -> FieldTable {
+    let mut arguments = table([("x-max-length-bytes", number(max_bytes)), ("x-overflow", text("reject-publish"))]);
+    if queue_type == QueueType::Quorum {
+        arguments.insert("x-queue-type".into(), text("quorum"));
+        arguments.insert("x-delivery-limit".into(), number(NO_DELIVERY_LIMIT));
+    } else {
+        arguments.insert("x-queue-type".into(), text("classic"));
+    }
+    arguments
+}
+
+fn table<const N: usize>(fields: [(&str, AMQPValue); N]) -> FieldTable {
+    let mut table = FieldTable::default();
+    for (key, value) in fields {
+        table.insert(key.into(), value);
+    }
+    table
+}
+
+fn text(text: &str) -> AMQPValue {
+    AMQPValue::LongString(text.into())
+}
+
+fn number(number: u64) -> AMQPValue {
+    AMQPValue::LongLongInt(number.try_into().unwrap_or(i64::MAX))
+}
