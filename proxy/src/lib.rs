@@ -2,6 +2,12 @@
 #![doc(hidden)]
 
 pub mod calls;
+mod cli;
 pub mod clock;
+pub mod config;
+pub mod logging;
 pub mod login;
+pub mod net;
 pub mod stored;
+
+pub use cli::run;

@@ -1,0 +1,66 @@
+//! Log lines on standard error. Values are users' text, so each event stays one line of plain characters.
+
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
+
+use tracing::field::Field;
+use tracing::{Dispatch, dispatcher};
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::fmt::format::{self, Writer};
+
+use crate::config::{Config, Log};
+
+/// The first call decides, for the life of the process.
+pub fn init(config: &Config) {
+    let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let _ = dispatcher::set_global_default(subscriber(config.log, colour, io::stderr));
+}
+
+fn subscriber<W: Write + 'static>(log: Log, colour: bool, output: impl Fn() -> W + Send + Sync + 'static) -> Dispatch {
+    // Reporting a failed write would panic when standard error is closed.
+    let builder = tracing_subscriber::fmt().with_max_level(log.level).with_target(false).log_internal_errors(false);
+    if log.json {
+        builder.with_ansi(false).with_writer(move || JsonLine(output())).json().flatten_event(true).into()
+    } else {
+        builder.with_ansi(colour).with_writer(output).fmt_fields(format::debug_fn(text_field).delimited(" ")).into()
+    }
+}
+
+fn text_field(writer: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> fmt::Result {
+    let value = escape_controls(&format!("{value:?}"));
+    if field.name() == "message" { writer.write_str(&value) } else { write!(writer, "{field}={value}") }
+}
+
+/// Characters that break a line, drive a terminal or reorder the text around them.
+fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Writes them as JSON and TOML do, so that the result is valid inside a string of either.
+pub fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\n' => escaped.push_str("\\n"),
+            '\r' => escaped.push_str("\\r"),
+            '\t' => escaped.push_str("\\t"),
+            c if is_control(c) => escaped.push_str(&format!("\\u{:04x}", u32::from(c))),
+            c => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+/// JSON allows DEL and the C1 controls in strings, but terminals act on them. Each write is one whole event.
+struct JsonLine<W>(W);
+
+impl<W: Write> Write for JsonLine<W> {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = escape_controls(String::from_utf8_lossy(event).trim_end()) + "\n";
+        self.0.write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
