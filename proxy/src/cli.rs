@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
-use crate::{logging, net};
+use crate::{commands, logging, net};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,8 +37,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Validate the settings and print the effective ones as TOML
-    Check,
+    /// Validate the settings and print them as TOML, or try a login's permissions for a queue
+    Check(commands::Check),
+    #[command(flatten)]
+    Operator(commands::Command),
     /// Print a completion script for a shell
     #[command(after_help = COMPLETION_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
@@ -81,7 +83,11 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
     let config = || sources.load().map_err(|error| Failure::Settings(error.to_string()));
     match command {
         None => serve(sources.clone(), config()?).await?,
-        Some(Command::Check) => check(&config()?)?,
+        Some(Command::Check(arguments)) => match arguments.target() {
+            Some(target) => target.preflight(config()?).await?,
+            None => check(&config()?)?,
+        },
+        Some(Command::Operator(command)) => command.run(config()?).await?,
         Some(Command::Completions { shell }) => completions(shell)?,
     }
     Ok(())

@@ -4,6 +4,7 @@
 pub mod calls;
 mod cli;
 pub mod clock;
+mod commands;
 pub mod config;
 pub mod logging;
 pub mod login;

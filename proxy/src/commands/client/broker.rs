@@ -1,0 +1,61 @@
+//! The broker that `--url` names.
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use crate::commands::Result;
+use crate::config::{Config, Upstream};
+use crate::login::Login;
+use crate::net::Dialer;
+
+#[derive(Clone)]
+pub struct Broker {
+    pub vhost: String,
+    pub login: Login,
+    pub(super) address: Upstream,
+    pub(super) dialer: Dialer,
+}
+
+impl Broker {
+    /// An error never quotes the URL.
+    pub fn new(url: &str, config: &Config) -> Result<Self> {
+        let (address, vhost, login) = parse(url.trim())
+            .map_err(|problem| format!("--url: {problem} (percent-encode any / ? # @ or % in a password or vhost)"))?;
+        Ok(Self { vhost, login, dialer: Dialer::only(&address, config)?, address })
+    }
+}
+
+/// As in most clients, the login defaults to guest, and an empty path means the vhost `/`.
+fn parse(url: &str) -> Result<(Upstream, String, Login)> {
+    let (address, _) = Upstream::parse(url)?;
+    let url = Url::parse(url).map_err(|error| error.to_string())?;
+    let decode = |part: &str| percent_decode_str(part).collect::<Vec<u8>>();
+    let vhost = match url.path().strip_prefix('/').unwrap_or_default() {
+        "" => "/".to_owned(),
+        path => String::from_utf8(decode(path)).map_err(|_| "the vhost is not UTF-8")?,
+    };
+    let login = match (url.username(), url.password()) {
+        ("", None) => Login::plain(b"guest", b"guest"),
+        (user, password) => Login::plain(&decode(user), &decode(password.unwrap_or_default())),
+    };
+    Ok((address, vhost, login))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_login_and_vhost_are_decoded() {
+        let (_, vhost, login) = parse("amqps://o%70s:p%40ss@rabbit/a%2Fb?heartbeat=5").unwrap();
+        assert_eq!((vhost.as_str(), login), ("a/b", Login::plain(b"ops", b"p@ss")));
+    }
+
+    #[test]
+    fn the_default_vhost_has_many_spellings() {
+        for url in ["amqp://rabbit", "amqp://rabbit/", "amqp://rabbit//", "amqp://rabbit/%2f"] {
+            let (_, vhost, login) = parse(url).unwrap();
+            assert_eq!((vhost.as_str(), login.user()), ("/", &b"guest"[..]), "{url}");
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Questions that several commands ask the broker.
+
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::{AMQPClass, queue};
+use damper_codec::{Header, Method, put};
+
+use super::{Broker, CONTROL, Client, Publisher, Refusal};
+use crate::commands::Result;
+use crate::stored::{Names, Route};
+use crate::{calls, clock};
+
+pub const ACCESS_REFUSED: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+const RESOURCE_LOCKED: u16 = 405;
+pub const PRECONDITION_FAILED: u16 = 406;
+
+/// A quorum queue that takes 250 ms to count its messages is reported as empty and unused.
+const DOUBTFUL_DELAY: Duration = Duration::from_millis(240);
+const DOUBTFUL_TRIES: u32 = 40;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Depth {
+    /// Leaves out what consumers hold.
+    pub ready: u64,
+    pub consumers: u64,
+}
+
+impl Client {
+    /// `None` if there is no such queue. Another connection's exclusive queue counts as in use.
+    pub fn depth(&mut self, queue: &str) -> Result<Option<Depth>> {
+        self.open_control()?;
+        let mut tries = 0;
+        loop {
+            let start = Instant::now();
+            let depth = match self.attempt(&calls::find_queue(queue))? {
+                Err(refusal) if refusal.code == NOT_FOUND => return Ok(None),
+                Err(refusal) if refusal.code == RESOURCE_LOCKED => Depth { ready: 0, consumers: 1 },
+                answer => match Method::parse(&answer?) {
+                    Ok(Method::QueueDeclareOk { messages, consumers, .. }) => {
+                        Depth { ready: messages.into(), consumers: consumers.into() }
+                    }
+                    _ => return Err("the broker did not answer queue.declare with a count".to_owned()),
+                },
+            };
+            tries += 1;
+            if depth != Depth::default() || start.elapsed() < DOUBTFUL_DELAY || tries == DOUBTFUL_TRIES {
+                return Ok(Some(depth));
+            }
+        }
+    }
+
+    pub fn has_queue(&mut self, queue: &str) -> Result<bool> {
+        Ok(self.depth(queue)?.is_some())
+    }
+
+    pub fn has_exchange(&mut self, exchange: &str) -> Result<bool> {
+        match self.attempt(&calls::find_exchange(exchange))? {
+            Err(refusal) if refusal.code == NOT_FOUND => Ok(false),
+            answer => Ok(answer.map(|_| true)?),
+        }
+    }
+
+    /// Asks the queue for a message, which is surer than its count. One that it gives is handed back.
+    pub fn is_empty(&mut self, queue: &str) -> Result<bool> {
+        let empty = Method::parse(&self.call(&calls::get(queue))?) == Ok(Method::GetEmpty);
+        if !empty {
+            self.close_channel(CONTROL)?;
+            self.state.events.clear();
+        }
+        Ok(empty)
+    }
+
+    /// A publisher for copies sealed with `Route::Back`.
+    pub fn open_way_back<T>(&mut self, broker: &Broker, names: &Names) -> Result<Publisher<T>> {
+        self.call(&names.declare_exchange())?;
+        self.call(&names.bind(Route::Back))?;
+        Publisher::open(broker, &names.exchange, &names.queue)
+    }
+
+    /// Publishes an empty message that no queue takes. That tries the permission, and reveals an alarm.
+    pub fn probe(&mut self, exchange: &str) -> Result<Option<Refusal>> {
+        self.open_control()?;
+        let nowhere = format!("damper.probe.{}", clock::now().as_millis());
+        let (exchange, routing_key) = (exchange.as_bytes(), nowhere.as_bytes());
+        let publish = put::Publish { exchange, routing_key, mandatory: false, header: Header::default() };
+        let frame_max = self.tune.frame_max as usize;
+        put::publish(self.out(), CONTROL, &publish, [], frame_max);
+        // The first call may have been read together with the publish. In an alarm the second is not.
+        for _ in 0..2 {
+            if let Err(refusal) = self.call_on(CONTROL, &calls::prefetch(0))? {
+                return Ok(Some(refusal));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The call that undoes a `queue.bind`. It succeeds where there is no such binding.
+pub fn unbind(bind: AMQPClass) -> AMQPClass {
+    let AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind { queue, exchange, routing_key, arguments, .. })) = bind
+    else {
+        return bind;
+    };
+    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind { queue, exchange, routing_key, arguments }))
+}

@@ -1,0 +1,100 @@
+//! Mandatory, confirmed publishes, a batch at a time.
+
+use damper_codec::{Header, Outcome, put};
+
+use super::{Broker, Client, Event, PATIENCE, silence};
+use crate::calls;
+use crate::commands::Result;
+
+const CHANNEL: u16 = 2;
+/// Also the most that a killed command can duplicate, unless its messages are very large.
+const BATCH_MESSAGES: usize = 500;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Has a connection of its own: in an alarm the broker would not read the acks on a shared one.
+/// Each publish carries a token, which comes back in a receipt.
+pub struct Publisher<T> {
+    client: Client,
+    exchange: String,
+    queue: String,
+    batch: Vec<T>,
+    first_tag: u64,
+}
+
+pub struct Receipt<T> {
+    pub accepted: Vec<T>,
+    /// Refused, or not known to be safe.
+    pub failed: Vec<T>,
+    /// An error if any failed. The publisher is of no more use then.
+    pub outcome: Result,
+}
+
+impl<T> Publisher<T> {
+    /// `queue` is where `exchange` leads, and is named in errors.
+    pub fn open(broker: &Broker, exchange: &str, queue: &str) -> Result<Self> {
+        let mut client = Client::connect(broker)?;
+        // Messages sent into an alarm could arrive long after the command has given up on them.
+        if let Some(refusal) = client.probe(exchange)? {
+            return Err(refusal.into());
+        }
+        client.call_on(CHANNEL, &calls::open_channel())??;
+        client.call_on(CHANNEL, &calls::select_confirms())??;
+        Ok(Self { client, exchange: exchange.to_owned(), queue: queue.to_owned(), batch: Vec::new(), first_tag: 1 })
+    }
+
+    /// Adds a message to the batch, unless the broker would close the connection over it. `track` must follow.
+    pub fn write<'a>(
+        &mut self,
+        routing_key: &[u8],
+        header: Header<'_>,
+        body: impl Iterator<Item = &'a [u8]>,
+    ) -> Result {
+        let (size, frame_max) = (header.frame_size(), self.client.tune.frame_max as usize);
+        if size > frame_max {
+            return Err(format!("the headers take {size} bytes, and the broker's frame_max is {frame_max}"));
+        }
+        let publish = put::Publish { exchange: self.exchange.as_bytes(), routing_key, mandatory: true, header };
+        put::publish(self.client.out(), CHANNEL, &publish, body, frame_max);
+        Ok(())
+    }
+
+    /// Names the message just written. Returns whether the batch is full.
+    pub fn track(&mut self, token: T) -> bool {
+        self.batch.push(token);
+        self.batch.len() >= BATCH_MESSAGES || self.client.out().len() >= BATCH_BYTES
+    }
+
+    /// Sends the batch and waits for the broker's answers.
+    pub fn confirm(&mut self) -> Receipt<T> {
+        let mut answers = vec![None; self.batch.len()];
+        let mut outcome = self.await_answers(&mut answers);
+        self.first_tag += answers.len() as u64;
+        let (mut accepted, mut failed) = (Vec::new(), Vec::new());
+        for (token, answer) in self.batch.drain(..).zip(answers) {
+            if answer == Some(Outcome::Ack) { accepted.push(token) } else { failed.push(token) }
+        }
+        if outcome.is_ok() && !failed.is_empty() {
+            outcome = Err(format!("'{}' is full or unavailable: the broker refused a message for it", self.queue));
+        }
+        Receipt { accepted, failed, outcome }
+    }
+
+    fn await_answers(&mut self, answers: &mut [Option<Outcome>]) -> Result {
+        while answers.iter().rev().any(Option::is_none) {
+            match self.client.event(PATIENCE)?.ok_or_else(|| silence(PATIENCE))? {
+                Event::Confirm(settle) => {
+                    let Some(last) = settle.tag.checked_sub(self.first_tag).map(|last| last as usize) else { continue };
+                    let first = if settle.multiple { 0 } else { last };
+                    for answer in answers.get_mut(first..=last).unwrap_or_default() {
+                        answer.get_or_insert(settle.outcome);
+                    }
+                }
+                // A return has no tag, but comes before its confirm: what was confirmed earlier is safe.
+                Event::Returned => return Err(format!("'{}' or its binding was deleted meanwhile", self.queue)),
+                Event::Closed(refusal) => return Err(refusal.into()),
+                Event::Delivery(_) | Event::Cancelled => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! The way into a queue for a message that is to be kept as it is.
+//!
+//! The default exchange would lose the routing key and act on `CC`, so this uses the private exchange. It has
+//! a binding of its own: with other settings than the sidecars', the usual one would double what they park.
+
+use amq_protocol::types::{AMQPValue, FieldTable};
+use damper_codec::{Header, Property, TableBuilder};
+use damper_policy::QueueRules;
+
+use super::Result;
+use super::client::{Broker, Client, Publisher};
+use crate::calls;
+use crate::stored::{DELIVERY_COUNT, Names, Route};
+
+const USER_ID: &str = "x-damper-user-id";
+
+/// Whether a header tells of the message's stay in a queue, and not of the message.
+pub fn is_transient(key: &[u8]) -> bool {
+    [DELIVERY_COUNT, "x-acquired-count", Route::HEADER].map(str::as_bytes).contains(&key)
+}
+
+pub struct Inlet<T> {
+    pub publisher: Publisher<T>,
+    route: String,
+    user: Vec<u8>,
+}
+
+impl<T> Inlet<T> {
+    /// Leads to `queue`, which must exist.
+    pub fn open(client: &mut Client, broker: &Broker, names: &Names, queue: &str) -> Result<Self> {
+        let route = format!("queue:{queue}");
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-match".into(), AMQPValue::LongString("all".into()));
+        arguments.insert(Route::HEADER.into(), AMQPValue::LongString(route.as_str().into()));
+        client.call(&names.declare_exchange())?;
+        client.call(&calls::bind(queue, &names.exchange, arguments))?;
+        let publisher = Publisher::open(broker, &names.exchange, queue)?;
+        Ok(Self { publisher, route, user: broker.login.user().to_vec() })
+    }
+
+    /// Leads to the failed queue, which is declared only if it is absent.
+    pub fn open_failed(client: &mut Client, broker: &Broker, names: &Names, rules: &QueueRules) -> Result<Self> {
+        if !client.has_queue(&names.failed)? {
+            client.call(&names.declare_failed(rules))?;
+        }
+        Self::open(client, broker, names, &names.failed)
+    }
+
+    /// As `Publisher::write`. The broker refuses another login's `user_id`, so that moves into a header.
+    pub fn write<'a>(
+        &mut self,
+        routing_key: &[u8],
+        header: Header<'_>,
+        body: impl Iterator<Item = &'a [u8]>,
+    ) -> Result {
+        let mut headers = TableBuilder::keeping(header.headers(), |key| !is_transient(key));
+        headers.text(Route::HEADER, &self.route);
+        let user = header.get(Property::UserId);
+        let own = user.filter(|user| *user == self.user);
+        if let (Some(other), None, None) = (user, own, header.headers().get(USER_ID)) {
+            headers.text(USER_ID, other);
+        }
+        self.publisher.write(routing_key, header.with(Property::UserId, own).with_headers(headers.table()), body)
+    }
+}

@@ -1,0 +1,47 @@
+//! Ctrl-C and SIGTERM. A command stops at its next message, settles what is in flight and hands the rest back.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Result;
+use super::terminal::note;
+
+/// How often a waiting command looks up.
+pub const TICK: Duration = Duration::from_millis(100);
+/// For a command that is stuck in a write, or has very much to hand back.
+const GRACE: Duration = Duration::from_secs(20);
+const INTERRUPTED: &str = "interrupted; no message was lost";
+
+static REQUESTED: AtomicBool = AtomicBool::new(false);
+
+/// Runs `command` on its own thread.
+pub async fn supervise(command: impl FnOnce() -> Result + Send + 'static) -> Result {
+    let listen = |kind| signal(kind).map_err(|error| format!("cannot listen for signals: {error}"));
+    let (mut interrupts, mut terminations) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut next_signal = async || tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} };
+    let signals = async {
+        next_signal().await;
+        REQUESTED.store(true, Ordering::Relaxed);
+        note("Stopping. Interrupt again to quit at once.");
+        let _ = tokio::time::timeout(GRACE, next_signal()).await;
+    };
+    tokio::select! {
+        outcome = tokio::task::spawn_blocking(command) => outcome.map_err(|error| error.to_string())?,
+        () = signals => Err(INTERRUPTED.to_owned()),
+    }
+}
+
+pub fn check() -> Result {
+    if REQUESTED.load(Ordering::Relaxed) { Err(INTERRUPTED.to_owned()) } else { Ok(()) }
+}
+
+pub fn sleep(span: Duration) -> Result {
+    let start = Instant::now();
+    while let Some(left) = span.checked_sub(start.elapsed()) {
+        check()?;
+        std::thread::sleep(left.min(TICK));
+    }
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! `release`: the way out for one queue.
+
+use damper_codec::Method;
+use damper_policy::Diagnosis;
+
+use super::client::{Client, Depth, Publisher, unbind};
+use super::inlet::Inlet;
+use super::scan::{Scan, Source, Taken};
+use super::terminal::{messages, say, shell_word};
+use super::{Job, Result, Target, pause};
+use crate::config::Config;
+use crate::stored::{Envelope, Names, Route};
+use crate::{calls, clock};
+
+pub const EXAMPLES: &str = "\
+Point the apps at the broker first, and give the sidecars a minute to let go. The failed queue is kept.
+
+Examples:
+  damper release orders --url amqp://ops:secret@rabbit/shop
+  damper release orders --remove-exchange     Later, once the apps have dealt with what was moved back";
+
+/// A second round takes what was in flight during the first.
+const MAX_ROUNDS: u32 = 5;
+
+#[derive(clap::Args)]
+pub struct Release {
+    #[command(flatten)]
+    target: Target,
+    /// Remove the exchange from a queue that is in use, as no message that damper put there remains
+    #[arg(long)]
+    remove_exchange: bool,
+}
+
+#[derive(Default)]
+struct Moved {
+    back: u64,
+    parked: u64,
+}
+
+impl Release {
+    pub fn run(self, config: &Config) -> Result {
+        let job = self.target.resolve(config)?;
+        let (names, mut moved) = (job.names()?, Moved::default());
+        let mut client = Client::connect(&job.broker)?;
+        let had_wait_queue = client.has_queue(&names.wait)?;
+        if had_wait_queue {
+            let removed = remove_wait_queue(&mut client, &job, &names, &mut moved);
+            if removed.is_ok() || moved.back > 0 {
+                say(format!("Moved {} back to '{}'.", messages(moved.back), names.queue));
+            }
+            if moved.parked > 0 {
+                say(format!("Parked {} in '{}'.", messages(moved.parked), names.failed));
+            }
+            removed?;
+            say(format!("Removed the wait queue '{}'.", names.wait));
+        }
+        let was_paused = pause::lift(&mut client, &names)?;
+        if was_paused {
+            say("Removed the pause.");
+        }
+        if client.has_exchange(&names.exchange)? {
+            self.settle_exchange(&mut client, &names, moved.back)?;
+        } else if !had_wait_queue && !was_paused {
+            if !client.has_queue(&names.queue)? {
+                return Err(job.no_such_queue());
+            }
+            say(format!("Damper has no wait queue or exchange for '{}'.", names.queue));
+        }
+        if let Some(failed) = client.depth(&names.failed)? {
+            say(format!("Kept '{}', with {}.", names.failed, messages(failed.ready)));
+        }
+        Ok(())
+    }
+
+    /// A copy names the exchange as its own, and an app that republishes there would get a 404 without it.
+    fn settle_exchange(&self, client: &mut Client, names: &Names, moved_back: u64) -> Result {
+        let Names { queue, exchange, .. } = names;
+        let idle = client.depth(queue)?.unwrap_or_default() == Depth::default();
+        if moved_back == 0 && (idle || self.remove_exchange) {
+            client.call(&calls::delete_exchange(exchange, false))?;
+            say(format!("Removed the exchange '{exchange}'."));
+        } else {
+            say(format!(
+                "Kept the exchange '{exchange}': messages in '{queue}' may name it, and apps republish there."
+            ));
+            say("Once the apps have dealt with all that the queue holds now, scheduled tasks included, run:");
+            say(format!("  damper release {} --remove-exchange", shell_word(queue)));
+        }
+        Ok(())
+    }
+}
+
+fn remove_wait_queue(client: &mut Client, job: &Job, names: &Names, moved: &mut Moved) -> Result {
+    let declare = names.declare_wait(job.rules.retry.queue_type, job.rules.retry.max_waiting_bytes, true);
+    let source = Source { broker: &job.broker, names, queue: &names.wait, declare, force: false };
+    for _ in 0..MAX_ROUNDS {
+        if unused_depth(client, names)? == 0 {
+            // A quorum queue has no `if-empty`. So shut the way in, and ask the queue itself.
+            client.call(&unbind(names.bind(Route::Wait)))?;
+            if client.is_empty(&names.wait)? && unused_depth(client, names)? == 0 {
+                return delete(client, &names.wait);
+            }
+        }
+        source.scan(|scan| empty(scan, client, job, names, moved))?;
+    }
+    Err(format!("'{}' keeps filling, so it was kept; stop whatever publishes to it", names.wait))
+}
+
+fn unused_depth(client: &mut Client, names: &Names) -> Result<u64> {
+    match client.depth(&names.wait)?.unwrap_or_default() {
+        Depth { ready, consumers: 0 } => Ok(ready),
+        Depth { consumers, .. } => Err(format!(
+            "a sidecar still consumes '{}' ({consumers} in all). Point every app that consumes '{}' at the broker; \
+             a sidecar lets go when it stops, or a minute after its apps do",
+            names.wait, names.queue
+        )),
+    }
+}
+
+fn delete(client: &mut Client, wait: &str) -> Result {
+    match Method::parse(&client.call(&calls::delete_queue(wait))?) {
+        Ok(Method::QueueDeleteOk { messages: late @ 1.. }) => {
+            Err(format!("'{wait}' was removed with {} that arrived just then", messages(late.into())))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn empty(scan: &mut Scan<'_>, client: &mut Client, job: &Job, names: &Names, moved: &mut Moved) -> Result {
+    let mut mover = Mover { job, names, back: None, strays: None, failed: None };
+    let queue_exists = client.has_queue(&names.queue)?;
+    let outcome = (|| {
+        while let Some(taken) = scan.next(u64::MAX)? {
+            if mover.send(client, taken, queue_exists)? {
+                mover.confirm(scan, moved)?;
+            }
+        }
+        Ok(())
+    })();
+    outcome.and(mover.confirm(scan, moved))
+}
+
+/// Each way is opened when first needed.
+struct Mover<'a> {
+    job: &'a Job,
+    names: &'a Names,
+    back: Option<Publisher<Taken>>,
+    /// For what damper did not write.
+    strays: Option<Inlet<Taken>>,
+    failed: Option<Inlet<Taken>>,
+}
+
+impl Mover<'_> {
+    /// Returns whether a batch is full.
+    fn send(&mut self, client: &mut Client, taken: Taken, queue_exists: bool) -> Result<bool> {
+        let (Job { broker, rules, .. }, names) = (self.job, self.names);
+        let (header, body, user) = (taken.message.header(), taken.message.body(), broker.login.user());
+        let (key, now) = (taken.message.delivery().routing_key, clock::now());
+        let publisher = match Envelope::read(&header, user) {
+            Some(envelope) if queue_exists && envelope.diagnosis.is_none() => {
+                let back = opened(&mut self.back, || client.open_way_back(broker, names))?;
+                envelope.seal(header, Route::Back, user, now, |copy| back.write(&envelope.routing_key, copy, body))?;
+                back
+            }
+            None if queue_exists => {
+                let inlet = opened(&mut self.strays, || Inlet::open(client, broker, names, &names.queue))?;
+                inlet.write(key, header, body)?;
+                &mut inlet.publisher
+            }
+            envelope => {
+                let inlet = opened(&mut self.failed, || Inlet::open_failed(client, broker, names, rules))?;
+                let mut envelope = envelope.unwrap_or_else(|| Envelope::new(&names.queue, b"", key, &header, now));
+                envelope.diagnosis.get_or_insert(Diagnosis::Outage);
+                envelope
+                    .seal(header, Route::Failed, user, now, |copy| inlet.write(&envelope.routing_key, copy, body))?;
+                &mut inlet.publisher
+            }
+        };
+        Ok(publisher.track(taken))
+    }
+
+    fn confirm(&mut self, scan: &mut Scan<'_>, moved: &mut Moved) -> Result {
+        let mut confirm = |publisher: Option<&mut _>, count: &mut u64| {
+            publisher.map_or(Ok(()), |publisher| scan.confirm(publisher, count))
+        };
+        let back = confirm(self.back.as_mut(), &mut moved.back);
+        let strays = confirm(self.strays.as_mut().map(|inlet| &mut inlet.publisher), &mut moved.back);
+        back.and(strays).and(confirm(self.failed.as_mut().map(|inlet| &mut inlet.publisher), &mut moved.parked))
+    }
+}
+
+fn opened<T>(slot: &mut Option<T>, open: impl FnOnce() -> Result<T>) -> Result<&mut T> {
+    match slot {
+        Some(value) => Ok(value),
+        None => Ok(slot.insert(open()?)),
+    }
+}

@@ -1,0 +1,106 @@
+//! How often a queue lets a message be handed back. A quorum queue deletes it past its delivery limit.
+
+use amq_protocol::protocol::{AMQPClass, queue};
+use amq_protocol::types::{AMQPValue, FieldTable};
+use damper_codec::put::short_string;
+
+use crate::calls;
+use crate::commands::Result;
+use crate::commands::client::{Client, PRECONDITION_FAILED};
+
+/// RabbitMQ 4's default. It is assumed of RabbitMQ 3 too, where a policy may set one.
+const DEFAULT_LIMIT: u64 = 20;
+/// More than a queue can have.
+const MAX_ARGUMENTS: usize = 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    None,
+    Declared(u64),
+    /// The queue has no argument for it, or the login may not ask.
+    Assumed,
+}
+
+impl Limit {
+    /// AMQP cannot read a queue's arguments, but a refused declare names one that differs. `guess` is the
+    /// declare that damper would make, so for damper's own queues the first call settles it.
+    pub fn of(client: &mut Client, name: &str, guess: &AMQPClass) -> Result<Self> {
+        let AMQPClass::Queue(queue::AMQPMethod::Declare(guess)) = guess else { return Ok(Self::Assumed) };
+        let mut arguments = guess.arguments.inner().clone();
+        for _ in 0..MAX_ARGUMENTS {
+            let refusal = match client.attempt(&calls::declare_queue(name, FieldTable::from(arguments.clone())))? {
+                Ok(_) => return Ok(Self::in_arguments(&arguments.into(), client.major_version)),
+                Err(refusal) if refusal.code == PRECONDITION_FAILED => refusal,
+                Err(_) => break,
+            };
+            match difference(&refusal.text) {
+                Some(("durable" | "auto_delete", _)) => return Ok(Self::None),
+                Some((key, Some(value))) => arguments.insert(short_string(key), value),
+                Some((key, None)) => arguments.remove(key),
+                None => break,
+            };
+        }
+        Ok(Self::Assumed)
+    }
+
+    fn in_arguments(arguments: &FieldTable, major_version: Option<u32>) -> Self {
+        let arguments = arguments.inner();
+        if arguments.get("x-queue-type") == Some(&AMQPValue::LongString("classic".into())) {
+            return Self::None;
+        }
+        match arguments.get("x-delivery-limit").and_then(AMQPValue::as_long_long_int).map(u64::try_from) {
+            Some(Ok(limit)) => Self::Declared(limit),
+            Some(Err(_)) if major_version >= Some(4) => Self::None,
+            Some(Err(_)) => Self::Declared(0),
+            None => Self::Assumed,
+        }
+    }
+
+    /// Whether a message has used half of its deliveries. The other half is for commands that are killed.
+    pub fn is_near(self, delivery_count: u64) -> bool {
+        match self {
+            Self::None => false,
+            Self::Declared(limit) => delivery_count >= limit / 2,
+            // A message that has outlived the default proves that it does not apply.
+            Self::Assumed => (DEFAULT_LIMIT / 2..=DEFAULT_LIMIT).contains(&delivery_count),
+        }
+    }
+}
+
+/// The argument that a refusal names, with the value that the queue has for it.
+fn difference(refusal: &str) -> Option<(&str, Option<AMQPValue>)> {
+    let (key, rest) = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?;
+    let current = rest.rsplit_once(" but current is ")?.1;
+    if current == "none" {
+        return Some((key, None));
+    }
+    let (value, kind) = match current.strip_prefix("the value ") {
+        Some(typed) => typed.rsplit_once(" of type ")?,
+        None => (current, ""),
+    };
+    let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
+    let value = match (kind, value.parse(), value.parse()) {
+        ("'longstr'", ..) | (_, Err(_), Err(_)) => AMQPValue::LongString(value.into()),
+        (_, Ok(number), _) => AMQPValue::LongLongInt(number),
+        (_, _, Ok(flag)) => AMQPValue::Boolean(flag),
+    };
+    Some((key, Some(value)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_gives_away_an_argument() {
+        let current = |ending: &str| {
+            let text =
+                format!("inequivalent arg 'x-a' for queue 'q' in vhost '/': received '5' but current is {ending}");
+            difference(&text).map(|(key, value)| (key == "x-a", value))
+        };
+        assert_eq!(current("none"), Some((true, None)));
+        assert_eq!(current("'-1'"), Some((true, Some(AMQPValue::LongLongInt(-1)))));
+        assert_eq!(current("the value '7' of type 'longstr'"), Some((true, Some(AMQPValue::LongString("7".into())))));
+        assert_eq!(current("'10..."), None);
+    }
+}

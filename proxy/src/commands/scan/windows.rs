@@ -1,0 +1,214 @@
+//! Holds a queue's messages unacked, and hands them back in order.
+//!
+//! Messages come in windows: a channel each, with one consumer whose prefetch is the window's size.
+//! - One consumer cannot hold more than 65,535, and the broker's cost for an ack grows with what its channel holds.
+//! - A quorum queue keeps the order of what a closing channel returns. RabbitMQ 3 does not keep that of a nack.
+//! - Nothing is acked until a window is whole and its consumer cancelled, so no message is taken unasked.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::{AMQPClass, tx};
+use amq_protocol::types::FieldTable;
+use damper_codec::{Message, Outcome, Settle, put};
+
+use crate::calls;
+use crate::commands::Result;
+use crate::commands::client::{CONTROL, Client, Depth, Event, PATIENCE};
+
+const TAG: &str = "damper-command";
+const WINDOW_MESSAGES: u64 = 2000;
+const WINDOW_BYTES: u64 = 4 << 20;
+const WINDOW_GROWTH: u64 = 32;
+/// A whole window fits, unless its messages are much larger than those before. The broker closes a
+/// connection that is not read, so a slow pipe must not hold up the socket.
+const READ_AHEAD_BYTES: usize = 12 << 20;
+/// After this long without a delivery, the queue is asked whether any is left.
+const QUIET: Duration = Duration::from_millis(500);
+const REQUEUE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Taken {
+    pub message: Message,
+    channel: u16,
+}
+
+#[derive(Default)]
+struct Window {
+    channel: u16,
+    size: u64,
+    received: u64,
+    bytes: u64,
+    removed: u64,
+    unsent_acks: Vec<u64>,
+    cancelled: bool,
+}
+
+pub struct Windows {
+    pub client: Client,
+    queue: String,
+    /// Oldest first, and at most one for each channel that the broker allows.
+    open: Vec<Window>,
+    ahead: VecDeque<Taken>,
+    ahead_bytes: usize,
+    /// Of the messages that were there at the start.
+    unrequested: u64,
+    next_size: u64,
+    /// Messages that were there at the start, and expired or went to another consumer.
+    pub vanished: u64,
+}
+
+impl Windows {
+    pub fn new(client: Client, queue: &str, messages: u64) -> Self {
+        let (queue, open, ahead) = (queue.to_owned(), Vec::new(), VecDeque::new());
+        Self { client, queue, open, ahead, ahead_bytes: 0, unrequested: messages, next_size: 1, vanished: 0 }
+    }
+
+    /// `wanted` limits a new window.
+    pub fn next(&mut self, wanted: u64) -> Result<Option<Taken>> {
+        if self.ahead.is_empty() && !self.is_filling() && self.unrequested > 0 {
+            self.open_window(wanted)?;
+        }
+        while self.is_filling() && self.ahead_bytes < READ_AHEAD_BYTES {
+            self.receive()?;
+        }
+        Ok(self.ahead.pop_front().inspect(|taken| self.ahead_bytes -= taken.message.frames().len()))
+    }
+
+    /// Whether `next` would open no window.
+    pub fn has_more_in_window(&self) -> bool {
+        !self.ahead.is_empty() || self.is_filling()
+    }
+
+    pub fn consumers(&self) -> u64 {
+        self.open.iter().filter(|window| !window.cancelled).count() as u64
+    }
+
+    fn is_filling(&self) -> bool {
+        self.open.last().is_some_and(|window| window.received < window.size)
+    }
+
+    fn open_window(&mut self, wanted: u64) -> Result {
+        let mut free = (CONTROL + 1..=self.client.tune.channel_max)
+            .filter(|channel| self.open.iter().all(|window| window.channel != *channel));
+        let channel = free.next().ok_or("the broker's channel_max is too low to hold this many messages")?;
+        let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
+        let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
+        let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
+        // A commit makes many acks one command. A busy quorum queue defers single ones, and a close drops those.
+        let select = AMQPClass::Tx(tx::AMQPMethod::Select(tx::Select {}));
+        let consume = calls::consume(&self.queue, TAG, FieldTable::default());
+        for call in [calls::open_channel(), calls::prefetch(size as u16), select, consume] {
+            self.client.call_on(channel, &call)??;
+        }
+        self.unrequested -= size;
+        self.open.push(Window { channel, size, ..Window::default() });
+        Ok(())
+    }
+
+    /// Waits for one delivery, or ends the window if the queue has run out.
+    fn receive(&mut self) -> Result {
+        let (start, mut seen_empty) = (Instant::now(), 0);
+        let message = loop {
+            match self.client.event(QUIET)? {
+                Some(Event::Delivery(message)) => break message,
+                Some(Event::Closed(refusal)) => {
+                    return Err(format!("the broker took its messages back ({refusal}); run this again to go on"));
+                }
+                Some(Event::Cancelled) => return Err(format!("'{}' was deleted meanwhile", self.queue)),
+                Some(_) => {}
+                None if start.elapsed() > PATIENCE => {
+                    return Err(format!("'{}' delivers nothing; does it have a single active consumer?", self.queue));
+                }
+                // Deliveries may still be on their way when the queue is first seen empty.
+                None if seen_empty == 4 => return self.cut_short(),
+                None if self.depth()?.ready == 0 => seen_empty += 1,
+                None => seen_empty = 0,
+            }
+        };
+        let Some(window) = self.open.last_mut() else { return Ok(()) };
+        window.received += 1;
+        window.bytes += message.frames().len() as u64;
+        let fitting = WINDOW_BYTES * window.received / window.bytes;
+        self.next_size = fitting.min(window.size * WINDOW_GROWTH).clamp(1, WINDOW_MESSAGES);
+        self.ahead_bytes += message.frames().len();
+        self.ahead.push_back(Taken { message, channel: window.channel });
+        if self.is_filling() { Ok(()) } else { self.send_acks() }
+    }
+
+    fn cut_short(&mut self) -> Result {
+        let Some(window) = self.open.last_mut() else { return Ok(()) };
+        self.vanished = window.size - window.received + std::mem::take(&mut self.unrequested);
+        window.size = window.received;
+        window.cancel(&mut self.client)?;
+        self.send_acks()
+    }
+
+    pub fn depth(&mut self) -> Result<Depth> {
+        Ok(self.client.depth(&self.queue)?.unwrap_or_default())
+    }
+
+    /// Deletes a message from the queue, at the next `send_acks`.
+    pub fn remove(&mut self, taken: &Taken) {
+        if let Some(window) = self.open.iter_mut().rfind(|window| window.channel == taken.channel) {
+            window.unsent_acks.push(taken.message.delivery().tag);
+        }
+    }
+
+    pub fn send_acks(&mut self) -> Result {
+        let is_due = |window: &&mut Window| window.received == window.size && !window.unsent_acks.is_empty();
+        for window in self.open.iter_mut().filter(is_due) {
+            window.send_acks(&mut self.client)?;
+        }
+        while let Some(index) = self.open.iter().position(|window| window.removed == window.size) {
+            self.client.close_channel(self.open.remove(index).channel)?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the queue has its messages again, so that the next command finds them all.
+    pub fn hand_back(&mut self) -> Result {
+        while self.is_filling() {
+            self.ahead.clear();
+            self.receive()?;
+        }
+        self.send_acks()?;
+        let mut patience = REQUEUE_PATIENCE;
+        for window in std::mem::take(&mut self.open) {
+            let (before, start) = (self.depth()?, Instant::now());
+            self.client.close_channel(window.channel)?;
+            // A window comes back all at once, some time after its channel's close is answered.
+            loop {
+                let now = self.depth()?;
+                if now.ready >= before.ready + window.size - window.removed || now.consumers < before.consumers {
+                    break;
+                }
+                if start.elapsed() >= patience {
+                    // They expire, or another consumer takes them, so the count tells nothing.
+                    patience = Duration::ZERO;
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Window {
+    fn cancel(&mut self, client: &mut Client) -> Result {
+        if !std::mem::replace(&mut self.cancelled, true) {
+            client.call_on(self.channel, &calls::cancel(TAG))??;
+        }
+        Ok(())
+    }
+
+    fn send_acks(&mut self, client: &mut Client) -> Result {
+        self.cancel(client)?;
+        self.removed += self.unsent_acks.len() as u64;
+        for tag in self.unsent_acks.drain(..) {
+            put::settle(client.out(), self.channel, Settle::one(tag, Outcome::Ack));
+        }
+        client.call_on(self.channel, &AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {})))??;
+        Ok(())
+    }
+}
