@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
@@ -60,7 +61,7 @@ impl From<String> for Failure {
 }
 
 pub fn run() -> ExitCode {
-    let Cli { command, flags } = Cli::parse();
+    let Cli { command, flags } = parse();
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => {
             let outcome = runtime.block_on(dispatch(command, flags.into_sources()));
@@ -77,6 +78,20 @@ pub fn run() -> ExitCode {
     };
     complain("error", &message);
     ExitCode::from(status)
+}
+
+/// A usage error quotes the argument at fault, which may be a URL with a password.
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|mut error| {
+        for kind in [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue] {
+            if matches!(error.get(kind), Some(ContextValue::String(text)) if text.contains("://") && text.contains('@'))
+            {
+                error.insert(kind, ContextValue::String("<URL>".to_owned()));
+                error.remove(ContextKind::Suggested);
+            }
+        }
+        error.exit()
+    })
 }
 
 async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Failure> {
@@ -102,7 +117,7 @@ async fn serve(_sources: Sources, config: Config) -> Result<(), Failure> {
 fn check(config: &Config) -> Result<(), Failure> {
     config.warnings.iter().for_each(|warning| complain("warning", warning));
     check_certificates(config)?;
-    Ok(())
+    Ok(print(config.to_toml().as_bytes())?)
 }
 
 fn check_certificates(config: &Config) -> Result<(), Failure> {

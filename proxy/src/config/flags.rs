@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::Sources;
+use super::names::PREFIX;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -57,6 +58,11 @@ impl Flags {
             ("--trace-bodies", "trace.bodies", switch(self.trace_bodies)),
         ];
         let flags = flags.into_iter().filter_map(|(flag, key, value)| Some((flag, key, value?))).collect();
-        Sources { file: self.config, flags }
+        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        Sources {
+            file: self.config,
+            flags,
+            variables: variables.filter(|(name, _)| name.starts_with(PREFIX)).collect(),
+        }
     }
 }

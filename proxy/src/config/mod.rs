@@ -1,8 +1,17 @@
 //! The effective settings, and where they come from.
 
+mod address;
+mod advice;
+mod document;
 mod flags;
+mod names;
+mod print;
+mod resolve;
+mod settings;
 mod sources;
 mod upstream;
+mod value;
+mod written;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,8 +20,9 @@ use damper_policy::{Rules, Shed};
 use tracing::Level;
 
 pub use self::flags::Flags;
-pub use self::sources::{ConfigError, Sources};
+pub use self::sources::Sources;
 pub use self::upstream::Upstream;
+pub use self::written::ConfigError;
 use crate::login::Login;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,40 +1,76 @@
-//! Flags, variables and the file.
+//! Flags, variables and the file, gathered in order of precedence.
 
-use std::fmt;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::{Config, Upstream};
+use super::names::{self, PREFIX, RULES};
+use super::value::Value;
+use super::written::{ConfigError, Entry, Origin, Written};
+use super::{Config, document, resolve, settings};
 
+const FILE_VARIABLE: &str = "DAMPER_CONFIG";
+
+/// Not `Debug`: the values may be secrets.
 #[derive(Clone, Default)]
 pub struct Sources {
+    /// From `--config`.
     pub file: Option<PathBuf>,
     /// Each flag's name, the key that it sets, and its value.
     pub flags: Vec<(&'static str, &'static str, String)>,
-}
-
-#[derive(Debug)]
-pub struct ConfigError(String);
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
+    pub variables: Vec<(String, OsString)>,
 }
 
 impl Sources {
+    /// Reads the file and the password file afresh on each call.
     pub fn load(&self) -> Result<Config, ConfigError> {
-        if self.file.is_some() {
-            return Err(ConfigError("--config is not supported yet".to_owned()));
+        let mut written = match self.file() {
+            Some(path) => document::read_file(&path)?,
+            None => Written::default(),
+        };
+        for (name, value) in self.own_variables().filter(|(name, _)| name != FILE_VARIABLE) {
+            read_variable(name, value, &mut written)?;
         }
-        let mut config = Config::default();
         for (flag, key, value) in &self.flags {
-            match *key {
-                "listen" => config.listen.clone_from(value),
-                "admin" => config.admin.clone_from(value),
-                "upstream" => config.upstreams = vec![Upstream::parse(value).map_err(ConfigError)?.0],
-                _ => return Err(ConfigError(format!("{flag} is not supported yet"))),
-            }
+            let (value, place) = (Value::Untyped(value.clone()), (*flag).to_owned());
+            written.entries.push(Entry { key, value, origin: Origin::Flag, place });
         }
-        Ok(config)
+        resolve::resolve(written)
     }
+
+    fn file(&self) -> Option<PathBuf> {
+        let named = || self.own_variables().find(|(name, _)| name == FILE_VARIABLE).map(|(_, path)| path.into());
+        self.file.clone().or_else(named)
+    }
+
+    /// An empty one counts as unset, since that is what templates make of a missing value.
+    fn own_variables(&self) -> impl Iterator<Item = &(String, OsString)> {
+        self.variables.iter().filter(|(name, value)| name.starts_with(PREFIX) && !value.is_empty())
+    }
+}
+
+fn read_variable(name: &str, value: &OsString, written: &mut Written) -> Result<(), ConfigError> {
+    let Some(key) = settings::keys().chain([RULES]).find(|key| names::variable(key) == name) else {
+        return judge_unknown(name, &mut written.warnings);
+    };
+    let text = value.to_str().ok_or_else(|| ConfigError::at(name, "the value is not UTF-8 text"))?;
+    if key == RULES {
+        written.rules = document::read_rules(name, text)?;
+    } else {
+        let (value, place) = (Value::Untyped(text.to_owned()), name.to_owned());
+        written.entries.push(Entry { key, value, origin: Origin::Variable, place });
+    }
+    Ok(())
+}
+
+/// Others use the prefix too, so only a near miss stops damper.
+fn judge_unknown(name: &str, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
+    if names::is_service_link(name) {
+        return Ok(());
+    }
+    let meant = names::variables_like(name);
+    if !meant.is_empty() {
+        return Err(ConfigError::at(name, format_args!("unknown variable; did you mean {}?", meant.join(" or "))));
+    }
+    warnings.push(format!("{name} is not a setting, and is ignored"));
+    Ok(())
 }

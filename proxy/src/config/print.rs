@@ -1,0 +1,36 @@
+//! The effective settings as TOML that loads again.
+
+use super::Config;
+use super::names::{PATTERN, RULES, split};
+use super::settings::{Draft, PER_QUEUE, PROCESS, Setting};
+use super::value::quoted;
+
+impl Config {
+    /// A password is replaced by a placeholder.
+    pub fn to_toml(&self) -> String {
+        let user = self.login.as_ref().map(|login| String::from_utf8_lossy(login.user()).into_owned());
+        let password = (user.is_some() && self.password_file.is_none()).then(String::new);
+        let process = shown(PROCESS, &Draft { config: self.clone(), user, password });
+        let (top, sections): (Vec<_>, Vec<_>) = process.into_iter().partition(|(key, _)| !key.contains('.'));
+
+        let mut toml = String::new();
+        let mut current_section = "";
+        for (key, value) in [top, shown(PER_QUEUE, &self.rules.defaults), sections].concat() {
+            let (section, name) = split(key);
+            if section != current_section {
+                toml += &format!("\n[{section}]\n");
+                current_section = section;
+            }
+            toml += &format!("{name} = {value}\n");
+        }
+        for (pattern, rules) in &self.rules.queues {
+            toml += &format!("\n[[{RULES}]]\n{PATTERN} = {}\n", quoted(pattern));
+            toml.extend(shown(PER_QUEUE, rules).iter().map(|(key, value)| format!("{key} = {value}\n")));
+        }
+        toml
+    }
+}
+
+fn shown<T>(settings: &[Setting<T>], source: &T) -> Vec<(&'static str, String)> {
+    settings.iter().filter_map(|setting| Some((setting.key, (setting.show)(source)?))).collect()
+}

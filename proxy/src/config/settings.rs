@@ -1,0 +1,173 @@
+//! Every setting: its key, its field and its kind. Reading, printing, variables and suggestions all follow from here.
+
+use damper_policy::{Mode, QueueRules, QueueType, Unconfirmed};
+use tracing::Level;
+
+use super::value::{Count, File, Kind, OneOf, Rate, Size, Span, SpanOr, Switch, Text, Value, quoted, quoted_list};
+use super::{Config, Upstream, address};
+
+pub const HIDDEN: &str = "<hidden>";
+
+pub struct Setting<T> {
+    pub key: &'static str,
+    pub set: fn(&mut T, &Value) -> Result<(), String>,
+    pub show: fn(&T) -> Option<String>,
+}
+
+/// A `Config` with the parts that are not yet joined into its fields.
+#[derive(Default)]
+pub struct Draft {
+    pub config: Config,
+    pub user: Option<String>,
+    pub password: Option<String>,
+}
+
+macro_rules! settings {
+    ($($key:literal => $($field:ident).+ : $kind:expr,)*) => {
+        &[$(Setting {
+            key: $key,
+            set: |target, value| $kind.read(value).map(|read| target.$($field).+ = read),
+            show: |source| $kind.show(&source.$($field).+),
+        }),*]
+    };
+}
+
+pub static PROCESS: &[Setting<Draft>] = settings! {
+    "listen" => config.listen: Text(address::check),
+    "upstream" => config.upstreams: Urls,
+    "admin" => config.admin: Text(address::check),
+    "service" => config.service: Text(check_service),
+    "observe" => config.observe: Switch,
+    "connect_timeout" => config.connect_timeout: Span::POSITIVE,
+    "shutdown_grace" => config.shutdown_grace: Span::ANY,
+    "shed.after" => config.shed.after: SpanOr("never"),
+    "shed.buffer" => config.shed.buffer_bytes: Size,
+    "shed.unconfirmed" => config.shed.unconfirmed: UNCONFIRMED,
+    "login.user" => user: Text::ANY,
+    "login.password" => password: Secret,
+    "login.password_file" => config.password_file: File,
+    "upstream_tls.ca_file" => config.upstream_tls.ca_file: File,
+    "upstream_tls.cert_file" => config.upstream_tls.identity.cert_file: File,
+    "upstream_tls.key_file" => config.upstream_tls.identity.key_file: File,
+    "listen_tls.cert_file" => config.listen_tls.cert_file: File,
+    "listen_tls.key_file" => config.listen_tls.key_file: File,
+    "limits.connections" => config.limits.connections: Count(100_000_000),
+    "limits.handshake" => config.limits.handshake: Span::POSITIVE,
+    "limits.body_memory" => config.limits.body_memory_bytes: Size,
+    "log.format" => config.log.json: FORMAT,
+    "log.level" => config.log.level: LEVEL,
+    "trace.enabled" => config.trace.enabled: Switch,
+    "trace.format" => config.trace.json: FORMAT,
+    "trace.queue" => config.trace.queue: Text::ANY,
+    "trace.kinds" => config.trace.kinds: TraceKinds,
+    "trace.bodies" => config.trace.bodies: Switch,
+};
+
+/// The ones that a `[[queue]]` rule can override.
+pub static PER_QUEUE: &[Setting<QueueRules>] = settings! {
+    "retry.mode" => retry.mode: MODE,
+    "retry.max_attempts" => retry.max_attempts: Count(u32::MAX),
+    "retry.backoff" => retry.backoff: Span::ANY,
+    "retry.max_backoff" => retry.max_backoff: Span::POSITIVE,
+    "retry.rate" => retry.rate: Rate,
+    "retry.outage_rate" => retry.outage_rate: Rate,
+    "retry.crash_window" => retry.crash_window: Span::ANY,
+    "retry.max_waiting" => retry.max_waiting_bytes: Size,
+    "retry.queue_type" => retry.queue_type: QUEUE_TYPE,
+    "failed.queue" => failed.queue: Text(check_failed_queue),
+    "failed.max_messages" => failed.max_messages: Count(u32::MAX),
+    "failed.max_bytes" => failed.max_bytes: Size,
+    "failed.retention" => failed.retention: SpanOr("forever"),
+    "failed.auto_replay" => failed.auto_replay: Switch,
+};
+
+const MODE: OneOf<Mode> =
+    OneOf(&[("wait", Mode::Wait), ("hold", Mode::Hold), ("observe", Mode::Observe), ("off", Mode::Off)]);
+const QUEUE_TYPE: OneOf<QueueType> = OneOf(&[("quorum", QueueType::Quorum), ("classic", QueueType::Classic)]);
+const UNCONFIRMED: OneOf<Unconfirmed> = OneOf(&[("close", Unconfirmed::Close), ("block", Unconfirmed::Block)]);
+const FORMAT: OneOf<bool> = OneOf(&[("text", false), ("json", true)]);
+const LEVEL: OneOf<Level> = OneOf(&[
+    ("error", Level::ERROR),
+    ("warn", Level::WARN),
+    ("info", Level::INFO),
+    ("debug", Level::DEBUG),
+    ("trace", Level::TRACE),
+]);
+
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    queue_keys().chain(PROCESS.iter().map(|setting| setting.key))
+}
+
+pub fn queue_keys() -> impl Iterator<Item = &'static str> {
+    PER_QUEUE.iter().map(|setting| setting.key)
+}
+
+/// It travels in a header of every parked message.
+fn check_service(name: &str) -> Result<(), &'static str> {
+    if name.len() <= 255 { Ok(()) } else { Err("a name of at most 255 bytes") }
+}
+
+fn check_failed_queue(name: &str) -> Result<(), &'static str> {
+    let fixed_part = name.replace("{queue}", "");
+    if fixed_part.is_empty() {
+        Err("a name that differs from the app's queue, such as \"{queue}.failed\"")
+    } else if fixed_part.contains(['{', '}']) || name.contains("${") {
+        Err("a name whose only placeholder is {queue}")
+    } else if name.starts_with("amq.") {
+        Err("a name that does not start with amq., which the broker reserves")
+    } else if name.ends_with(".damper-wait") {
+        Err("a name that does not end like a wait queue's")
+    } else if fixed_part.len() >= 255 {
+        Err("a name under 255 bytes")
+    } else {
+        Ok(())
+    }
+}
+
+struct Urls;
+
+impl Kind<Vec<Upstream>> for Urls {
+    fn read(&self, value: &Value) -> Result<Vec<Upstream>, String> {
+        let urls = value.items().filter(|urls| !urls.is_empty());
+        let urls = urls.ok_or("expected a URL such as \"amqp://rabbit:5672\", or a list of them")?;
+        let parse = |(index, url): (usize, &&str)| match Upstream::parse(url) {
+            Ok((upstream, _)) => Ok(upstream),
+            Err(problem) if urls.len() == 1 => Err(problem),
+            Err(problem) => Err(format!("in item {}, {problem}", index + 1)),
+        };
+        urls.iter().enumerate().map(parse).collect()
+    }
+
+    fn show(&self, upstreams: &Vec<Upstream>) -> Option<String> {
+        Some(if let [only] = &upstreams[..] { quoted(&only.to_string()) } else { quoted_list(upstreams) })
+    }
+}
+
+/// Taken exactly as written, and never shown.
+struct Secret;
+
+impl Kind<Option<String>> for Secret {
+    fn read(&self, value: &Value) -> Result<Option<String>, String> {
+        match value {
+            Value::Untyped(secret) | Value::Text(secret) => Ok(Some(secret.clone())),
+            _ => Err("expected text; put the password in quotes".to_owned()),
+        }
+    }
+
+    fn show(&self, secret: &Option<String>) -> Option<String> {
+        secret.as_ref().map(|_| quoted(HIDDEN))
+    }
+}
+
+struct TraceKinds;
+
+impl Kind<Vec<String>> for TraceKinds {
+    fn read(&self, value: &Value) -> Result<Vec<String>, String> {
+        let kinds = value.items().ok_or_else(|| value.is_not("a list such as [\"nack\", \"reject\"]"))?;
+        Ok(kinds.into_iter().map(str::to_ascii_lowercase).collect())
+    }
+
+    fn show(&self, kinds: &Vec<String>) -> Option<String> {
+        Some(quoted_list(kinds))
+    }
+}
