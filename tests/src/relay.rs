@@ -1,0 +1,123 @@
+//! A TCP relay that can record, stall and cut what passes through it.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::thread;
+
+use crate::Endpoint;
+
+/// The bytes of one connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Recording {
+    pub from_client: Vec<u8>,
+    pub from_server: Vec<u8>,
+}
+
+#[derive(Default)]
+struct State {
+    clients: Vec<Weak<TcpStream>>,
+    recordings: Option<Vec<Recording>>,
+    stalled: bool,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    resumed: Condvar,
+}
+
+pub struct Relay {
+    /// The target's login, through this relay.
+    pub endpoint: Endpoint,
+    shared: Arc<Shared>,
+}
+
+impl Relay {
+    pub fn to(target: &Endpoint) -> Self {
+        Self::start(target, None)
+    }
+
+    /// A relay that keeps every byte.
+    pub fn tap(target: &Endpoint) -> Self {
+        Self::start(target, Some(Vec::new()))
+    }
+
+    /// One for each connection, in the order of their opening.
+    pub fn recordings(&self) -> Vec<Recording> {
+        self.shared.state.lock().unwrap().recordings.clone().expect("only a tap records")
+    }
+
+    /// Stops or resumes reading from the clients, as a broker does that is out of credit.
+    pub fn stall(&self, stalled: bool) {
+        self.shared.state.lock().unwrap().stalled = stalled;
+        self.shared.resumed.notify_all();
+    }
+
+    /// Ends the open connections without a goodbye, after what their clients have already sent.
+    pub fn cut(&self) {
+        for client in self.shared.state.lock().unwrap().clients.drain(..).filter_map(|client| client.upgrade()) {
+            let _ = client.shutdown(Shutdown::Read);
+        }
+    }
+
+    fn start(target: &Endpoint, recordings: Option<Vec<Recording>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let shared =
+            Arc::new(Shared { state: Mutex::new(State { recordings, ..State::default() }), ..Shared::default() });
+        let relay = Self { endpoint: target.via(listener.local_addr().unwrap().port()), shared: shared.clone() };
+        let target = target.address();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten().take_while(|_| !shared.state.lock().unwrap().closed) {
+                if let Ok(server) = TcpStream::connect(&target) {
+                    join(&shared, Arc::new(client), Arc::new(server));
+                }
+            }
+        });
+        relay
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.shared.state.lock().unwrap().closed = true;
+        self.stall(false);
+        self.cut();
+        // Wakes the thread that accepts.
+        let _ = TcpStream::connect(self.endpoint.address());
+    }
+}
+
+fn join(shared: &Arc<Shared>, client: Arc<TcpStream>, server: Arc<TcpStream>) {
+    let mut state = shared.state.lock().unwrap();
+    state.clients.push(Arc::downgrade(&client));
+    let index = state.recordings.as_mut().map_or(0, |recordings| {
+        recordings.push(Recording::default());
+        recordings.len() - 1
+    });
+    for (from, to, from_client) in [(client.clone(), server.clone(), true), (server, client, false)] {
+        let shared = shared.clone();
+        thread::spawn(move || {
+            let _ = to.set_nodelay(true);
+            let mut buffer = vec![0; 64 << 10];
+            while let Ok(size @ 1..) = (&*from).read(&mut buffer) {
+                shared.pass(index, from_client, &buffer[..size]);
+                if (&*to).write_all(&buffer[..size]).is_err() {
+                    break;
+                }
+            }
+            let _ = to.shutdown(Shutdown::Write);
+        });
+    }
+}
+
+impl Shared {
+    fn pass(&self, index: usize, from_client: bool, bytes: &[u8]) {
+        let state = self.state.lock().unwrap();
+        let mut state = self.resumed.wait_while(state, |state| from_client && state.stalled).unwrap();
+        if let Some(recording) = state.recordings.as_mut().map(|recordings| &mut recordings[index]) {
+            if from_client { &mut recording.from_client } else { &mut recording.from_server }.extend(bytes);
+        }
+    }
+}

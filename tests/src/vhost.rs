@@ -1,0 +1,96 @@
+//! One test's own corner of a broker.
+
+use std::ops::Deref;
+use std::sync::{Mutex, OnceLock};
+
+use serde_json::{Value, json};
+
+use crate::endpoint::escaped;
+use crate::{Broker, Client, Damper, Endpoint};
+
+/// A fresh vhost, deleted with its users on drop. It derefs to a `Client` that goes straight to the broker.
+pub struct Vhost {
+    pub broker: Broker,
+    /// Straight to the broker, with every permission.
+    pub direct: Endpoint,
+    client: OnceLock<Client>,
+    users: Mutex<Vec<String>>,
+}
+
+impl Vhost {
+    /// On the shared broker.
+    pub fn fresh() -> Self {
+        Self::on(&Broker::shared())
+    }
+
+    pub(crate) fn on(broker: &Broker) -> Self {
+        let direct =
+            Endpoint { vhost: format!("damper-test-{:012x}", fastrand::u64(..1 << 48)), ..broker.endpoint.clone() };
+        broker.api("PUT", &format!("vhosts/{}", direct.vhost), json!({}));
+        let vhost = Self { broker: broker.clone(), direct, client: OnceLock::new(), users: Mutex::default() };
+        vhost.permit(&vhost.direct, ".*", ".*", ".*");
+        vhost
+    }
+
+    pub fn name(&self) -> &str {
+        &self.direct.vhost
+    }
+
+    /// Starts damper in front of this vhost's broker, with `config` as its file.
+    pub fn damper(&self, config: &str) -> Damper {
+        Damper::start(&self.direct, config)
+    }
+
+    /// A new user with these permission patterns. Its endpoint goes straight to the broker.
+    pub fn user(&self, configure: &str, write: &str, read: &str) -> Endpoint {
+        let mut users = self.users.lock().unwrap();
+        let (user, password) = (format!("{}-{}", self.name(), users.len()), format!("pw-{:x}", fastrand::u128(..)));
+        self.broker.api("PUT", &format!("users/{user}"), json!({ "password": password, "tags": "" }));
+        users.push(user.clone());
+        let login = Endpoint { user, password, ..self.direct.clone() };
+        self.permit(&login, configure, write, read);
+        login
+    }
+
+    pub fn permit(&self, login: &Endpoint, configure: &str, write: &str, read: &str) {
+        let path = format!("permissions/{}/{}", self.name(), escaped(&login.user));
+        self.broker.api("PUT", &path, json!({ "configure": configure, "write": write, "read": read }));
+    }
+
+    /// Sets a policy for the queues and exchanges that match `pattern`.
+    pub fn policy(&self, name: &str, pattern: &str, definition: Value) {
+        let policy = json!({ "pattern": pattern, "definition": definition, "apply-to": "all" });
+        self.broker.api("PUT", &format!("policies/{}/{}", self.name(), escaped(name)), policy);
+    }
+
+    /// The management API's view of a queue, or `Null`. Its counts lag by seconds; `depth` does not.
+    pub fn queue_info(&self, queue: &str) -> Value {
+        let path = format!("queues/{}/{}", self.name(), escaped(queue));
+        self.broker.try_api("GET", &path, Value::Null).unwrap_or_default()
+    }
+
+    /// The names of all queues, sorted.
+    pub fn queues(&self) -> Vec<String> {
+        let queues = self.broker.api("GET", &format!("queues/{}", self.name()), Value::Null);
+        crate::sorted(queues.as_array().unwrap().iter().map(|queue| queue["name"].as_str().unwrap().to_owned()))
+    }
+}
+
+impl Deref for Vhost {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        self.client.get_or_init(|| Client::new(&self.direct))
+    }
+}
+
+impl Drop for Vhost {
+    fn drop(&mut self) {
+        self.client.take();
+        let users = self.users.get_mut().map(std::mem::take).unwrap_or_default();
+        for path in users.iter().map(|user| format!("users/{user}")).chain([format!("vhosts/{}", self.name())]) {
+            // A test may have left its private broker down.
+            let _ = self.broker.try_api("DELETE", &path, Value::Null);
+        }
+    }
+}
