@@ -64,3 +64,34 @@ impl<W: Write> Write for JsonLine<W> {
         self.0.flush()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Seek};
+
+    use super::*;
+
+    const HOSTILE: &str = "a\nb\r\u{1b}[2J\u{9b}\u{7f}\u{202e}é";
+
+    fn logged(json: bool) -> String {
+        let mut file = tempfile::tempfile().unwrap();
+        let output = file.try_clone().unwrap();
+        let log = Log { json, level: tracing::Level::INFO };
+        dispatcher::with_default(&subscriber(log, false, move || output.try_clone().unwrap()), || {
+            tracing::debug!("below the level");
+            tracing::warn!(text = HOSTILE, shown = %HOSTILE, "parked {HOSTILE}");
+        });
+        let mut text = String::new();
+        file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
+        let line = text.strip_suffix('\n').unwrap();
+        assert!(!line.contains(is_control), "{line:?}");
+        line.to_owned()
+    }
+
+    #[test]
+    fn users_text_stays_on_one_plain_line() {
+        assert!(logged(false).contains(r"WARN parked a\nb\r\u001b[2J"));
+        let event: serde_json::Value = serde_json::from_str(&logged(true)).unwrap();
+        assert_eq!([&event["text"], &event["shown"]], [HOSTILE; 2]);
+    }
+}
