@@ -121,6 +121,8 @@ fn a_mistake_in_the_file_is_refused_with_its_line_and_the_fix() {
         ("[[queue]]\nmatch = 'a'\nfailed.queue = 'a'", 3, "into itself"),
         ("retry.backoff = 5", 1, "\"5s\""),
         ("retry.backoff = 5s", 1, "backoff = \"...\""),
+        ("retry.backoff\u{a0}= '5s'", 1, "U+00A0"),
+        ("failed.retention = 0", 1, "from 1ms"),
         ("retry.backoff = 'soon'", 1, "such as \"500ms\""),
         ("retry.backoff = '5M'", 1, "lower case"),
         ("retry.max_backoff = '99999999999999999999999s'", 1, "to 3650d"),

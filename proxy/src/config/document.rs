@@ -136,14 +136,14 @@ impl Document<'_> {
         let line = self.text.lines().nth(self.lines_before(offset)).unwrap_or_default();
         let (name, value) = line.split_once('=').map_or(("", ""), |(key, value)| (names::split(key.trim()).1, value));
         let is_known = name == PATTERN || settings::keys().any(|key| names::split(key).1 == name);
-        let fix = if !is_known {
-            String::new()
-        } else if error.message().contains("duplicate") {
-            format!("; set `{name}` once")
-        } else if value.contains(['"', '\'']) {
-            format!("; check the line that sets `{name}`")
+        let fix = if let Some(space) = line.chars().find(|c| c.is_whitespace() && !c.is_ascii()) {
+            format!("; replace the special space U+{:04X} with a plain one", u32::from(space))
+        } else if !is_known {
+            "; a line is either `key = value` or a `[section]`, and each appears once".to_owned()
+        } else if error.message().contains("quoted") && !value.contains(['"', '\'']) {
+            format!("; write {name} = \"...\" in straight quotes")
         } else {
-            format!("; for anything but a plain number, true or false, write {name} = \"...\" in straight quotes")
+            format!("; check the line that sets `{name}`")
         };
         ConfigError::at(&self.place(offset), format_args!("invalid TOML: {}{fix}", error.message()))
     }

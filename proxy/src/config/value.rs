@@ -144,10 +144,10 @@ impl Span {
 
 impl Kind<Duration> for Span {
     fn read(&self, value: &Value) -> Result<Duration, String> {
-        if let Some(number) = value.numeric().filter(|number| number.is_finite() && *number >= 0.0) {
+        if let Some(number) = value.numeric().filter(|number| number.is_finite() && *number > 0.0) {
             return Err(format!("{number} has no unit; write a duration such as \"{number}s\" (ms, s, m, h or d)"));
         }
-        let text = value.text().unwrap_or_default();
+        let text = if value.numeric() == Some(0.0) { "0s" } else { value.text().unwrap_or_default() };
         // The parser would take "5M" for five months.
         if text.contains('M') {
             return Err(value.is_not("a duration with its unit in lower case (ms, s, m, h or d)"));
