@@ -1,0 +1,126 @@
+//! Starting the apps, and reading what they print.
+
+use std::fs;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use damper_tests::{Endpoint, eventually, run};
+use tempfile::NamedTempFile;
+
+pub const QUEUE: &str = "orders";
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/clients");
+
+pub struct Client {
+    command: Vec<String>,
+    /// A part of what it prints for a nack.
+    pub nack: &'static str,
+    /// A part of what it prints when the opening of a channel is refused.
+    pub refused_open: &'static str,
+}
+
+impl Client {
+    fn new(command: &[&str]) -> Self {
+        Self { command: command.iter().map(ToString::to_string).collect(), nack: "", refused_open: "" }
+    }
+
+    fn raising(self, nack: &'static str, refused_open: &'static str) -> Self {
+        Self { nack, refused_open, ..self }
+    }
+
+    fn python(script: &str) -> Self {
+        Self::new(&[&prepared("TEST_PYTHON"), "-u", &format!("{SOURCES}/python/{script}")])
+    }
+
+    pub fn start(&self, endpoint: &Endpoint, arguments: &[&str]) -> App {
+        let [output, errors] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).args(arguments).env("AMQP_URL", endpoint.url()).env("QUEUE", QUEUE);
+        command.stdin(Stdio::null()).stdout(output.reopen().unwrap()).stderr(errors.reopen().unwrap());
+        App { process: command.spawn().unwrap(), output, errors }
+    }
+
+    pub fn send(&self, endpoint: &Endpoint, bodies: &[String]) {
+        let arguments: Vec<_> = ["send"].into_iter().chain(bodies.iter().map(String::as_str)).collect();
+        self.start(endpoint, &arguments).succeeds();
+    }
+}
+
+fn prepared(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: use `tests/clients/run`"))
+}
+
+pub fn pika() -> Client {
+    Client::python("pika_app.py").raising("NackError", "ChannelClosedByBroker: (311)")
+}
+
+pub fn aio_pika() -> Client {
+    Client::python("aio_pika_app.py").raising("DeliveryError", "ChannelClosed")
+}
+
+pub fn celery() -> Client {
+    Client::python("celery_app.py")
+}
+
+pub fn amqplib() -> Client {
+    Client::new(&["node", &format!("{SOURCES}/node/app.js")]).raising("message nacked", "311")
+}
+
+pub fn java() -> Client {
+    Client::new(&["java", "-cp", &prepared("TEST_CLASSPATH"), "App"]).raising("returned false", "reply-code=311")
+}
+
+pub fn php_amqplib() -> Client {
+    Client::new(&["php", &format!("{SOURCES}/php/app.php")])
+}
+
+pub fn lapin() -> Client {
+    let examples = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples");
+    Client::new(&[examples.join("lapin-app").to_str().unwrap()]).raising("Nack", "CONTENT-TOO-LARGE")
+}
+
+/// A running app. A failing test prints the end of its output.
+pub struct App {
+    process: Child,
+    output: NamedTempFile,
+    errors: NamedTempFile,
+}
+
+impl App {
+    /// The rest of each complete line that starts with `word`.
+    pub fn said(&self, word: &str) -> Vec<String> {
+        let output = fs::read_to_string(self.output.path()).unwrap();
+        let rest = |line: &str| Some(line.strip_suffix('\n')?.strip_prefix(word)?.strip_prefix(' ')?.to_owned());
+        output.split_inclusive('\n').filter_map(rest).collect()
+    }
+
+    pub fn ended(&mut self) -> Option<ExitStatus> {
+        self.process.try_wait().unwrap()
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        assert_eq!(self.ended(), None, "the app ended before it was asked to");
+        run(Command::new("sh").arg("-c").arg(format!("kill {}", self.process.id()))).success();
+        self.succeeds();
+    }
+
+    #[track_caller]
+    fn succeeds(&mut self) {
+        eventually("the app exits", || self.ended().is_some());
+        assert_eq!(self.ended().unwrap().code(), Some(0));
+    }
+}
+
+impl Drop for App {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if std::thread::panicking() {
+            for file in [&self.output, &self.errors] {
+                let text = fs::read_to_string(file.path()).unwrap_or_default();
+                let lines: Vec<_> = text.lines().collect();
+                eprintln!("from the app:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The client matrix. `tests/clients/run` installs the clients and runs it.
+//!
+//! Each app reads `AMQP_URL` and `QUEUE`, and takes one of these commands:
+//!
+//! - `send BODY...` publishes with confirms.
+//! - `work` consumes with a prefetch of 10 until SIGTERM, and prints `got BODY`, then `done BODY`. A body that starts
+//!   with `poison` is requeued, `crash` kills the process, and `slow` takes 200 ms.
+//! - `flood confirms|plain` publishes numbered messages for ever, and opens a new channel when one is closed. It
+//!   prints `sent NUMBER`, or `publish-failed`, `open-failed` or `closed` with the client's own error.
+
+mod app;
+mod consuming;
+mod publishing;
+
+macro_rules! matrix {
+    ($($client:ident: $($family:ident)+;)*) => {$(
+        mod $client {
+            $(matrix!(@$family $client);)+
+        }
+    )*};
+    (@consuming $client:ident) => { matrix!(@tests $client consuming: healthy_flow poison_message crash clean_shutdown); };
+    (@publishing $client:ident) => { matrix!(@tests $client publishing: alarm_with_confirms alarm_without_confirms); };
+    (@tests $client:ident $family:ident: $($scenario:ident)+) => {$(
+        #[test]
+        fn $scenario() {
+            crate::$family::$scenario(&crate::app::$client());
+        }
+    )+};
+}
+
+matrix! {
+    pika: consuming publishing;
+    aio_pika: consuming publishing;
+    celery: consuming;
+    amqplib: consuming publishing;
+    java: consuming publishing;
+    php_amqplib: consuming;
+    lapin: consuming publishing;
+}

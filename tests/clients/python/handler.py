@@ -1,0 +1,22 @@
+"""What the three Python apps have in common: their settings, and the work a message asks for."""
+
+import os
+import signal
+import time
+
+URL, QUEUE = os.environ["AMQP_URL"], os.environ["QUEUE"]
+PADDING = "x" * 16_000
+# Taken before Celery forks, so that a crash takes the whole worker and not one child of it.
+MAIN_PROCESS = os.getpid()
+
+
+def handle(body: str) -> None:
+    print("got", body)
+    if body.startswith("poison"):
+        raise ValueError(body)
+    if body.startswith("crash"):
+        os.kill(MAIN_PROCESS, signal.SIGKILL)
+        os._exit(1)
+    if body.startswith("slow"):
+        time.sleep(0.2)
+    print("done", body)
