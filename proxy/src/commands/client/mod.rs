@@ -65,7 +65,6 @@ pub enum Event {
     Returned,
     Confirm(Settle),
     Cancelled,
-    Closed(Refusal),
 }
 
 pub struct Client {
@@ -240,7 +239,8 @@ impl State {
                 if frame.channel == self.calling {
                     self.answer = Some(Err(close.into()));
                 } else {
-                    self.events.push_back(Event::Closed(close.into()));
+                    // Such as at the consumer timeout. Tags and counts mean nothing after it.
+                    self.failure = Some(format!("the broker closed a channel: {}", Refusal::from(close)));
                 }
             }
             _ if frame.channel == self.calling => self.answer = Some(Ok(frame.payload.to_vec())),

@@ -91,7 +91,6 @@ impl<T> Publisher<T> {
                 }
                 // A return has no tag, but comes before its confirm: what was confirmed earlier is safe.
                 Event::Returned => return Err(format!("'{}' or its binding was deleted meanwhile", self.queue)),
-                Event::Closed(refusal) => return Err(refusal.into()),
                 Event::Delivery(_) | Event::Cancelled => {}
             }
         }

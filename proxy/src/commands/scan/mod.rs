@@ -19,6 +19,8 @@ use crate::stored::{DELIVERY_COUNT, Names};
 /// How long another consumer may sit on the queue, with nothing changing, before a scan gives up.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
 const RIVAL_PATIENCE_IN_ALL: Duration = Duration::from_secs(120);
+/// A quorum queue that is sent acks faster than it can write them defers some, and a channel's close drops those.
+const ACK_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Source<'a> {
     pub broker: &'a Broker,
@@ -40,6 +42,7 @@ pub struct Scan<'a> {
     kept_any: bool,
     /// The last message came from a quorum queue's list of returns.
     among_returns: bool,
+    acked_at: Instant,
     progress: Progress,
     pub total: u64,
     pub seen: u64,
@@ -49,34 +52,35 @@ impl Source<'_> {
     /// Runs `work`, and then hands back what it left, however it ended.
     pub fn scan<T>(&self, work: impl FnOnce(&mut Scan<'_>) -> Result<T>) -> Result<T> {
         let mut client = Client::connect(self.broker)?;
-        let total = self.await_turn(&mut client)?;
+        let start = self.await_turn(&mut client)?;
+        let total = start.ready;
         let limit = if total == 0 { Limit::None } else { Limit::of(&mut client, self.queue, &self.declare)? };
         let mut scan = Scan {
             source: self,
-            windows: Windows::new(client, self.queue, total),
+            windows: Windows::new(client, self.queue, start),
             limit,
             renewal: None,
             cannot_renew: false,
             kept_any: false,
             among_returns: false,
+            acked_at: Instant::now(),
             progress: Progress::start(),
             total,
             seen: 0,
         };
         let outcome = work(&mut scan);
         let finished = scan.keep_the_rest().and(scan.confirm_renewals());
-        let complete = scan.check_completeness();
-        let handed_back = scan.windows.hand_back();
-        outcome.and_then(|result| finished.and(complete).and(handed_back).map(|()| result))
+        let handed_back = scan.windows.hand_back().and_then(|()| scan.check_completeness());
+        outcome.and_then(|result| finished.and(handed_back).map(|()| result))
     }
 
     /// Another command hides the messages that it holds. Its consumers last until the queue has them back.
-    fn await_turn(&self, client: &mut Client) -> Result<u64> {
+    fn await_turn(&self, client: &mut Client) -> Result<Depth> {
         let (start, mut last, mut announced) = (Instant::now(), (Depth::default(), Instant::now()), false);
         loop {
             let depth = client.depth(self.queue)?.unwrap_or_default();
             if depth.consumers == 0 || self.force {
-                return Ok(depth.ready);
+                return Ok(depth);
             }
             if depth != last.0 {
                 last = (depth, Instant::now());
@@ -132,7 +136,12 @@ impl Scan<'_> {
         let Receipt { accepted, failed, outcome } = publisher.confirm();
         *moved += accepted.len() as u64;
         accepted.iter().for_each(|taken| self.remove(taken));
-        let acked = self.windows.send_acks();
+        let acked = if self.acked_at.elapsed() < ACK_PERIOD {
+            Ok(())
+        } else {
+            self.acked_at = Instant::now();
+            self.windows.send_acks()
+        };
         outcome.and(acked).and(failed.into_iter().try_for_each(|taken| self.keep(taken)))
     }
 
@@ -197,7 +206,7 @@ impl Scan<'_> {
             return Ok(());
         }
         let (missed, queue) = (messages(self.windows.vanished), self.source.queue);
-        if self.windows.depth()?.consumers > self.windows.consumers() && !self.source.force {
+        if self.windows.depth()?.consumers > 0 && !self.source.force {
             return Err(format!("another consumer took {missed} from '{queue}' meanwhile; run this again after it"));
         }
         note(format!("warning: {missed} left '{queue}' meanwhile, by expiry, a purge or another consumer"));

@@ -52,15 +52,27 @@ pub struct Windows {
     ahead_bytes: usize,
     /// Of the messages that were there at the start.
     unrequested: u64,
+    /// Other consumers at the start.
+    rivals: u64,
     next_size: u64,
     /// Messages that were there at the start, and expired or went to another consumer.
     pub vanished: u64,
 }
 
 impl Windows {
-    pub fn new(client: Client, queue: &str, messages: u64) -> Self {
+    pub fn new(client: Client, queue: &str, start: Depth) -> Self {
         let (queue, open, ahead) = (queue.to_owned(), Vec::new(), VecDeque::new());
-        Self { client, queue, open, ahead, ahead_bytes: 0, unrequested: messages, next_size: 1, vanished: 0 }
+        Self {
+            client,
+            queue,
+            open,
+            ahead,
+            ahead_bytes: 0,
+            unrequested: start.ready,
+            rivals: start.consumers,
+            next_size: 1,
+            vanished: 0,
+        }
     }
 
     /// `wanted` limits a new window.
@@ -77,10 +89,6 @@ impl Windows {
     /// Whether `next` would open no window.
     pub fn has_more_in_window(&self) -> bool {
         !self.ahead.is_empty() || self.is_filling()
-    }
-
-    pub fn consumers(&self) -> u64 {
-        self.open.iter().filter(|window| !window.cancelled).count() as u64
     }
 
     fn is_filling(&self) -> bool {
@@ -111,9 +119,6 @@ impl Windows {
         let message = loop {
             match self.client.event(QUIET)? {
                 Some(Event::Delivery(message)) => break message,
-                Some(Event::Closed(refusal)) => {
-                    return Err(format!("the broker took its messages back ({refusal}); run this again to go on"));
-                }
                 Some(Event::Cancelled) => return Err(format!("'{}' was deleted meanwhile", self.queue)),
                 Some(_) => {}
                 None if start.elapsed() > PATIENCE => {
@@ -132,7 +137,7 @@ impl Windows {
         self.next_size = fitting.min(window.size * WINDOW_GROWTH).clamp(1, WINDOW_MESSAGES);
         self.ahead_bytes += message.frames().len();
         self.ahead.push_back(Taken { message, channel: window.channel });
-        if self.is_filling() { Ok(()) } else { self.send_acks() }
+        self.send_acks()
     }
 
     fn cut_short(&mut self) -> Result {
@@ -155,8 +160,11 @@ impl Windows {
     }
 
     pub fn send_acks(&mut self) -> Result {
-        let is_due = |window: &&mut Window| window.received == window.size && !window.unsent_acks.is_empty();
-        for window in self.open.iter_mut().filter(is_due) {
+        // The answer to a commit would come behind the rest of the window, however large that is.
+        if self.is_filling() {
+            return Ok(());
+        }
+        for window in self.open.iter_mut().filter(|window| !window.unsent_acks.is_empty()) {
             window.send_acks(&mut self.client)?;
         }
         while let Some(index) = self.open.iter().position(|window| window.removed == window.size) {
@@ -173,24 +181,34 @@ impl Windows {
         }
         self.send_acks()?;
         let mut patience = REQUEUE_PATIENCE;
-        for window in std::mem::take(&mut self.open) {
-            let (before, start) = (self.depth()?, Instant::now());
+        while !self.open.is_empty() {
+            // A window that was emptied counts as a consumer until the queue has written its acks.
+            let consumers = self.rivals + self.open.len() as u64;
+            let before = self.await_depth(&mut patience, |now| now.consumers <= consumers)?;
+            let window = self.open.remove(0);
             self.client.close_channel(window.channel)?;
             // A window comes back all at once, some time after its channel's close is answered.
-            loop {
-                let now = self.depth()?;
-                if now.ready >= before.ready + window.size - window.removed || now.consumers < before.consumers {
-                    break;
-                }
-                if start.elapsed() >= patience {
-                    // They expire, or another consumer takes them, so the count tells nothing.
-                    patience = Duration::ZERO;
-                    break;
-                }
-                std::thread::sleep(Duration::from_millis(2));
-            }
+            let ready = before.ready + window.size - window.removed;
+            self.await_depth(&mut patience, |now| now.ready >= ready || now.consumers < before.consumers)?;
         }
-        Ok(())
+        let rivals = self.rivals;
+        self.await_depth(&mut patience, |now| now.consumers <= rivals).map(drop)
+    }
+
+    /// Waits in vain at most once: if messages expire or another consumer has come, the counts tell nothing.
+    fn await_depth(&mut self, patience: &mut Duration, reached: impl Fn(Depth) -> bool) -> Result<Depth> {
+        let start = Instant::now();
+        loop {
+            let depth = self.depth()?;
+            if reached(depth) {
+                return Ok(depth);
+            }
+            if start.elapsed() >= *patience {
+                *patience = Duration::ZERO;
+                return Ok(depth);
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 

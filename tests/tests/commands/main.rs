@@ -1,0 +1,8 @@
+//! The operator's commands against a real broker.
+
+mod looking;
+mod preflight;
+mod replay;
+mod rollout;
+mod scene;
+mod transfer;

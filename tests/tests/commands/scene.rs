@@ -1,0 +1,100 @@
+//! Parks messages as a sidecar would, and runs commands on them.
+
+use std::io::{Seek, Write};
+use std::process::{Child, Command, Stdio};
+
+use damper_tests::{Endpoint, Ran, Received, Vhost, damper_command, eventually, run, table};
+use lapin::BasicProperties;
+use serde_json::{Value, json};
+
+/// `line` is split at spaces.
+pub fn command(login: &Endpoint, line: &str) -> Command {
+    let mut command = damper_command();
+    command.args(line.split(' ')).env("AMQP_URL", login.url());
+    command
+}
+
+#[track_caller]
+pub fn damper(vhost: &Vhost, line: &str) -> Ran {
+    run(&mut command(&vhost.direct, line))
+}
+
+#[track_caller]
+pub fn fed(login: &Endpoint, line: &str, input: impl AsRef<[u8]>) -> Ran {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(input.as_ref()).and_then(|()| file.rewind()).unwrap();
+    run(command(login, line).stdin(file))
+}
+
+/// A command in the background, killed on drop.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(vhost: &Vhost, line: &str) -> Self {
+        Self(command(&vhost.direct, line).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    pub fn signal(&self, signal: &str) {
+        run(Command::new("sh").arg("-c").arg(format!("kill -s {signal} {}", self.0.id()))).success();
+    }
+
+    /// Waits for its end, and returns whether it succeeded.
+    pub fn succeeds(&mut self) -> bool {
+        eventually("the command ends", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().success()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// A vhost with the queue `q`, and `q.failed` as damper declares it.
+pub fn scene() -> Vhost {
+    scene_in(Vhost::fresh())
+}
+
+pub fn scene_in(vhost: Vhost) -> Vhost {
+    vhost.declare("q");
+    vhost.declare_with("q.failed", dampers_arguments(100_000));
+    vhost
+}
+
+pub fn dampers_arguments(max_messages: u64) -> Value {
+    json!({
+        "x-queue-type": "quorum", "x-delivery-limit": 2_000_000_000, "x-overflow": "reject-publish",
+        "x-max-length": max_messages, "x-max-length-bytes": 1 << 30,
+    })
+}
+
+/// The properties of a message that `q` parked long ago. `changes` sets headers, or with null removes them.
+pub fn parked(changes: Value) -> BasicProperties {
+    let mut headers = json!({
+        "x-damper-version": 1, "x-damper-attempts": 5, "x-damper-queue": "q", "x-damper-reason": "requeue-loop",
+        "x-damper-exchange": "shop", "x-damper-routing-key": "order.created", "x-damper-diagnosis": "poison",
+        "x-damper-first-failed-at": "2020-01-01T00:00:00.000Z", "x-damper-last-failed-at": "2020-01-01T00:00:15.000Z",
+        "x-damper-consumer": "billing", "x-damper-handling-ms": 3,
+    });
+    let fields = headers.as_object_mut().unwrap();
+    fields.extend(changes.as_object().unwrap().clone());
+    fields.retain(|_, value| !value.is_null());
+    BasicProperties::default().with_delivery_mode(2).with_headers(table(&headers))
+}
+
+pub fn park(vhost: &Vhost, changes: Value, bodies: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+    vhost.publish_with("", "q.failed", &parked(changes), bodies);
+}
+
+pub fn texts(messages: Vec<Received>) -> Vec<String> {
+    messages.into_iter().map(|message| message.body).collect()
+}
+
+/// The bodies that `failed export` finds, in order.
+#[track_caller]
+pub fn exported(vhost: &Vhost, arguments: &str) -> Vec<String> {
+    let body = |line: &str| serde_json::from_str::<Value>(line).unwrap()["body"].as_str().unwrap().to_owned();
+    damper(vhost, &format!("failed export {arguments}")).success().lines().map(body).collect()
+}

@@ -1,0 +1,110 @@
+//! `export` and `import`.
+
+use damper_codec::{Header, Property, TableBuilder, Value as Field, put};
+use damper_tests::{Raw, Vhost, bodies, eventually_eq};
+use serde_json::json;
+
+use crate::scene::{damper, exported, fed, park, parked, scene};
+
+fn line(body: &str) -> String {
+    json!({ "version": 1, "body": body }).to_string() + "\n"
+}
+
+#[test]
+fn every_byte_survives_the_round_trip() {
+    let vhost = scene();
+    let (mut inner, mut headers) = (TableBuilder::default(), TableBuilder::default());
+    inner.text("inner", b"\xff");
+    for kind in *b"VbBsuIifDldTSx" {
+        let data = vec![0x81; Field::fixed_size(kind).unwrap().unwrap_or(3)];
+        headers.value([kind], Field { kind, data: &data });
+    }
+    headers.nested("table", inner.table()).flag("flag", true).value(b"\xfe", Field { kind: b'A', data: b"Vt\x01" });
+    let header = Header::default()
+        .with_headers(headers.table())
+        .with(Property::MessageId, Some(b"\xc3("))
+        .with(Property::Priority, Some(&[3]))
+        .with(Property::Timestamp, Some(&[0, 0, 0, 0, 0x70, 0, 0, 0]));
+    let body: Vec<u8> = (0..=255).cycle().take(300_000).collect();
+    vhost.declare_exchange("in", lapin::ExchangeKind::Fanout);
+    vhost.bind("q.failed", "in", "");
+    let mut raw = Raw::connect(&vhost.direct);
+    raw.publish_with(put::Publish { exchange: b"in", routing_key: b"k\xff", mandatory: false, header }, &body);
+    eventually_eq("parked", 1, || vhost.depth("q.failed"));
+
+    let export = damper(&vhost, "failed export q --all").success();
+    assert_eq!(damper(&vhost, "failed export q --all").success(), export);
+    vhost.delete("q.failed");
+    fed(&vhost.direct, "failed import q", export).success();
+
+    let back = raw.get("q.failed").unwrap();
+    assert_eq!((back.data(), back.message.delivery().routing_key), (body, &b"k\xff"[..]));
+    for (property, data) in header.present().filter(|(property, _)| *property != Property::Headers) {
+        assert_eq!(back.message.header().get(property), Some(data));
+    }
+    for field in headers.table().fields() {
+        assert!(back.headers().fields().any(|kept| kept == field), "{field:?}");
+    }
+}
+
+#[test]
+fn an_import_belongs_to_the_queue_that_it_names() {
+    let vhost = scene();
+    vhost.declare("other");
+    park(&vhost, json!({}), ["a"]);
+    fed(&vhost.direct, "failed import other", damper(&vhost, "failed export q").success()).success();
+    damper(&vhost, "failed replay other").success();
+    assert_eq!((vhost.depth("other"), vhost.depth("q"), vhost.depth("q.failed")), (1, 0, 1));
+}
+
+#[test]
+fn another_logins_user_id_is_kept() {
+    let vhost = scene();
+    let properties = parked(json!({})).with_user_id(vhost.direct.user.as_str().into());
+    vhost.publish_with("", "q.failed", &properties, ["a"]);
+    let export = damper(&vhost, "failed export q").success();
+    vhost.delete("q.failed");
+    fed(&vhost.user(".*", ".*", ".*"), "failed import q", export).success();
+    assert_eq!(vhost.take("q.failed", 1)[0].headers["x-damper-user-id"], vhost.direct.user);
+}
+
+#[test]
+fn blank_lines_crlf_and_a_bom_are_fine() {
+    let vhost = scene();
+    let file = format!("\u{feff}{}\n  \n\u{feff}{}", line("a"), line("b").trim_end()).replace('\n', "\r\n");
+    assert!(fed(&vhost.direct, "failed import q", file).success().starts_with("Imported 2 "));
+    assert_eq!(exported(&vhost, "q --all"), ["a", "b"]);
+}
+
+#[test]
+fn a_bad_line_is_named_and_the_import_resumes_there() {
+    let vhost = scene();
+    let file = |bad: &str| format!("{}\n{bad}\n{}", line("a"), line("c"));
+    for (bad, cause) in [
+        (r#"{"version":1,"body":"#, "one whole JSON object"),
+        (r#"{"version":2,"body":""}"#, "version 2"),
+        (r#"{"version":1}"#, "\"body\" is missing"),
+        (r#"{"version":1,"body":{"base64":"!"}}"#, "bad base64"),
+        (r#"{"version":1,"body":"","properties":{"priority":256}}"#, "0 to 255"),
+        (r#"{"version":1,"body":"","header":{}}"#, "unknown key"),
+        (&format!(r#"{{"version":1,"body":"","headers":{}"#, "[".repeat(100_000)), "recursion limit"),
+    ] {
+        let error = fed(&vhost.direct, "failed import q --dry-run", file(bad)).failure();
+        assert!(error.contains("line 3: ") && error.contains(cause), "{error}");
+    }
+    assert!(fed(&vhost.direct, "failed import q", file("oops")).failure().contains("--from-line 3."));
+    fed(&vhost.direct, "failed import q --from-line 3", file(&line("b"))).success();
+    assert_eq!(exported(&vhost, "q --all"), ["a", "b", "c"]);
+}
+
+#[test]
+fn a_full_queue_says_where_to_resume() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("q.failed", json!({ "x-max-length": 4, "x-overflow": "reject-publish" }));
+    let file: String = bodies("m", 7).iter().map(|body| line(body)).collect();
+    let error = fed(&vhost.direct, "failed import q", &file).failure();
+    assert!(error.contains("is full") && error.contains("--from-line 5."), "{error}");
+    assert_eq!(vhost.drain("q.failed").len(), 4);
+    fed(&vhost.direct, "failed import q --from-line 5", &file).success();
+    assert_eq!(exported(&vhost, "q --all"), bodies("m", 7)[4..]);
+}
