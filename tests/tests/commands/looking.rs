@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 
-use damper_tests::{Raw, Vhost, bodies, damper_command, eventually, run};
+use damper_tests::{Raw, Vhost, bodies, damper_command, eventually, eventually_eq, run};
 use serde_json::json;
 
 use crate::scene::{Running, command, damper, exported, park, parked, scene, texts};
@@ -132,6 +132,18 @@ fn an_export_that_is_cut_off_or_killed_hides_nothing_from_the_next() {
 
     drop(started());
     assert_eq!(exported(&vhost, "q").len(), 1500);
+}
+
+#[test]
+fn commands_that_start_together_take_turns() {
+    let vhost = scene();
+    park(&vhost, json!({}), bodies("m", 100));
+    std::thread::scope(|threads| {
+        for _ in 0..4 {
+            threads.spawn(|| assert_eq!(exported(&vhost, "q"), bodies("m", 100)));
+        }
+    });
+    eventually_eq("queues", ["q", "q.failed"], || vhost.queues());
 }
 
 #[test]

@@ -27,7 +27,8 @@ pub fn print_permissions(user: &str, vhost: &str, missing: &[&Need]) {
     say("To grant what is missing, run this. It adds to the user's patterns, and takes nothing away:");
     say(format!("  rabbitmqctl eval -- {program} {user} {vhost} {configure} {write} {read}"));
     say("");
-    say("If permissions are kept elsewhere, such as in a definitions file, append these there, each after a |:");
+    say("If permissions are kept elsewhere, such as in a definitions file, add these there.");
+    say("Join each to the present pattern with a |, or use it alone if that is empty:");
     let rows = Right::ALL.into_iter().zip(patterns).filter(|(_, pattern)| !pattern.is_empty());
     table(rows.map(|(right, pattern)| [format!("  {}", right.name()), pattern]));
 }

@@ -71,6 +71,14 @@ impl Client {
         Ok(empty)
     }
 
+    /// Holds an exclusive queue for as long as this connection lasts. False while another connection has it.
+    /// A login that may not declare it goes without.
+    pub fn lock(&mut self, name: &str) -> Result<bool> {
+        let declare = queue::Declare { queue: put::short_string(name), exclusive: true, ..Default::default() };
+        let answer = self.attempt(&AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))?;
+        Ok(!answer.is_err_and(|refusal| refusal.code == RESOURCE_LOCKED))
+    }
+
     /// A publisher for copies sealed with `Route::Back`.
     pub fn open_way_back<T>(&mut self, broker: &Broker, names: &Names) -> Result<Publisher<T>> {
         self.call(&names.declare_exchange())?;

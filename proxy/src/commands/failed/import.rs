@@ -60,6 +60,9 @@ impl Import {
         }
         outcome.map_err(|problem| {
             let line = importer.first_failed_line.unwrap_or(importer.next_line).max(self.from_line);
+            if line == 1 && importer.imported == 0 {
+                return problem;
+            }
             let twice = match importer.imported_past_failure {
                 0 => String::new(),
                 count => format!(" The broker took {} after it, which that will import again.", messages(count)),

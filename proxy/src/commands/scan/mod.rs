@@ -6,6 +6,7 @@ mod windows;
 use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::AMQPClass;
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::limit::Limit;
 pub use self::windows::Taken;
@@ -77,9 +78,16 @@ impl Source<'_> {
     /// Another command hides the messages that it holds. Its consumers last until the queue has them back.
     fn await_turn(&self, client: &mut Client) -> Result<Depth> {
         let (start, mut last, mut announced) = (Instant::now(), (Depth::default(), Instant::now()), false);
+        // For two that start together. The hash keeps long names apart, which are cut to fit.
+        let (lock, mut locked) =
+            (format!("{:.50}.damper-lock-{:x}", self.queue, xxh3_64(self.queue.as_bytes())), false);
         loop {
             let depth = client.depth(self.queue)?.unwrap_or_default();
-            if depth.consumers == 0 || self.force {
+            if depth.consumers == 0 && !locked && client.lock(&lock)? {
+                locked = true;
+                continue;
+            }
+            if (depth.consumers == 0 && locked) || self.force {
                 return Ok(depth);
             }
             if depth != last.0 {
