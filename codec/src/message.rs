@@ -59,8 +59,17 @@ impl Message {
         Frame::all(self.body_frames()).map(|frame| frame.payload)
     }
 
+    /// The header frame and the body frames.
+    pub fn content_frames(&self) -> &[u8] {
+        self.frames_after(1)
+    }
+
     pub fn body_frames(&self) -> &[u8] {
-        &self.frames[Frame::all(&self.frames).take(2).map(|frame| frame.bytes.len()).sum()..]
+        self.frames_after(2)
+    }
+
+    fn frames_after(&self, count: usize) -> &[u8] {
+        &self.frames[Frame::all(&self.frames).take(count).map(|frame| frame.bytes.len()).sum()..]
     }
 }
 

@@ -5,7 +5,7 @@ use amq_protocol::types::ShortString;
 use bytes::BufMut;
 
 use crate::frame::PREFIX;
-use crate::{Delivery, FRAME_OVERHEAD, Frame, Header, Kind, Outcome, Settle, Table, Via};
+use crate::{Delivery, FRAME_OVERHEAD, Frame, Header, Kind, Method, Outcome, Settle, Table, Via};
 
 const SHORT_MAX: usize = u8::MAX as usize;
 
@@ -94,6 +94,16 @@ pub fn settle(out: &mut Vec<u8>, channel: u16, settle: Settle) {
     });
 }
 
+/// An ack, nack or reject as it came, but for its tag.
+pub fn retagged(out: &mut Vec<u8>, settle: Frame<'_>, tag: u64) {
+    // After the class and the method.
+    let tag_at = out.len() + PREFIX + 4;
+    out.put_slice(settle.bytes);
+    if let Some(bytes) = out.get_mut(tag_at..tag_at + 8) {
+        bytes.copy_from_slice(&tag.to_be_bytes());
+    }
+}
+
 pub fn delivery(out: &mut Vec<u8>, channel: u16, delivery: &Delivery<'_>) {
     method_with(out, channel, 60, if matches!(delivery.via, Via::Consumer(_)) { 60 } else { 71 }, |out| {
         if let Via::Consumer(consumer) = delivery.via {
@@ -109,16 +119,19 @@ pub fn delivery(out: &mut Vec<u8>, channel: u16, delivery: &Delivery<'_>) {
     });
 }
 
-/// A `queue.purge` or `queue.delete`, with the `nowait` flag cleared so that the broker answers it.
+/// The same call with its `nowait` flag cleared, so that the broker answers it.
 pub fn awaiting_answer(out: &mut Vec<u8>, call: Frame<'_>) {
-    const PURGE: &[u8] = &[0, 50, 0, 30];
-    let nowait = if call.payload.starts_with(PURGE) { 0b001 } else { 0b100 };
-    if let Some((flags, arguments)) = call.payload.split_last() {
-        frame(out, Kind::Method, call.channel, |out| {
-            out.put_slice(arguments);
-            out.put_u8(flags & !nowait);
-        });
-    }
+    // Class, method and ticket, then the length of the queue's name.
+    const BEFORE_NAME: usize = 7;
+    let (flags_at, nowait) = match Method::parse(call.payload) {
+        Ok(Method::QueuePurge { queue, .. }) => (queue.len(), 0b0001),
+        Ok(Method::QueueDelete { queue, .. }) => (queue.len(), 0b0100),
+        Ok(Method::Consume(consume)) => (consume.queue.len() + 1 + consume.tag.len(), 0b1000),
+        _ => return out.put_slice(call.bytes),
+    };
+    let flags_at = out.len() + PREFIX + BEFORE_NAME + flags_at;
+    out.put_slice(call.bytes);
+    out[flags_at] &= !nowait;
 }
 
 #[derive(Clone, Copy, Debug)]

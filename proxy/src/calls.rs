@@ -1,6 +1,6 @@
 //! The AMQP calls that damper makes as a client.
 
-use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, exchange, queue};
+use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, connection, exchange, queue, tx};
 use amq_protocol::types::FieldTable;
 use damper_codec::put::short_string;
 
@@ -74,4 +74,25 @@ pub fn cancel(tag: &str) -> AMQPClass {
 
 pub fn get(queue: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Get(basic::Get { queue: short_string(queue), no_ack: false }))
+}
+
+pub fn select_transactions() -> AMQPClass {
+    AMQPClass::Tx(tx::AMQPMethod::Select(tx::Select {}))
+}
+
+pub fn commit() -> AMQPClass {
+    AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {}))
+}
+
+pub fn roll_back() -> AMQPClass {
+    AMQPClass::Tx(tx::AMQPMethod::Rollback(tx::Rollback {}))
+}
+
+pub fn recover(requeue: bool) -> AMQPClass {
+    AMQPClass::Basic(basic::AMQPMethod::Recover(basic::Recover { requeue }))
+}
+
+pub fn update_secret(secret: &[u8]) -> AMQPClass {
+    let update = connection::UpdateSecret { new_secret: secret.into(), reason: "the app updated its own".into() };
+    AMQPClass::Connection(connection::AMQPMethod::UpdateSecret(update))
 }

@@ -7,7 +7,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
-use crate::{commands, logging, net};
+use crate::{commands, logging, net, server};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -108,10 +108,10 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
     Ok(())
 }
 
-async fn serve(_sources: Sources, config: Config) -> Result<(), Failure> {
+async fn serve(sources: Sources, config: Config) -> Result<(), Failure> {
     check_certificates(&config)?;
     logging::init(&config);
-    Err(Failure::Other("this build has no proxy".to_owned()))
+    Ok(server::run(sources, config).await?)
 }
 
 fn check(config: &Config) -> Result<(), Failure> {

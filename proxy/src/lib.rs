@@ -1,6 +1,7 @@
 //! The `damper` binary's code. This library carries no compatibility promise.
 #![doc(hidden)]
 
+mod admin;
 pub mod calls;
 mod cli;
 pub mod clock;
@@ -8,7 +9,13 @@ mod commands;
 pub mod config;
 pub mod logging;
 pub mod login;
+pub mod mover;
 pub mod net;
+pub mod outbox;
+pub mod request;
+mod server;
+pub mod session;
+pub mod shared;
 pub mod stored;
 
 pub use cli::run;

@@ -30,9 +30,7 @@ const DELIVERIES: &str = "x-damper-delivery-count";
 const DEATHS: &str = "x-damper-deaths";
 const AUTO_REPLAYED: &str = "x-damper-auto-replayed";
 
-/// A quorum queue's own counts. They would go stale on a copy.
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
-const ACQUIRED_COUNT: &str = "x-acquired-count";
 
 /// The last instant that RFC 3339 can spell.
 const LAST_PRINTABLE_MILLIS: u64 = 253_402_300_799_999;
@@ -40,6 +38,11 @@ const LAST_PRINTABLE_MILLIS: u64 = 253_402_300_799_999;
 /// Whether a header is one that damper writes.
 pub fn is_ours(key: &[u8]) -> bool {
     key.starts_with(PREFIX) || key == Route::HEADER.as_bytes()
+}
+
+/// Whether a header is one of a quorum queue's own counts, which change with each delivery.
+pub fn is_queue_count(key: &[u8]) -> bool {
+    key == DELIVERY_COUNT.as_bytes() || key == b"x-acquired-count"
 }
 
 /// A message's `expiration`, which must not run out in damper's own queues.
@@ -168,8 +171,8 @@ impl Envelope {
         now: Time,
         publish: impl FnOnce(Header<'_>) -> T,
     ) -> T {
-        let stale = [deaths::HEADER, DELIVERY_COUNT, ACQUIRED_COUNT].map(str::as_bytes);
-        let mut headers = TableBuilder::keeping(original.headers(), |key| !is_ours(key) && !stale.contains(&key));
+        let is_stale = |key: &[u8]| is_ours(key) || is_queue_count(key) || key == deaths::HEADER.as_bytes();
+        let mut headers = TableBuilder::keeping(original.headers(), |key| !is_stale(key));
         self.write(&mut headers, route);
         let left = self.expiry.as_ref().filter(|_| route == Route::Back);
         let left = left.map(|expiry| (expiry.at - now).as_millis().min(expiry.lifetime_millis.into()).to_string());

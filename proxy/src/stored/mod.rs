@@ -6,5 +6,5 @@ pub mod deaths;
 mod envelope;
 mod topology;
 
-pub use envelope::{ATTEMPTS, DELIVERY_COUNT, Envelope, Expiry, UserClaim, is_ours};
+pub use envelope::{ATTEMPTS, DELIVERY_COUNT, Envelope, Expiry, UserClaim, is_ours, is_queue_count};
 pub use topology::{Names, Route, SHARED_FAILED_QUEUE};

@@ -16,7 +16,7 @@ const MAX_NAME_BYTES: usize = 255;
 const NO_DELIVERY_LIMIT: u64 = 2_000_000_000;
 
 /// Where the private exchange sends a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Route {
     Back,
     Wait,

@@ -1,0 +1,304 @@
+//! The mover's work for one queue, on one channel.
+//!
+//! Any call can close the channel, and a close leaves publishes in doubt. So a call goes out only while no
+//! publish is in flight, and publishes wait for its answer. A close then costs nothing but a fresh window.
+
+mod copies;
+mod setup;
+mod sweep;
+mod window;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use amq_protocol::protocol::constants;
+use damper_codec::{Assembler, Close, Error, Frame, Kind, Message, Method, Via, put};
+use damper_policy::{Mode, QueueRules, Time};
+
+use self::copies::{Flight, Job, Origin};
+use self::setup::{Setup, Step};
+use self::sweep::Sweep;
+use self::window::Window;
+use super::side::{Health, Side};
+use super::{SHARED_LANE, SessionId};
+use crate::calls;
+use crate::request::Copy;
+use crate::shared::{Queue, Trouble};
+use crate::stored::{Names, Route};
+
+/// How long the wait queue is served after the app stops, so that what it left is finished.
+const LINGER: Duration = Duration::from_secs(60);
+/// Settings, the queue's traits and alarms change without a word to the lane.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const REOPEN_AFTER: Duration = Duration::from_secs(1);
+const WAIT_CONSUMER: &str = "damper";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Channel {
+    None { open_at: Time },
+    Opening(u16),
+    Open(u16),
+    Closing(u16),
+}
+
+/// What the lane's work depends on. When it changes, the lane starts afresh.
+#[derive(Clone, PartialEq)]
+struct Plan {
+    mode: Mode,
+    rules: Arc<QueueRules>,
+    names: Arc<Names>,
+}
+
+pub struct Lane {
+    /// For the shared failed queue, the queue that last parked there.
+    queue: Arc<Queue>,
+    is_shared: bool,
+    plan: Plan,
+    channel: Channel,
+    pub wake_at: Time,
+    attendants: u32,
+    serves_until: Time,
+    is_over: bool,
+    setup: Setup,
+    /// The call whose answer is awaited.
+    call: Option<Step>,
+    assembler: Assembler,
+    jobs: VecDeque<Job>,
+    /// By publish number.
+    flights: BTreeMap<u64, Flight>,
+    published: u64,
+    /// For each route, until when its queue counts as full.
+    full_until: [Time; 3],
+    window: Window,
+    sweep: Sweep,
+}
+
+impl Lane {
+    pub fn new(queue: Arc<Queue>, is_shared: bool) -> Self {
+        Self {
+            plan: Plan::of(&queue, is_shared),
+            queue,
+            is_shared,
+            channel: Channel::None { open_at: Time::EPOCH },
+            wake_at: Time::EPOCH,
+            attendants: 0,
+            serves_until: Time::EPOCH,
+            is_over: false,
+            setup: Setup::default(),
+            call: None,
+            assembler: Assembler::default(),
+            jobs: VecDeque::new(),
+            flights: BTreeMap::new(),
+            published: 0,
+            full_until: [Time::EPOCH; 3],
+            window: Window::default(),
+            sweep: Sweep::default(),
+        }
+    }
+
+    pub fn attend(&mut self) {
+        self.attendants += 1;
+        self.serves_until = Time::NEVER;
+        self.setup.expect_queue();
+    }
+
+    pub fn leave(&mut self, now: Time) {
+        self.attendants = self.attendants.saturating_sub(1);
+        if self.attendants == 0 {
+            self.serves_until = now + LINGER;
+        }
+    }
+
+    pub fn purge(&mut self, now: Time) {
+        self.window.purged_at = now;
+        self.setup.errands.insert(Step::Purge);
+    }
+
+    pub fn delete(&mut self) {
+        self.setup.errands.insert(Step::Delete);
+    }
+
+    pub fn copy(&mut self, session: SessionId, copy: Box<Copy>, now: Time) {
+        let Copy { ticket, queue, body, envelope } = *copy;
+        self.queue = queue.clone();
+        self.serves_until = self.serves_until.max(now + LINGER);
+        self.jobs.push_back(Job { origin: Origin::Session(session, ticket), queue, body, envelope, tries: 0 });
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    pub fn has_channel(&self) -> bool {
+        !matches!(self.channel, Channel::None { .. })
+    }
+
+    pub fn needs_broker(&self) -> bool {
+        self.is_serving() || !self.setup.errands.is_empty() || !self.jobs.is_empty() || !self.flights.is_empty()
+    }
+
+    pub fn writable_exchange(&self) -> Option<&str> {
+        self.setup.is_done(Step::Exchange).then_some(&self.plan.names.exchange)
+    }
+
+    fn is_serving(&self) -> bool {
+        self.serves_until > Time::EPOCH && matches!(self.plan.mode, Mode::Wait | Mode::Hold)
+    }
+
+    fn wake(&mut self, at: Time) {
+        self.wake_at = self.wake_at.min(at);
+    }
+
+    /// Does whatever can be done now.
+    pub fn advance(&mut self, side: &mut Side) {
+        let now = side.now;
+        self.wake_at = now + LOOK_EVERY;
+        if now >= self.serves_until || side.is_stopping {
+            self.serves_until = Time::EPOCH;
+        }
+        let plan = Plan::of(&self.queue, self.is_shared);
+        if plan != self.plan && self.call.is_none() && self.flights.is_empty() {
+            self.plan = plan;
+            self.setup.forget_all();
+            self.window.start_afresh();
+        }
+        if let Some((trouble, detail)) = self.obstacle(side) {
+            self.refuse_jobs(trouble, &detail, side);
+        } else {
+            self.recover_from(&[Trouble::SideConnection, Trouble::Alarm]);
+            self.use_channel(side);
+        }
+        let is_stranded = side.is_stopping && side.health != Health::Open;
+        self.is_over =
+            !self.has_channel() && (is_stranded || (!self.needs_broker() && self.serves_until == Time::EPOCH));
+        if self.is_over && !self.is_shared {
+            let mut state = self.queue.state();
+            (state.waiting, state.parked, state.paused) = (None, None, false);
+            state.troubles().collect::<Vec<_>>().into_iter().for_each(|trouble| state.recovered(trouble));
+        }
+        side.wake(self.wake_at);
+    }
+
+    fn obstacle(&self, side: &Side) -> Option<(Trouble, String)> {
+        match &side.health {
+            _ if !self.needs_broker() => None,
+            Health::Down(cause) => Some((Trouble::SideConnection, cause.clone())),
+            _ if side.node.in_alarm() => Some((Trouble::Alarm, side.node.state().alarm_reason.clone())),
+            _ => None,
+        }
+    }
+
+    fn use_channel(&mut self, side: &mut Side) {
+        match self.channel {
+            Channel::None { .. } if side.health != Health::Open || !self.needs_broker() => {}
+            Channel::None { open_at } if side.now < open_at => self.wake(open_at),
+            Channel::None { .. } => self.open(side),
+            Channel::Opening(_) | Channel::Closing(_) => {}
+            Channel::Open(_) if self.call.is_some() => {}
+            Channel::Open(number) => {
+                let must_close = !self.needs_broker() || self.must_renew_window(side.now);
+                match self.next_step(side) {
+                    None if !must_close => self.publish_what_is_ready(number, side),
+                    _ if !self.flights.is_empty() => {}
+                    _ if must_close => {
+                        put::close(side.out.tail(), number, constants::REPLY_SUCCESS, "");
+                        self.channel = Channel::Closing(number);
+                    }
+                    step => step.into_iter().for_each(|step| self.ask(step, number, side)),
+                }
+            }
+        }
+    }
+
+    fn open(&mut self, side: &mut Side) {
+        let Some(number) = side.take_channel(if self.is_shared { SHARED_LANE } else { &self.queue.name }) else {
+            return self.refuse_jobs(Trouble::NoChannel, "all channels are in use", side);
+        };
+        self.recover_from(&[Trouble::NoChannel]);
+        side.call(number, &calls::open_channel());
+        side.call(number, &calls::select_confirms());
+        (self.channel, self.published) = (Channel::Opening(number), 0);
+    }
+
+    pub fn on_frame(&mut self, frame: Frame<'_>, side: &mut Side) -> Result<(), Error> {
+        self.wake_at = Time::EPOCH;
+        let method = if frame.kind == Kind::Method { Some(Method::parse(frame.payload)?) } else { None };
+        match (self.channel, method) {
+            // The two closes crossed, and the answer to damper's is still to come.
+            (Channel::Closing(_), Some(Method::ChannelClose(_))) => put::close_ok(side.out.tail(), frame.channel),
+            (Channel::Closing(_), Some(Method::ChannelCloseOk)) => self.drop_channel(side.now, side),
+            (Channel::Closing(_), _) => {}
+            (_, Some(Method::ChannelClose(close))) => self.on_close(close, frame.channel, side),
+            (Channel::Opening(number), Some(Method::ConfirmSelectOk)) => self.channel = Channel::Open(number),
+            (Channel::Opening(_), _) => {}
+            (_, None | Some(Method::Delivery(_) | Method::Return { .. })) => {
+                if let Some(message) = self.assembler.push(frame)? {
+                    self.on_message(message, frame.channel, side);
+                }
+            }
+            (_, Some(Method::Settle(answer))) => self.on_confirm(answer, frame.channel, side),
+            (_, Some(Method::Cancel { .. })) => self.on_wait_queue_gone(),
+            (_, Some(answer)) => self.on_answer(Ok(answer), side),
+        }
+        Ok(())
+    }
+
+    fn on_message(&mut self, message: Message, number: u16, side: &mut Side) {
+        match (message.method(), message.delivery().via) {
+            (Some(Method::Return { .. }), _) => self.on_return(&message),
+            (_, Via::Get { .. }) => self.on_parked_message(message, side),
+            (_, Via::Consumer(tag)) if tag == WAIT_CONSUMER.as_bytes() => self.on_entry(message, number, side),
+            _ => {}
+        }
+    }
+
+    fn on_close(&mut self, close: Close<'_>, number: u16, side: &mut Side) {
+        put::close_ok(side.out.tail(), number);
+        let is_explained = self.call.is_some_and(|step| step.may_draw(close));
+        if is_explained {
+            self.on_answer(Err(close), side);
+        }
+        let is_understood = is_explained || self.on_publish_error(close, side);
+        self.drop_channel(if is_understood { side.now } else { side.now + REOPEN_AFTER }, side);
+    }
+
+    pub fn on_disconnected(&mut self, side: &mut Side) {
+        self.drop_channel(side.now, side);
+        // The broker that comes back may have lost anything.
+        self.setup.forget_all();
+    }
+
+    /// All that was unacked on it is back in its queue.
+    fn drop_channel(&mut self, open_at: Time, side: &mut Side) {
+        if let Channel::Opening(number) | Channel::Open(number) | Channel::Closing(number) = self.channel {
+            side.free_channel(number);
+        }
+        self.take_call(side);
+        (self.channel, self.assembler) = (Channel::None { open_at }, Assembler::default());
+        self.setup.forget_consumer();
+        self.window.clear();
+        self.sweep.interrupt();
+        self.requeue_flights();
+    }
+
+    fn recover_from(&self, troubles: &[Trouble]) {
+        let mut state = self.queue.state();
+        troubles.iter().for_each(|trouble| state.recovered(*trouble));
+    }
+
+    fn is_full(&self, route: Route, now: Time) -> bool {
+        now < self.full_until[route as usize]
+    }
+}
+
+impl Plan {
+    fn of(queue: &Queue, is_shared: bool) -> Self {
+        let state = queue.state();
+        let rules = state.rules.clone();
+        match state.own_names() {
+            Some(names) if !is_shared => Self { mode: state.mode(), rules, names: names.clone() },
+            _ => Self { mode: if is_shared { Mode::Hold } else { Mode::Off }, rules, names: Arc::new(Names::shared()) },
+        }
+    }
+}

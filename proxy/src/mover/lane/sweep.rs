@@ -1,0 +1,168 @@
+//! Searches of the failed queue: for `auto_replay`, and for the age of its first message.
+//!
+//! What is not taken stays unacked until the search ends, and then goes back in its order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use damper_codec::{Message, Outcome, Settle, put};
+use damper_policy::{Diagnosis, Time};
+
+use super::copies::{Job, Origin};
+use super::setup::{Status, Step};
+use super::{Channel, Lane};
+use crate::mover::side::Side;
+use crate::shared::{Body, Trouble};
+use crate::stored::{Envelope, Route};
+
+const PEEK_EVERY: Duration = Duration::from_secs(300);
+const REPLAY_AGAIN_AFTER: Duration = Duration::from_secs(5);
+/// An older success does not show that the outage is over.
+const SUCCESS_COUNTS_FOR: Duration = Duration::from_secs(10);
+/// A search gives up after passing this many messages.
+const MAX_KEPT: usize = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Peek,
+    Replay,
+}
+
+pub struct Sweep {
+    running: Option<Purpose>,
+    kept: Vec<u64>,
+    /// When a message was last parked in an outage and not yet replayed. Another sidecar may have left some.
+    outage_at: Option<Time>,
+    may_replay_at: Time,
+    may_peek_at: Time,
+    /// Copies get their turn between two gets.
+    has_just_got: bool,
+}
+
+impl Default for Sweep {
+    fn default() -> Self {
+        let never_yet = Time::EPOCH;
+        Self {
+            running: None,
+            kept: Vec::new(),
+            outage_at: Some(never_yet),
+            may_replay_at: never_yet,
+            may_peek_at: never_yet,
+            has_just_got: false,
+        }
+    }
+}
+
+impl Sweep {
+    pub fn is_replaying(&self) -> bool {
+        self.running == Some(Purpose::Replay)
+    }
+
+    pub fn parked_in_outage(&mut self, now: Time) {
+        self.outage_at = Some(now);
+    }
+
+    /// For a message that was to be replayed and could not be copied.
+    pub fn keep(&mut self, tag: u64) {
+        self.kept.push(tag);
+        self.outage_at.get_or_insert(Time::EPOCH);
+    }
+
+    pub fn interrupt(&mut self) {
+        if self.running.take() == Some(Purpose::Replay) {
+            self.outage_at.get_or_insert(Time::EPOCH);
+        }
+        self.kept = Vec::new();
+    }
+}
+
+impl Lane {
+    pub(super) fn on_failed_depth(&mut self, depth: u64) {
+        let mut state = self.queue.state();
+        if !self.is_shared {
+            state.parked = Some(depth + self.sweep.kept.len() as u64);
+        }
+        if state.parked == Some(0) {
+            (state.oldest_parked_at, self.sweep.may_peek_at) = (None, Time::EPOCH);
+        }
+    }
+
+    pub(super) fn sweep_step(&mut self, now: Time) -> Option<Step> {
+        if self.sweep.running.is_some() {
+            let is_others_turn = std::mem::take(&mut self.sweep.has_just_got);
+            if is_others_turn {
+                self.wake(now);
+            }
+            return (!is_others_turn && self.jobs.is_empty()).then_some(Step::Get);
+        }
+        let purpose = self.due_sweep(now)?;
+        let needs = [
+            self.failed_queue_is_own(),
+            if purpose == Purpose::Replay { self.status(Route::Wait) } else { Status::Ready },
+        ];
+        match needs.into_iter().find(|status| *status != Status::Ready) {
+            Some(Status::Needs(step)) => return Some(step),
+            Some(Status::Broken(Step::DeclareFailed)) if purpose == Purpose::Replay => {
+                self.queue.report(Trouble::AutoReplay, &self.plan.names.failed, now);
+            }
+            Some(_) => {}
+            None if !self.flights.is_empty() => return Some(Step::Get),
+            None => self.sweep.running = Some(purpose),
+        }
+        match purpose {
+            Purpose::Peek => self.sweep.may_peek_at = now + PEEK_EVERY,
+            Purpose::Replay => self.sweep.may_replay_at = now + REPLAY_AGAIN_AFTER,
+        }
+        self.sweep.outage_at.take_if(|_| self.sweep.running == Some(Purpose::Replay));
+        self.sweep.running.map(|_| Step::Get)
+    }
+
+    fn due_sweep(&self, now: Time) -> Option<Purpose> {
+        let (state, sweep, failed) = (self.queue.state(), &self.sweep, &self.plan.rules.failed);
+        if self.is_shared || !self.is_serving() || state.parked.is_none_or(|parked| parked == 0) {
+            return None;
+        }
+        let success = state.health.last_success().filter(|at| now - *at < SUCCESS_COUNTS_FOR);
+        let has_recovered = sweep.outage_at.zip(success).is_some_and(|(outage_at, success_at)| success_at > outage_at);
+        if failed.auto_replay && has_recovered && !state.paused && now >= sweep.may_replay_at {
+            return Some(Purpose::Replay);
+        }
+        (failed.retention.is_some() && now >= sweep.may_peek_at).then_some(Purpose::Peek)
+    }
+
+    pub(super) fn on_parked_message(&mut self, message: Message, side: &mut Side) {
+        self.take_call(side);
+        let (tag, envelope) = (message.delivery().tag, Envelope::read(&message.header(), &side.signer.read()));
+        let is_replayable = |envelope: &Envelope| {
+            envelope.queue == self.queue.name
+                && envelope.diagnosis == Some(Diagnosis::Outage)
+                && !envelope.auto_replayed
+        };
+        if self.sweep.running == Some(Purpose::Peek) {
+            self.queue.state().oldest_parked_at = envelope.as_ref().map(|envelope| envelope.last_failed_at);
+        }
+        match envelope.filter(|envelope| self.sweep.is_replaying() && is_replayable(envelope)) {
+            Some(mut envelope) => {
+                envelope.reset(side.now);
+                envelope.auto_replayed = true;
+                let lease = side.shared.windows.lease(message.frames().len() as u64);
+                let (origin, queue, body) =
+                    (Origin::FailedQueue(tag), self.queue.clone(), Arc::new(Body { message, lease }));
+                self.jobs.push_back(Job { origin, queue, body, envelope, tries: 0 });
+            }
+            None => self.sweep.kept.push(tag),
+        }
+        self.sweep.has_just_got = true;
+        if !self.sweep.is_replaying() || self.sweep.kept.len() >= MAX_KEPT {
+            self.end_sweep(side);
+        }
+    }
+
+    pub(super) fn end_sweep(&mut self, side: &mut Side) {
+        let Channel::Open(number) = self.channel else { return };
+        for tag in std::mem::take(&mut self.sweep.kept) {
+            put::settle(side.out.tail(), number, Settle::one(tag, Outcome::Requeue));
+        }
+        self.sweep.running = None;
+    }
+}

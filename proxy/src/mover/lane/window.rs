@@ -1,0 +1,282 @@
+//! The entries of the wait queue that this sidecar holds unacked, and their release when due.
+//!
+//! The broker bounds a consumer only in count, so the count follows the size of the entries. A new count needs a
+//! new consumer; the lane gets one by reopening its channel, which hands the window back in order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use damper_codec::{Message, Outcome, Settle, put};
+use damper_policy::Time;
+
+use super::copies::{Job, Origin};
+use super::setup::{Status, Step};
+use super::{Channel, Lane};
+use crate::mover::side::Side;
+use crate::shared::{Body, Trouble};
+use crate::stored::{Envelope, Route};
+
+const FIRST_SIZE: u16 = 64;
+const LARGEST_SIZE: u16 = 1000;
+/// One entry is always allowed, however large.
+const MAX_BYTES: u64 = 4 << 20;
+const ENTRY_OVERHEAD_BYTES: u64 = 512;
+const GROW_AGAIN_AFTER: Duration = Duration::from_secs(10);
+/// An entry blocks the window if it is this far from due while none is nearly so.
+const FAR_FROM_DUE: Duration = Duration::from_secs(1);
+const NEARLY_DUE: Duration = Duration::from_millis(100);
+/// Copying to the tail is work for the broker: at most 500 entries or 10 MB a second.
+const ROTATION_ENTRIES: usize = 50;
+const ROTATION_BYTES: u64 = 1 << 20;
+const ROTATION_EVERY: Duration = Duration::from_millis(100);
+/// Entries that were on their way during a purge arrive within this.
+const PURGE_ECHO: Duration = Duration::from_secs(1);
+const AFTER_A_FAILED_MOVE: Duration = Duration::from_secs(1);
+const HEADER_TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(600);
+
+pub struct Window {
+    /// By the time that each is due, and its tag.
+    retries: BTreeMap<(Time, u64), Job>,
+    /// At the cap, and waiting for room in the failed queue.
+    parking: VecDeque<Job>,
+    /// Entries that are unacked, those in flight included.
+    count: usize,
+    bytes: u64,
+    size: u16,
+    next_size: u16,
+    must_renew: bool,
+    /// Since when the window has had an entry.
+    filled_at: Time,
+    may_grow_at: Time,
+    may_rotate_at: Time,
+    /// Entries copied to the tail in this round.
+    rotated: u64,
+    pub purged_at: Time,
+    pub header_too_large_at: Time,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self {
+            retries: BTreeMap::new(),
+            parking: VecDeque::new(),
+            count: 0,
+            bytes: 0,
+            size: FIRST_SIZE,
+            next_size: FIRST_SIZE,
+            must_renew: false,
+            filled_at: Time::EPOCH,
+            may_grow_at: Time::EPOCH,
+            may_rotate_at: Time::EPOCH,
+            rotated: 0,
+            purged_at: Time::EPOCH,
+            header_too_large_at: Time::EPOCH,
+        }
+    }
+}
+
+impl Window {
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn has_parking(&self) -> bool {
+        !self.parking.is_empty()
+    }
+
+    /// The prefetch for a new consumer. While paused, entries stay where the broker's own tools count them.
+    pub fn begin(&mut self, paused: bool) -> u16 {
+        self.size = if paused { 1 } else { self.next_size };
+        self.size
+    }
+
+    pub fn start_afresh(&mut self) {
+        self.must_renew = true;
+    }
+
+    pub fn clear(&mut self) {
+        (self.retries, self.parking) = Default::default();
+        (self.count, self.bytes, self.must_renew) = (0, 0, false);
+    }
+
+    pub fn acked(&mut self, job: &Job) {
+        self.count -= 1;
+        self.bytes -= job.body.lease.amount();
+    }
+
+    pub fn put_back(&mut self, mut job: Job, now: Time) {
+        // The first failure is often a binding that is mended at once.
+        if job.tries > 1 {
+            job.envelope.due_at = job.envelope.due_at.max(now + AFTER_A_FAILED_MOVE);
+        }
+        self.insert(job);
+    }
+
+    fn insert(&mut self, job: Job) {
+        match job.origin {
+            Origin::Window(tag) if job.envelope.diagnosis.is_none() => {
+                drop(self.retries.insert((job.envelope.due_at, tag), job))
+            }
+            _ => self.parking.push_back(job),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.count >= self.size.into()
+    }
+
+    fn resize(&mut self, size: u64) {
+        (self.next_size, self.must_renew) = (size.clamp(1, LARGEST_SIZE.into()) as u16, true);
+    }
+}
+
+impl Lane {
+    pub(super) fn on_entry(&mut self, message: Message, number: u16, side: &mut Side) {
+        let (now, window, pool) = (side.now, &mut self.window, &side.shared.windows);
+        let (delivery, header) = (message.delivery(), message.header());
+        let cost = message.frames().len() as u64 + ENTRY_OVERHEAD_BYTES;
+        // A message that somebody else put here goes to the app's queue like any other.
+        let mut envelope = Envelope::read(&header, &side.signer.read())
+            .unwrap_or_else(|| Envelope::new(&self.queue.name, delivery.exchange, delivery.routing_key, &header, now));
+        if now - window.purged_at < PURGE_ECHO && envelope.last_failed_at + Duration::from_millis(1) < window.purged_at
+        {
+            return put::settle(side.out.tail(), number, Settle::one(delivery.tag, Outcome::Ack));
+        }
+        if window.must_renew {
+            return;
+        }
+        if !window.is_empty() && (window.bytes + cost > MAX_BYTES || pool.is_spent()) {
+            window.may_grow_at = now + GROW_AGAIN_AFTER;
+            return window.resize(window.count as u64 * 3 / 4);
+        }
+        // Another sidecar's clock may be ahead.
+        let expires_at = envelope.expiry.as_ref().map_or(Time::NEVER, |expiry| expiry.at);
+        envelope.due_at = envelope.due_at.min(now + self.plan.rules.retry.max_backoff).min(expires_at);
+        if window.is_empty() {
+            window.filled_at = now;
+        }
+        (window.count, window.bytes) = (window.count + 1, window.bytes + cost);
+        let (origin, queue) = (Origin::Window(delivery.tag), self.queue.clone());
+        window.insert(Job {
+            origin,
+            queue,
+            body: Arc::new(Body { message, lease: pool.lease(cost) }),
+            envelope,
+            tries: 0,
+        });
+    }
+
+    pub(super) fn must_renew_window(&mut self, now: Time) -> bool {
+        let (window, mut state) = (&mut self.window, self.queue.state());
+        if now - window.header_too_large_at >= HEADER_TROUBLE_SHOWS_FOR {
+            state.recovered(Trouble::HeaderTooLarge);
+        }
+        if !self.setup.is_done(Step::Consume) {
+            return window.must_renew;
+        }
+        let fits = (MAX_BYTES * 3 / 4 / (window.bytes / window.count.max(1) as u64).max(1)).min(LARGEST_SIZE.into());
+        if !state.paused && window.is_full() && now >= window.may_grow_at && fits >= u64::from(window.size) * 2 {
+            window.resize(fits);
+        }
+        // The broker's consumer timeout would close the channel, perhaps with copies in flight.
+        let is_stale = !window.is_empty() && now - window.filled_at >= state.longest_hold();
+        window.must_renew || is_stale || window.size != if state.paused { 1 } else { window.next_size }
+    }
+
+    pub(super) fn move_from_window(&mut self, number: u16, side: &mut Side) {
+        while let Some(due_at) =
+            self.window.parking.front().map(|job| if job.tries > 1 { job.envelope.due_at } else { Time::EPOCH })
+        {
+            if side.now < due_at || !self.may_publish(Route::Failed, side) {
+                break;
+            }
+            if let Some(job) = self.window.parking.pop_front() {
+                self.publish(job, Route::Failed, number, side);
+            }
+        }
+        self.release_due(number, side);
+        self.rotate(number, side);
+    }
+
+    fn release_due(&mut self, number: u16, side: &mut Side) {
+        let now = side.now;
+        while let Some((&(due_at, _), next)) = self.window.retries.first_key_value() {
+            let has_expired = next.envelope.expiry.as_ref().is_some_and(|expiry| now >= expiry.at);
+            let is_orphan = self.setup.is_queue_gone();
+            if now < due_at {
+                return self.wake(due_at);
+            }
+            if !is_orphan && !self.may_publish(Route::Back, side) {
+                return;
+            }
+            // One that has expired only goes to meet its queue's dead-lettering, and costs the app nothing.
+            let paid = if is_orphan || has_expired { Ok(()) } else { self.queue.state().pay_for_retry(now) };
+            if let Err(again_at) = paid {
+                self.queue.state().retries_due_until = again_at + NEARLY_DUE;
+                return self.wake(again_at);
+            }
+            let Some((_, mut job)) = self.window.retries.pop_first() else { return };
+            if is_orphan {
+                job.envelope.diagnosis = Some(self.queue.state().health.diagnose(job.envelope.first_failed_at));
+                job.envelope.error = Some("404 its queue was deleted while it waited".to_owned());
+                self.window.insert(job);
+                self.wake(now + Duration::from_millis(1));
+            } else {
+                self.publish(job, Route::Back, number, side);
+            }
+        }
+    }
+
+    /// Copies entries that block a full window to the tail, where one that is due sooner may be waiting.
+    fn rotate(&mut self, number: u16, side: &mut Side) {
+        let (now, window) = (side.now, &self.window);
+        let (waiting, paused) = {
+            let state = self.queue.state();
+            (state.waiting, state.paused)
+        };
+        let is_moving = window.retries.first_key_value().is_some_and(|((due_at, _), _)| *due_at < now + NEARLY_DUE);
+        let cannot_park =
+            self.full_until[Route::Failed as usize] > Time::EPOCH || self.status(Route::Failed) != Status::Ready;
+        if !window.is_full() || is_moving || paused || waiting.is_some_and(|waiting| waiting <= window.count as u64) {
+            return;
+        }
+        if now < window.may_rotate_at {
+            return self.wake(window.may_rotate_at);
+        }
+        let (mut entries, mut bytes) = (0, 0);
+        while entries < ROTATION_ENTRIES && bytes < ROTATION_BYTES && self.may_publish(Route::Wait, side) {
+            let window = &mut self.window;
+            let farthest = window.retries.last_entry().filter(|entry| entry.key().0 > now + FAR_FROM_DUE);
+            let unparkable = if cannot_park { window.parking.pop_front() } else { None };
+            let Some(job) = unparkable.or_else(|| farthest.map(|entry| entry.remove())) else { break };
+            (entries, bytes) = (entries + 1, bytes + job.body.lease.amount());
+            self.publish(job, Route::Wait, number, side);
+        }
+        self.window.rotated += entries as u64;
+        let pause = ROTATION_EVERY.mul_f64((bytes as f64 / ROTATION_BYTES as f64).max(1.0));
+        self.window.may_rotate_at = now + pause;
+        // After a whole round, what is left is all far from due, and another round at once would find the same.
+        if waiting.is_some_and(|waiting| self.window.rotated >= waiting) {
+            (self.window.rotated, self.window.may_rotate_at) = (0, now + pause + FAR_FROM_DUE);
+        }
+        self.wake(self.window.may_rotate_at);
+    }
+
+    /// The app has purged its queue.
+    pub(super) fn discard_window(&mut self, side: &mut Side) {
+        let Channel::Open(number) = self.channel else { return };
+        let (retries, parking) = (std::mem::take(&mut self.window.retries), std::mem::take(&mut self.window.parking));
+        for job in retries.into_values().chain(parking) {
+            if let Origin::Window(tag) = job.origin {
+                put::settle(side.out.tail(), number, Settle::one(tag, Outcome::Ack));
+                self.window.acked(&job);
+            }
+        }
+        self.queue.state().waiting = Some(0);
+    }
+}

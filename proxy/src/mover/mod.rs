@@ -1,0 +1,320 @@
+//! A side connection as a state machine: it declares damper's queues, makes copies, and moves waiting
+//! messages back when they are due. No I/O and no clock.
+
+mod lane;
+mod probe;
+mod side;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use amq_protocol::protocol::constants;
+use damper_codec::{Deframer, Error, Flow, Frame, Kind, Method, put};
+use damper_policy::{Mode, Time};
+
+use self::lane::Lane;
+use self::probe::Probe;
+use self::side::{Health, Side};
+use crate::calls;
+use crate::login::{Handshake, Login};
+use crate::request::{Reply, Request, Signer};
+use crate::shared::{Queue, Shared, Trouble, Witness};
+
+/// Names a session to its mover.
+pub type SessionId = u64;
+
+/// The broker delivers header frames that are somewhat over `frame_max`.
+const MAX_FRAME_BYTES: usize = 2 << 20;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(15);
+const SILENCE_IS_DEATH_AFTER: Duration = Duration::from_secs(75);
+const FIRST_REDIAL: Duration = Duration::from_millis(200);
+const LONGEST_REDIAL: Duration = Duration::from_secs(5);
+/// The key of the lane for the shared failed queue. No queue has an empty name.
+const SHARED_LANE: &str = "";
+
+enum Stage {
+    Down { dial_at: Time },
+    Handshake { handshake: Box<Handshake>, since: Time },
+    Open,
+    Closing,
+}
+
+pub struct Mover {
+    frames: Deframer,
+    side: Side,
+    stage: Stage,
+    vhost: String,
+    login: Login,
+    lanes: BTreeMap<String, Lane>,
+    probe: Probe,
+    blocked: Option<Witness>,
+    /// The login has a new secret that the open connection has not been told.
+    secret_to_send: Option<Vec<u8>>,
+    failed_dials: u32,
+    heard_at: Time,
+    told_at: Time,
+}
+
+impl Mover {
+    pub fn new(shared: Arc<Shared>, node: usize, vhost: &str, login: Login, now: Time) -> Self {
+        Self {
+            frames: Deframer::default(),
+            side: Side::new(shared, node, login.user(), now),
+            stage: Stage::Down { dial_at: now },
+            vhost: vhost.to_owned(),
+            login,
+            lanes: BTreeMap::new(),
+            probe: Probe::default(),
+            blocked: None,
+            secret_to_send: None,
+            failed_dials: 0,
+            heard_at: now,
+            told_at: now,
+        }
+    }
+
+    pub fn signer(&self) -> Signer {
+        self.side.signer.clone()
+    }
+
+    pub fn replace_login(&mut self, login: Login) {
+        self.login = login;
+    }
+
+    /// Whether to dial now. The outcome goes to `on_connected` or `on_disconnected`.
+    pub fn wants_to_dial(&self, now: Time) -> bool {
+        matches!(self.stage, Stage::Down { dial_at } if now >= dial_at) && self.has_work()
+    }
+
+    /// It has no connection and needs none.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.stage, Stage::Down { .. }) && self.lanes.is_empty() && !self.has_work()
+    }
+
+    /// `node` is the index of the upstream that answered.
+    pub fn on_connected(&mut self, node: usize, now: Time) {
+        if !self.login.user().is_empty() {
+            *self.side.signer.write() = self.login.user().to_vec();
+        }
+        (self.side.now, self.heard_at, self.side.node) = (now, now, self.side.shared.nodes[node].clone());
+        let name = format!("damper side connection of {}", self.side.shared.service);
+        let handshake = Box::new(Handshake::begin(&self.vhost, self.login.clone(), name, self.side.out.tail()));
+        (self.stage, self.secret_to_send) = (Stage::Handshake { handshake, since: now }, None);
+        self.side.wake(now + HANDSHAKE_TIMEOUT);
+    }
+
+    /// The dial failed or the socket ended. Also call it with the error of `on_bytes` or `on_timer`.
+    pub fn on_disconnected(&mut self, cause: &str, now: Time) {
+        let was_wanted = matches!(self.stage, Stage::Closing);
+        let delay = FIRST_REDIAL.saturating_mul(1 << self.failed_dials.min(8)).min(LONGEST_REDIAL);
+        self.failed_dials += 1;
+        self.stage = Stage::Down { dial_at: if was_wanted { now } else { now + delay } };
+        (self.frames, self.blocked) = (Deframer::default(), None);
+        self.side.reset(if was_wanted { Health::Connecting } else { Health::Down(cause.to_owned()) }, now);
+        self.probe.on_disconnected(&mut self.side);
+        self.lanes.values_mut().for_each(|lane| lane.on_disconnected(&mut self.side));
+        self.advance_all();
+    }
+
+    pub fn on_request(&mut self, session: SessionId, request: Request, now: Time) {
+        self.side.now = now;
+        let key = match request {
+            Request::Probe => {
+                self.probe.ask(session, &mut self.side);
+                None
+            }
+            Request::UpdateSecret(secret) => {
+                self.login = self.login.with_secret(&secret);
+                self.secret_to_send = Some(secret);
+                None
+            }
+            Request::Attend(queue) => self.with_own_lane(&queue, Lane::attend),
+            Request::Leave(queue) => {
+                self.lanes.get_mut(&queue.name).map(|lane| lane.leave(now)).map(|()| queue.name.clone())
+            }
+            Request::Purge(queue) => self.with_own_lane(&queue, |lane| lane.purge(now)),
+            Request::Delete(queue) => self.with_own_lane(&queue, Lane::delete),
+            Request::Copy(copy) => {
+                let key =
+                    if copy.queue.state().own_names().is_some() { &copy.queue.name } else { SHARED_LANE }.to_owned();
+                let lane =
+                    self.lanes.entry(key.clone()).or_insert_with(|| Lane::new(copy.queue.clone(), key == SHARED_LANE));
+                lane.copy(session, copy, now);
+                Some(key)
+            }
+        };
+        if let Some(lane) = key.and_then(|key| self.lanes.get_mut(&key)) {
+            lane.advance(&mut self.side);
+        }
+        self.advance_connection();
+    }
+
+    /// Returns the lane's key, unless the queue can have no lane.
+    fn with_own_lane(&mut self, queue: &Arc<Queue>, act: impl FnOnce(&mut Lane)) -> Option<String> {
+        let state = queue.state();
+        if state.own_names().is_none() {
+            let is_too_long = !state.traits.temporary && state.mode() == Mode::Hold;
+            drop(state);
+            if is_too_long {
+                queue.report(Trouble::NameTooLong, &format!("it has {} bytes", queue.name.len()), self.side.now);
+            }
+            return None;
+        }
+        drop(state);
+        act(self.lanes.entry(queue.name.clone()).or_insert_with(|| Lane::new(queue.clone(), false)));
+        Some(queue.name.clone())
+    }
+
+    /// An error says why the connection is over.
+    pub fn on_bytes(&mut self, bytes: &[u8], now: Time) -> Result<(), String> {
+        (self.side.now, self.heard_at) = (now, now);
+        let mut frames = std::mem::take(&mut self.frames);
+        let outcome = frames.feed(bytes, MAX_FRAME_BYTES, |frame| self.on_frame(frame).map(|()| Flow::Continue));
+        self.frames = frames;
+        outcome.map_err(|Ended(cause)| cause)?;
+        self.advance_due();
+        Ok(())
+    }
+
+    fn on_frame(&mut self, frame: Frame<'_>) -> Result<(), Ended> {
+        match frame.channel {
+            0 if frame.kind == Kind::Method => return self.on_method(Method::parse(frame.payload)?),
+            0 => {}
+            probe::CHANNEL => self.probe.on_frame(frame, &mut self.side)?,
+            number => {
+                if let Some(lane) = self.side.owner_of(number).and_then(|key| self.lanes.get_mut(key)) {
+                    lane.on_frame(frame, &mut self.side)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn on_method(&mut self, method: Method<'_>) -> Result<(), Ended> {
+        if let Stage::Handshake { handshake, .. } = &mut self.stage {
+            if let Some(tune) = handshake.on_method(method, self.side.out.tail()).map_err(Ended)? {
+                self.side.open(tune);
+                (self.stage, self.failed_dials) = (Stage::Open, 0);
+                self.advance_all();
+            }
+            return Ok(());
+        }
+        match method {
+            Method::Blocked { reason } => {
+                self.blocked = Some(self.side.node.blocked(reason, self.side.now));
+                self.advance_all();
+            }
+            Method::Unblocked => {
+                self.blocked = None;
+                self.advance_all();
+            }
+            Method::ConnectionClose(close) => {
+                put::close_ok(self.side.out.tail(), 0);
+                return Err(Ended(format!("{} {}", close.code, String::from_utf8_lossy(close.text))));
+            }
+            Method::ConnectionCloseOk => return Err(Ended("damper closed it".to_owned())),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Call at `wake_at`. An error says why the connection is over.
+    pub fn on_timer(&mut self, now: Time) -> Result<(), String> {
+        (self.side.now, self.side.wake_at) = (now, Time::NEVER);
+        self.advance_due();
+        match self.stage {
+            Stage::Down { .. } => Ok(()),
+            Stage::Handshake { since, .. } if now - since >= HANDSHAKE_TIMEOUT => {
+                Err("the handshake timed out".to_owned())
+            }
+            _ if now - self.heard_at >= SILENCE_IS_DEATH_AFTER => Err("the broker has sent no heartbeat".to_owned()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves nothing more back, finishes the copies in flight, and closes.
+    pub fn shut_down(&mut self, now: Time) {
+        (self.side.now, self.side.is_stopping) = (now, true);
+        self.advance_all();
+    }
+
+    pub fn for_broker(&self) -> &[u8] {
+        self.side.out.unsent()
+    }
+
+    /// Call after every event, with how much of `for_broker` the socket took.
+    pub fn sent(&mut self, count: usize, now: Time) {
+        self.side.out.advance(count);
+        if count > 0 {
+            self.told_at = now;
+        }
+    }
+
+    pub fn wake_at(&self) -> Time {
+        self.side.wake_at
+    }
+
+    pub fn take_replies(&mut self) -> Vec<(SessionId, Reply)> {
+        std::mem::take(&mut self.side.replies)
+    }
+
+    fn has_work(&self) -> bool {
+        !self.side.is_stopping && (self.probe.is_wanted(self.side.now) || self.lanes.values().any(Lane::needs_broker))
+    }
+
+    fn advance_all(&mut self) {
+        self.lanes.values_mut().for_each(|lane| lane.wake_at = Time::EPOCH);
+        self.advance_due();
+    }
+
+    fn advance_due(&mut self) {
+        let side = &mut self.side;
+        side.lane_count = self.lanes.len();
+        self.lanes.retain(|_, lane| {
+            if lane.wake_at <= side.now {
+                lane.advance(side);
+            }
+            side.wake(lane.wake_at);
+            !lane.is_over()
+        });
+        self.advance_connection();
+    }
+
+    fn advance_connection(&mut self) {
+        let now = self.side.now;
+        self.probe.advance(|| self.lanes.values().find_map(Lane::writable_exchange), &mut self.side);
+        match self.stage {
+            Stage::Down { dial_at } if now < dial_at => self.side.wake(dial_at),
+            Stage::Down { .. } => {}
+            Stage::Handshake { since, .. } => self.side.wake(since + HANDSHAKE_TIMEOUT),
+            Stage::Open
+                if self.blocked.is_none() && !self.has_work() && !self.lanes.values().any(Lane::has_channel) =>
+            {
+                put::close(self.side.out.tail(), 0, constants::REPLY_SUCCESS, "no longer needed");
+                (self.stage, self.side.health) = (Stage::Closing, Health::Connecting);
+                self.side.wake(now + HEARTBEAT_EVERY);
+            }
+            Stage::Open | Stage::Closing => {
+                if let Some(secret) = self.secret_to_send.take_if(|_| matches!(self.stage, Stage::Open)) {
+                    put::method(self.side.out.tail(), 0, &calls::update_secret(&secret));
+                }
+                if now - self.told_at >= HEARTBEAT_EVERY {
+                    put::heartbeat(self.side.out.tail());
+                    self.told_at = now;
+                }
+                self.side.wake(self.told_at + HEARTBEAT_EVERY);
+            }
+        }
+    }
+}
+
+/// Why the connection is over.
+struct Ended(String);
+
+impl From<Error> for Ended {
+    fn from(error: Error) -> Self {
+        Self(error.to_string())
+    }
+}

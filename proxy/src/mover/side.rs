@@ -1,0 +1,109 @@
+//! What the lanes of one side connection have in common.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use amq_protocol::protocol::AMQPClass;
+use damper_codec::{Close, Tune, put};
+use damper_policy::Time;
+use parking_lot::RwLock;
+
+use super::{SessionId, probe};
+use crate::outbox::Outbox;
+use crate::request::{Reply, Signer};
+use crate::shared::{Node, Shared};
+
+/// Nothing more is published while this much waits for the socket.
+const OUTBOX_SLACK_BYTES: usize = 1 << 20;
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Health {
+    /// Work waits, since nothing has gone wrong yet.
+    Connecting,
+    Open,
+    /// Work is refused at once, for this cause.
+    Down(String),
+}
+
+pub struct Side {
+    pub shared: Arc<Shared>,
+    pub node: Arc<Node>,
+    pub now: Time,
+    pub wake_at: Time,
+    pub out: Outbox,
+    pub replies: Vec<(SessionId, Reply)>,
+    pub signer: Signer,
+    pub health: Health,
+    pub is_stopping: bool,
+    pub frame_max: usize,
+    pub lane_count: usize,
+    /// Lanes that are declaring a queue, which is heavy work for the broker.
+    pub declaring: usize,
+    channel_max: u16,
+    /// The key of the lane that has each channel.
+    owners: BTreeMap<u16, String>,
+}
+
+impl Side {
+    pub fn new(shared: Arc<Shared>, node: usize, user: &[u8], now: Time) -> Self {
+        Self {
+            node: shared.nodes[node].clone(),
+            shared,
+            now,
+            wake_at: Time::NEVER,
+            out: Outbox::default(),
+            replies: Vec::new(),
+            signer: Arc::new(RwLock::new(user.to_vec())),
+            health: Health::Connecting,
+            is_stopping: false,
+            frame_max: 0,
+            lane_count: 0,
+            declaring: 0,
+            channel_max: 0,
+            owners: BTreeMap::new(),
+        }
+    }
+
+    pub fn open(&mut self, tune: Tune) {
+        (self.health, self.frame_max, self.channel_max) = (Health::Open, tune.frame_max as usize, tune.channel_max);
+    }
+
+    pub fn reset(&mut self, health: Health, now: Time) {
+        (self.health, self.now, self.out) = (health, now, Outbox::default());
+    }
+
+    pub fn wake(&mut self, at: Time) {
+        self.wake_at = self.wake_at.min(at);
+    }
+
+    pub fn call(&mut self, channel: u16, call: &AMQPClass) {
+        put::method(self.out.tail(), channel, call);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.out.unsent().len() < OUTBOX_SLACK_BYTES
+    }
+
+    pub fn take_channel(&mut self, key: &str) -> Option<u16> {
+        let after_last = self.owners.last_key_value().map_or(probe::CHANNEL, |(number, _)| *number).checked_add(1);
+        let number = (after_last.filter(|number| *number <= self.channel_max))
+            .or_else(|| (probe::CHANNEL + 1..=self.channel_max).find(|number| !self.owners.contains_key(number)))?;
+        self.owners.insert(number, key.to_owned());
+        Some(number)
+    }
+
+    pub fn free_channel(&mut self, number: u16) {
+        self.owners.remove(&number);
+    }
+
+    pub fn owner_of(&self, number: u16) -> Option<&String> {
+        self.owners.get(&number)
+    }
+
+    /// A certificate or a token does not say which user it stands for, but the broker's refusal of another does.
+    pub fn learn_signer(&mut self, refusal: Close<'_>) -> bool {
+        let text = String::from_utf8_lossy(refusal.text);
+        let user = text.split_once("but authenticated user was '").and_then(|(_, rest)| rest.strip_suffix('\''));
+        user.map(|user| *self.signer.write() = user.into()).is_some()
+    }
+}

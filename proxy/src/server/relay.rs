@@ -1,0 +1,195 @@
+//! Drives one session from its two sockets.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use damper_policy::Time;
+use tokio::io::AsyncWriteExt;
+
+use super::movers::Attachment;
+use super::pump::{self, Mailbox, Read, Timer};
+use super::{Server, welcome};
+use crate::clock;
+use crate::mover::SessionId;
+use crate::net::Stream;
+use crate::session::Session;
+
+/// How long a finished session's last frames get to leave.
+const LAST_WORDS_GET: Duration = Duration::from_secs(3);
+/// After this many rounds of reading, other connections get their turn.
+const ROUNDS_A_TURN: usize = 8;
+
+pub struct Relay {
+    id: SessionId,
+    session: Session,
+    /// `None` once the session is done with it.
+    client: Option<Stream>,
+    broker: Stream,
+    node: usize,
+    timer: Timer,
+    handshake_deadline: Time,
+    mailbox: Arc<Mailbox>,
+    mover: Option<Attachment>,
+    server: Arc<Server>,
+}
+
+impl Relay {
+    pub async fn new(
+        client: Stream,
+        broker: Stream,
+        node: usize,
+        greeting: &[u8],
+        handshake_deadline: Time,
+        server: Arc<Server>,
+    ) -> Self {
+        let id = server.last_id.fetch_add(1, Relaxed);
+        let mailbox =
+            Arc::new(Mailbox::new(std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await));
+        server.sessions.insert(id, mailbox.clone());
+        let session = Session::new(server.shared.clone(), node, greeting, random_seed(id), clock::now());
+        Self {
+            id,
+            session,
+            client: Some(client),
+            broker,
+            node,
+            timer: Timer::default(),
+            handshake_deadline,
+            mailbox,
+            mover: None,
+            server,
+        }
+    }
+
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        for _ in 0..ROUNDS_A_TURN {
+            let now = clock::now();
+            self.take_events(now);
+            let (reads_client, reads_broker) = (self.session.reads_client(), self.session.reads_broker());
+            let has_read =
+                (reads_client && self.read_client(context, now)) | (reads_broker && self.read_broker(context, now));
+            self.pass_requests(now);
+            self.write(context, now);
+            if self.session.is_finished() {
+                return Poll::Ready(());
+            }
+            // A side that was not polled has not been asked to wake the task.
+            let reads_more =
+                (!reads_client && self.session.reads_client()) || (!reads_broker && self.session.reads_broker());
+            if !has_read && !reads_more && self.timer.arm(self.session.wake_at().min(self.handshake_deadline), context)
+            {
+                return Poll::Pending;
+            }
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    #[inline]
+    fn take_events(&mut self, now: Time) {
+        for reply in self.mailbox.collect() {
+            self.session.on_reply(reply, now);
+        }
+        if now >= self.session.wake_at() {
+            self.session.on_timer(now);
+        }
+        if self.handshake_deadline != Time::NEVER && self.session.identity().is_some() {
+            self.handshake_deadline = Time::NEVER;
+        }
+        if now >= self.handshake_deadline {
+            welcome::timed_out(&self.server);
+            self.session.shut_down(now);
+        }
+        if self.server.is_dismissing.load(Relaxed) {
+            self.session.shut_down(now);
+            self.mailbox.has_unsent_publishes.store(self.session.has_published(), Relaxed);
+        }
+    }
+
+    #[inline]
+    fn read_client(&mut self, context: &mut Context<'_>, now: Time) -> bool {
+        let Some(client) = &mut self.client else { return false };
+        match pump::read(client, context, |bytes| self.session.on_client_bytes(bytes, now)) {
+            Read::Nothing => return false,
+            Read::Took(()) => {}
+            Read::Ended(cause) => {
+                tracing::debug!(cause, "a client left without closing");
+                self.session.on_client_lost(now);
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn read_broker(&mut self, context: &mut Context<'_>, now: Time) -> bool {
+        match pump::read(&mut self.broker, context, |bytes| self.session.on_broker_bytes(bytes, now)) {
+            Read::Nothing => return false,
+            Read::Took(()) => {}
+            Read::Ended(cause) => {
+                let address = &self.server.shared.nodes[self.node].address;
+                welcome::warn(&self.server, "lost a connection to the broker", &format!("{address}: {cause}"));
+                self.session.on_broker_lost(now);
+            }
+        }
+        true
+    }
+
+    #[inline]
+    fn pass_requests(&mut self, now: Time) {
+        let requests = self.session.take_requests();
+        if requests.is_empty() {
+            return;
+        }
+        if self.mover.is_none()
+            && let Some((vhost, login)) = self.session.identity()
+        {
+            let mover = self.mover.insert(super::movers::attach(&self.server, self.node, vhost, login));
+            self.session.set_signer(mover.signer());
+        }
+        if let Some(mover) = &self.mover {
+            mover.send(self.id, requests, now);
+        }
+    }
+
+    /// After a failed write the socket is still read to its end, which may hold a close or the last acks.
+    #[inline]
+    fn write(&mut self, context: &mut Context<'_>, now: Time) {
+        let to_broker = pump::write(&mut self.broker, context, self.session.for_broker()).unwrap_or(0);
+        let for_client = self.session.for_client();
+        let to_client = self.client.as_mut().and_then(|client| pump::write(client, context, for_client).ok());
+        self.session.sent(to_client.unwrap_or(for_client.len()), to_broker, now);
+        if self.session.is_done_with_client()
+            && self.session.for_client().is_empty()
+            && let Some(mut client) = self.client.take()
+        {
+            tokio::spawn(async move { tokio::time::timeout(LAST_WORDS_GET, client.shutdown()).await.is_ok() });
+        }
+    }
+
+    pub async fn end(mut self: Box<Self>) {
+        async fn last_words(stream: Option<&mut Stream>, bytes: &[u8]) -> Option<()> {
+            let stream = stream?;
+            stream.write_all(bytes).await.ok()?;
+            stream.shutdown().await.ok()
+        }
+        let (client, broker) = (self.client.as_mut(), Some(&mut self.broker));
+        let both = async {
+            tokio::join!(last_words(client, self.session.for_client()), last_words(broker, self.session.for_broker()))
+        };
+        // A peer that does not read them has gone or is stuck.
+        let _ = tokio::time::timeout(LAST_WORDS_GET, both).await;
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.server.sessions.remove(&self.id);
+    }
+}
+
+/// Differs between sidecars, so that their jitter does.
+fn random_seed(id: SessionId) -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), id)
+}

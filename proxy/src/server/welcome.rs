@@ -1,0 +1,144 @@
+//! A new client: the connection limit, TLS, its protocol header, and a broker for it.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use amq_protocol::protocol::AMQPHardError;
+use damper_codec::{PROTOCOL_HEADER, put};
+use damper_policy::Time;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::net::TcpStream;
+use tokio::time::timeout_at;
+
+use super::Server;
+use super::relay::Relay;
+use crate::clock;
+use crate::net::Stream;
+
+/// Older clients spell 0-9-1 like this, and RabbitMQ takes it.
+const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
+
+/// A place under the connection limit.
+struct Seat(Arc<Server>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.shared.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+pub fn begin(socket: TcpStream, server: &Arc<Server>) {
+    let limit = server.config.limits.connections;
+    if server.shared.connections.load(Relaxed) >= limit as u64 {
+        return turn_away(
+            socket,
+            "connections",
+            &format!("{limit} clients are connected; raise limits.connections"),
+            server,
+        );
+    }
+    server.shared.connections.fetch_add(1, Relaxed);
+    metrics::counter!("damper_connections_total").increment(1);
+    let seat = Seat(server.clone());
+    tokio::spawn(async move {
+        // Boxed, so that a connection does not carry the memory of its opening for life.
+        let Some(mut relay) = Box::pin(open(socket, &seat.0)).await else { return };
+        std::future::poll_fn(|context| relay.poll(context)).await;
+        Box::pin(relay.end()).await;
+        drop(seat);
+    });
+}
+
+pub fn turn_away(socket: TcpStream, limit: &'static str, cause: &str, server: &Server) {
+    metrics::counter!("damper_limit_reached_total", "limit" => limit).increment(1);
+    warn(server, "turned a client away", cause);
+    if let Ok(mut socket) = socket.into_std() {
+        // A courtesy: the socket closes either way.
+        let _ = socket.write(&refusal(AMQPHardError::RESOURCEERROR, cause));
+    }
+}
+
+fn refusal(error: AMQPHardError, cause: &str) -> Vec<u8> {
+    let mut frame = Vec::new();
+    put::close(&mut frame, 0, error.get_id(), &format!("damper: {cause}"));
+    frame
+}
+
+/// A client that reconnects in a loop must not flood the log.
+pub fn warn(server: &Server, text: &str, cause: &str) {
+    if let Some(suppressed) = server.shared.journal.may_log_connection(clock::now()) {
+        tracing::warn!(cause, suppressed, "{text}");
+    }
+}
+
+pub fn timed_out(server: &Server) {
+    metrics::counter!("damper_limit_reached_total", "limit" => "handshake").increment(1);
+    let limit = humantime::format_duration(server.config.limits.handshake);
+    warn(server, "ended a connection", &format!("its handshake timed out after {limit} (limits.handshake)"));
+}
+
+async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
+    let deadline = |now: Time| now + server.config.limits.handshake;
+    let (mut client, greeting) = match timeout_at(clock::instant(deadline(clock::now())), greet(socket, server)).await {
+        Ok(greeted) => greeted?,
+        Err(_) => {
+            timed_out(server);
+            return None;
+        }
+    };
+    let (mut broker, node) = match server.dialer().dial(None).await {
+        Ok(dialled) => dialled,
+        Err(cause) => {
+            metrics::counter!("damper_dial_failures_total").increment(1);
+            warn(server, "ended a client's connection", &cause);
+            let _ = client.write_all(&refusal(AMQPHardError::CONNECTIONFORCED, "cannot reach the broker")).await;
+            let _ = client.shutdown().await;
+            return None;
+        }
+    };
+    if [PROTOCOL_HEADER, OLD_PROTOCOL_HEADER].contains(&&greeting) {
+        return Some(Box::new(
+            Relay::new(client, broker, node, &greeting, deadline(clock::now()), server.clone()).await,
+        ));
+    }
+    metrics::counter!("damper_unprotected_connections_total").increment(1);
+    warn(
+        server,
+        "a connection is relayed untouched and is not protected",
+        "it speaks AMQP 1.0, or another version than 0-9-1",
+    );
+    // However it ends, its peers will have told each other what they could.
+    if broker.write_all(&greeting).await.is_ok() {
+        let _ = copy_bidirectional(&mut client, &mut broker).await;
+    }
+    None
+}
+
+async fn greet(socket: TcpStream, server: &Server) -> Option<(Stream, [u8; 8])> {
+    let acceptor = server.reloadable.read().acceptor.clone();
+    let mut greeting = [0; 8];
+    let greeted = async {
+        let mut client = acceptor.accept(socket).await?;
+        client.read_exact(&mut greeting).await.map(|_| client)
+    };
+    let mut client = match greeted.await {
+        Ok(client) => client,
+        // A port check connects and leaves.
+        Err(error) if error.kind() != std::io::ErrorKind::InvalidData => return None,
+        Err(error) => {
+            warn(server, "ended a client's connection", &format!("TLS failed: {error}; this port takes amqps:// only"));
+            return None;
+        }
+    };
+    if greeting.starts_with(b"AMQP") {
+        return Some((client, greeting));
+    }
+    metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
+    let cause =
+        format!("it is not AMQP, and began \"{}\"; check the client's port and TLS setting", greeting.escape_ascii());
+    warn(server, "ended a client's connection", &cause);
+    let _ = client.write_all(PROTOCOL_HEADER).await;
+    let _ = client.shutdown().await;
+    None
+}

@@ -1,0 +1,198 @@
+//! Deliveries that damper has taken over: the app is done with them, and the broker still counts them unacked.
+//!
+//! ```text
+//! requeue ─▶ grace ─┬─ cancel ─▶ handed back
+//!                   └─▶ copying ─┬─ confirmed ─▶ acked
+//!                                └─ not stored ─▶ held ─▶ requeued, with a note
+//! ```
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use damper_codec::{Outcome, Settle, put};
+use damper_policy::{Mode, Reason, Time};
+
+use super::Channel;
+use super::hold::Holds;
+use super::settle::{charge, count_reject};
+use crate::request::{Copy, Request};
+use crate::session::delivery::{Delivery, Source};
+use crate::session::link::Link;
+use crate::session::restore::Reading;
+use crate::shared::{Body, Pending, Queue};
+use crate::stored::Envelope;
+
+/// pika rejects its prefetched messages just before it cancels.
+const GRACE: Duration = Duration::from_millis(50);
+/// After this the message is held instead. The copy may still arrive, as a duplicate.
+const COPY_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Aside {
+    /// Requeued by the app at that time, and perhaps only handed back.
+    grace: VecDeque<(Time, Delivery)>,
+    /// By ticket, with the time of the request.
+    copying: BTreeMap<u64, (Time, Delivery)>,
+    pub holds: Holds,
+}
+
+impl Aside {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.grace.len() + self.copying.len() + self.holds.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn take_all(&mut self) -> impl Iterator<Item = Delivery> + use<> {
+        let Self { grace, copying, holds } = std::mem::take(self);
+        grace.into_iter().chain(copying.into_values()).map(|(_, delivery)| delivery).chain(holds.into_deliveries())
+    }
+}
+
+impl Channel {
+    pub fn is_copying(&self) -> bool {
+        !self.aside.copying.is_empty()
+    }
+
+    pub(super) fn begin_grace(&mut self, delivery: Delivery, link: &mut Link) {
+        if delivery.source.polls {
+            return self.fail(link.now, delivery, link);
+        }
+        self.aside.grace.push_back((link.now, delivery));
+        link.wake(link.now + GRACE);
+    }
+
+    /// No cancel came, and none can now.
+    pub fn end_grace(&mut self, link: &mut Link) {
+        for (at, delivery) in std::mem::take(&mut self.aside.grace) {
+            self.fail(at, delivery, link);
+        }
+    }
+
+    /// As `end_grace`, on a channel that can no longer ack an original.
+    pub(super) fn note_grace(&mut self, link: &mut Link) {
+        for (at, mut delivery) in std::mem::take(&mut self.aside.grace) {
+            charge(&mut delivery, Reason::RequeueLoop, None, at, link);
+            delivery.leave_note(link.now);
+        }
+    }
+
+    pub(super) fn hand_back_grace(&mut self, source: &Arc<Source>, link: &mut Link) {
+        for (at, delivery) in std::mem::take(&mut self.aside.grace) {
+            if Arc::ptr_eq(&delivery.source, source) {
+                count_reject(&delivery, "handed-back");
+                self.requeue(delivery, link);
+            } else {
+                self.aside.grace.push_back((at, delivery));
+            }
+        }
+    }
+
+    fn fail(&mut self, at: Time, mut delivery: Delivery, link: &mut Link) {
+        charge(&mut delivery, Reason::RequeueLoop, None, at, link);
+        self.set_aside(delivery, link);
+    }
+
+    /// Sees to what is pending for a delivery.
+    pub(super) fn set_aside(&mut self, delivery: Delivery, link: &mut Link) {
+        let pending = delivery.history.as_ref().and_then(|history| history.pending);
+        let (Some(queue), Some(pending)) = (delivery.queue().cloned(), pending) else {
+            return self.requeue(delivery, link);
+        };
+        let is_copied = matches!(pending, Pending::Park { .. }) || queue.state().mode() == Mode::Wait;
+        match delivery.body().cloned() {
+            _ if !is_copied => self.hold(delivery, pending, link),
+            // Its body was not kept, so it is caught when it comes back.
+            None => self.bounce(delivery, link),
+            Some(body) => {
+                let (ticket, envelope) = (link.ticket(self.number), envelope_for(&delivery, &body, &queue, link));
+                link.request(Request::Copy(Box::new(Copy { ticket, queue, body, envelope })));
+                self.aside.copying.insert(ticket.serial, (link.now, delivery));
+                link.wake(link.now + COPY_TIMEOUT);
+            }
+        }
+    }
+
+    pub fn on_copied(&mut self, serial: u64, stored: bool, link: &mut Link) {
+        let Some((_, delivery)) = self.aside.copying.remove(&serial) else { return };
+        match delivery.history.as_ref().and_then(|history| history.pending) {
+            _ if stored => self.settle_own(delivery.broker_tag, Outcome::Ack, link),
+            None => self.requeue(delivery, link),
+            Some(pending) => {
+                if let Some(queue) = delivery.queue() {
+                    queue.metrics().counter("damper_hold_fallbacks_total").increment(1);
+                }
+                self.hold(delivery, pending, link);
+            }
+        }
+    }
+
+    pub(super) fn tick_aside(&mut self, link: &mut Link) {
+        while let Some((at, _)) = self.aside.grace.front() {
+            if link.now < *at + GRACE {
+                link.wake(*at + GRACE);
+                break;
+            }
+            if let Some((at, delivery)) = self.aside.grace.pop_front() {
+                self.fail(at, delivery, link);
+            }
+        }
+        self.aside.grace.shrink_to(self.aside.grace.len() * 4);
+        while let Some((serial, (asked_at, _))) = self.aside.copying.first_key_value() {
+            if link.now < *asked_at + COPY_TIMEOUT {
+                link.wake(*asked_at + COPY_TIMEOUT);
+                break;
+            }
+            self.on_copied(*serial, false, link);
+        }
+        self.release_holds(link);
+    }
+
+    pub(super) fn requeue(&mut self, delivery: Delivery, link: &mut Link) {
+        self.settle_own(delivery.broker_tag, Outcome::Requeue, link);
+        delivery.leave_note(link.now);
+    }
+
+    pub(super) fn settle_own(&mut self, broker_tag: u64, outcome: Outcome, link: &mut Link) {
+        let (number, settle) = (self.number, Settle::one(broker_tag, outcome));
+        match &mut self.transaction {
+            Some(transaction) => {
+                transaction.own.push(settle);
+                self.commit_own_settlements(link);
+            }
+            None => put::settle(self.broker_out(link), number, settle),
+        }
+    }
+}
+
+fn envelope_for(delivery: &Delivery, body: &Body, queue: &Queue, link: &Link) -> Envelope {
+    let history = delivery.history.as_deref().cloned().unwrap_or_default();
+    let seen = history.failure.as_ref().is_some_and(|failure| failure.at >= delivery.at);
+    let reading = Reading::new(&body.message, queue, &link.signer());
+    let mut envelope = reading.next_envelope(seen, delivery.at);
+    envelope.attempts = history.attempts;
+    envelope.first_failed_at = history.first_failed_at.unwrap_or(link.now);
+    if let Some(failure) = history.failure {
+        (envelope.reason, envelope.last_failed_at) = (failure.reason, failure.at);
+        envelope.handling = Duration::from_millis(failure.handling_millis.into());
+        envelope.consumer = failure.consumer.to_string();
+        envelope.error = failure.error.map(|error| error.to_string());
+    } else if !reading.awaits_parking() {
+        envelope.reason = Reason::DeadLetterLoop;
+        envelope.consumer = delivery.source.description.to_string();
+    }
+    if envelope.reason == Reason::DeadLetterLoop {
+        // Dead-lettering starts a quorum queue's count again.
+        envelope.delivery_count = None;
+    }
+    match history.pending {
+        Some(Pending::Retry { due_at }) => envelope.due_at = due_at,
+        _ => envelope.diagnosis = Some(queue.state().health.diagnose(envelope.first_failed_at)),
+    }
+    envelope
+}

@@ -1,0 +1,251 @@
+//! The client's calls that damper follows, and the broker's answers to them.
+
+use std::collections::VecDeque;
+
+use amq_protocol::protocol::{AMQPClass, channel, confirm};
+use damper_codec::{Flow, Frame, Method, put};
+use damper_policy::{Mode, Time};
+
+use super::consumers::Subscription;
+use super::{Channel, Removal, State};
+use crate::request::Request;
+use crate::session::fault::Fault;
+use crate::session::link::Link;
+use crate::shared::Traits;
+
+const MAX_CALLS: usize = 10_000;
+
+pub enum Call {
+    Open,
+    SelectConfirms,
+    Close,
+    /// `None` for a passive declare.
+    Declare(Option<Traits>),
+    Purge(String),
+    Delete {
+        queue: String,
+        conditional: bool,
+    },
+    Consume(Subscription),
+    Get {
+        subscription: Subscription,
+        repeats: u32,
+    },
+    Recover,
+    Commit,
+}
+
+struct Asked {
+    call: Call,
+    at: Time,
+    /// The client has had an answer from damper, or expects none.
+    unwanted: bool,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    asked: VecDeque<Asked>,
+    /// What an empty queue name stands for.
+    last_declared: String,
+}
+
+impl Calls {
+    pub fn push(&mut self, call: Call, at: Time) {
+        self.asked.push_back(Asked { call, at, unwanted: false });
+    }
+
+    /// For a call whose answer only damper wants.
+    pub fn push_own(&mut self, call: Call, at: Time) {
+        self.asked.push_back(Asked { call, at, unwanted: true });
+    }
+
+    #[inline]
+    pub fn awaits(&self, is_it: impl Fn(&Call) -> bool) -> bool {
+        self.asked.iter().any(|asked| is_it(&asked.call))
+    }
+
+    pub fn take(&mut self, is_it: impl Fn(&Call) -> bool) -> Option<Call> {
+        self.take_asked(is_it).map(|asked| asked.call)
+    }
+
+    fn take_asked(&mut self, is_it: impl Fn(&Call) -> bool) -> Option<Asked> {
+        self.asked.remove(self.asked.iter().position(|asked| is_it(&asked.call))?)
+    }
+
+    pub fn queue_name(&self, name: &[u8]) -> String {
+        if name.is_empty() { self.last_declared.clone() } else { String::from_utf8_lossy(name).into_owned() }
+    }
+}
+
+fn answers(method: Method<'_>, call: &Call) -> bool {
+    matches!(
+        (method, call),
+        (Method::ChannelOpenOk, Call::Open)
+            | (Method::ConfirmSelectOk, Call::SelectConfirms)
+            | (Method::QueueDeclareOk { .. }, Call::Declare(_))
+            | (Method::QueuePurgeOk { .. }, Call::Purge(_))
+            | (Method::QueueDeleteOk { .. }, Call::Delete { .. })
+            | (Method::ConsumeOk { .. }, Call::Consume(_))
+            | (Method::GetEmpty, Call::Get { .. })
+            | (Method::RecoverOk, Call::Recover)
+            | (Method::TxCommitOk, Call::Commit)
+    )
+}
+
+impl Channel {
+    pub(super) fn on_call(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) -> Result<Flow, Fault> {
+        if self.calls.asked.len() >= MAX_CALLS {
+            return Err(Fault::Limit("10,000 calls on one channel await their answers; wait for them"));
+        }
+        match method {
+            Method::Consume(consume) => return self.on_consume(&consume, frame, link).map(|()| Flow::Continue),
+            Method::Recover { asynchronous, requeue } => {
+                return Ok(self.on_recover(asynchronous, requeue, frame, link));
+            }
+            Method::QueuePurge { queue, nowait } => {
+                self.ask_for_effect(Call::Purge(self.calls.queue_name(queue)), nowait, frame, link);
+                return Ok(Flow::Continue);
+            }
+            Method::QueueDelete { queue, conditional, nowait } => {
+                self.ask_for_effect(
+                    Call::Delete { queue: self.calls.queue_name(queue), conditional },
+                    nowait,
+                    frame,
+                    link,
+                );
+                return Ok(Flow::Continue);
+            }
+            Method::TxCommit if !self.prepare_commit(link) => return Ok(Flow::Pause),
+            Method::TxCommit => self.calls.push(Call::Commit, link.now),
+            Method::TxSelect => drop(self.transaction.get_or_insert_default()),
+            Method::TxRollback => self.roll_back(),
+            Method::Cancel { tag } => self.on_cancel(tag, link),
+            Method::Get { queue, no_ack } => {
+                let subscription = Subscription::polling(self.calls.queue_name(queue), no_ack);
+                self.calls.push(Call::Get { subscription, repeats: 0 }, link.now);
+            }
+            Method::QueueDeclare(declare) => {
+                let traits = (!declare.passive).then(|| Traits::declared(&declare));
+                // A generated name that the broker has not told, or never will, is that of a temporary queue.
+                let name = if declare.queue.is_empty() { b"amq.gen".as_slice() } else { declare.queue };
+                self.calls.last_declared = self.calls.queue_name(name);
+                if declare.nowait {
+                    learn(&self.calls.last_declared, traits, link);
+                } else {
+                    self.calls.push(Call::Declare(traits), link.now);
+                }
+            }
+            Method::ConfirmSelect { nowait } => {
+                if link.shared.shed.after.is_some() {
+                    self.confirms.get_or_insert_default();
+                }
+                if !nowait {
+                    self.calls.push(Call::SelectConfirms, link.now);
+                    self.answer_if_stuck(link);
+                }
+            }
+            _ => {}
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+        if method == Method::TxRollback {
+            self.commit_own_settlements(link);
+        }
+        Ok(Flow::Continue)
+    }
+
+    /// Damper repeats a purge or a delete on the wait queue, but only once the broker has allowed the app's.
+    fn ask_for_effect(&mut self, call: Call, nowait: bool, frame: Frame<'_>, link: &mut Link) {
+        let (Call::Purge(queue) | Call::Delete { queue, .. }) = &call else { return };
+        if !nowait {
+            self.calls.push(call, link.now);
+        } else if link.shared.mode_of(queue) == Mode::Wait {
+            self.calls.push_own(call, link.now);
+            return put::awaiting_answer(link.to_broker.tail(), frame);
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+    }
+
+    pub(super) fn on_answer(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) {
+        let asked = self.calls.take_asked(|call| answers(method, call));
+        if !asked.as_ref().is_some_and(|asked| asked.unwanted) {
+            link.to_client.tail().extend_from_slice(frame.bytes);
+        }
+        match (method, asked.map(|asked| asked.call)) {
+            (Method::ChannelCloseOk, _) => self.state = State::Removed(Removal::Nothing),
+            (Method::Cancel { tag } | Method::CancelOk { tag }, _) => self.on_cancelled(tag, link),
+            (Method::ConsumeOk { tag }, Some(Call::Consume(subscription))) => self.subscribe(tag, &subscription, link),
+            (Method::QueueDeclareOk { queue, .. }, Some(Call::Declare(traits))) => {
+                let queue = self.calls.queue_name(queue);
+                learn(&queue, traits, link);
+                if !self.calls.awaits(|call| matches!(call, Call::Declare(_))) {
+                    self.calls.last_declared = queue;
+                }
+            }
+            (_, Some(Call::Get { subscription, .. })) => drop(self.polled(&subscription, link)),
+            (_, Some(Call::Purge(queue))) => follow(&queue, Request::Purge, link),
+            (_, Some(Call::Delete { queue, conditional })) => {
+                if !conditional {
+                    follow(&queue, Request::Delete, link);
+                }
+                if let Some(queue) = link.shared.known_queue(&link.vhost, &queue) {
+                    queue.state().traits = Traits::default();
+                }
+            }
+            (_, Some(Call::Commit)) => self.commit_own_settlements(link),
+            _ => {}
+        }
+    }
+
+    /// Opening, `confirm.select` and closing must not hang behind stuck publishes, and need nothing from the broker.
+    pub(super) fn answer_if_stuck(&mut self, link: &mut Link) {
+        let Some(after) = link.sheds_after() else { return };
+        for at in 0..self.calls.asked.len() {
+            let asked = &self.calls.asked[at];
+            let answer = match (&asked.call, self.state) {
+                _ if asked.unwanted => continue,
+                (Call::Open, State::Open) => AMQPClass::Channel(channel::AMQPMethod::OpenOk(channel::OpenOk {})),
+                (Call::SelectConfirms, State::Open) => {
+                    AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))
+                }
+                (Call::Close, State::Closing) => AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})),
+                (_, State::Closing) => continue,
+                // Answers keep the order of their calls.
+                _ => return,
+            };
+            if !link.gives_up_on(asked.at, after) || self.is_mid_delivery() {
+                return;
+            }
+            if matches!(asked.call, Call::Close) {
+                self.state = State::Removed(Removal::Ghost { owed_close_ok: false });
+            }
+            self.calls.asked[at].unwanted = true;
+            let number = self.number;
+            put::method(self.client_out(link), number, &answer);
+        }
+    }
+}
+
+fn learn(name: &str, declared: Option<Traits>, link: &Link) {
+    let Some(declared) = declared.filter(|_| !name.starts_with("amq.")) else { return };
+    let (shared, vhost) = (&link.shared, &link.vhost);
+    let tells_nothing = declared == Traits::default();
+    if let Some(queue) =
+        if tells_nothing { shared.known_queue(vhost, name) } else { shared.queue(vhost, name, link.now) }
+    {
+        let traits = &mut queue.state().traits;
+        *traits = Traits {
+            queue_type: declared.queue_type.or(traits.queue_type),
+            consumer_timeout: declared.consumer_timeout.or(traits.consumer_timeout),
+            ..declared
+        };
+    }
+}
+
+fn follow(name: &str, request: fn(std::sync::Arc<crate::shared::Queue>) -> Request, link: &mut Link) {
+    if link.shared.mode_of(name) == Mode::Wait
+        && let Some(queue) = link.shared.queue(&link.vhost, name, link.now)
+        && queue.state().mode() == Mode::Wait
+    {
+        link.request(request(queue));
+    }
+}

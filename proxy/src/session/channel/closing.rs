@@ -1,0 +1,114 @@
+//! The three ways in which a channel closes: by the client, by the broker, and by damper to shed load.
+
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPSoftError, constants};
+use damper_codec::{Close, Flow, Frame, put};
+
+use super::calls::Call;
+use super::{Channel, Death, Removal, State};
+use crate::session::link::Link;
+use crate::shared::Refusal;
+
+/// How long a close, commit or recover waits for copies in flight. Past it they may become duplicates.
+pub const COPIES_GET: Duration = Duration::from_secs(3);
+
+pub const BUFFER_FULL: &str = "damper: the broker is not taking messages and the buffer is full; try again later";
+pub const TRANSACTION_IN_ALARM: &str =
+    "damper: the broker is in an alarm; the transaction is rolled back; try again later";
+
+impl Channel {
+    pub(super) fn on_client_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) -> Flow {
+        match self.state {
+            // The two closes crossed.
+            State::Refusing(_) => {
+                let number = self.number;
+                put::close_ok(self.client_out(link), number);
+                return Flow::Continue;
+            }
+            State::Open | State::Closing => {
+                if !self.wind_up(&Death::closed_by_app(close), link) {
+                    return Flow::Pause;
+                }
+                self.calls.push(Call::Close, link.now);
+            }
+            _ => {}
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+        self.answer_if_stuck(link);
+        Flow::Continue
+    }
+
+    pub(super) fn on_client_close_ok(&mut self, frame: Frame<'_>, link: &mut Link) -> Flow {
+        let State::Refusing(removal) = self.state else {
+            link.to_broker.tail().extend_from_slice(frame.bytes);
+            if self.state == State::ClosedByBroker {
+                self.state = State::Removed(Removal::Nothing);
+            }
+            return Flow::Continue;
+        };
+        if !self.wind_up(&Death::ByDamper, link) {
+            return Flow::Pause;
+        }
+        if removal != Removal::Nothing {
+            put::close(link.to_broker.tail(), self.number, constants::REPLY_SUCCESS, "damper: shedding load");
+        }
+        link.publishing.awaited_close_oks -= 1;
+        self.state = State::Removed(removal);
+        Flow::Continue
+    }
+
+    pub(super) fn on_broker_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) {
+        self.lose(&Death::closed_by_broker(close), link);
+        self.drop_aside(link);
+        if let State::Refusing(_) = self.state {
+            self.state = State::Refusing(Removal::Ghost { owed_close_ok: true });
+        } else {
+            link.to_client.tail().extend_from_slice(frame.bytes);
+            self.state = State::ClosedByBroker;
+        }
+    }
+
+    /// Closes the client's end with 311, the soft "cannot accept this now, try again later".
+    pub(super) fn refuse(&mut self, removal: Removal, text: &str, link: &mut Link) {
+        let number = self.number;
+        put::close(self.client_out(link), number, AMQPSoftError::CONTENTTOOLARGE.get_id(), text);
+        link.isolation.withdraw(number, |_| true).into_iter().for_each(|delivery| delivery.leave_note(link.now));
+        link.publishing.awaited_close_oks += 1;
+        self.state = State::Refusing(removal);
+    }
+
+    /// With an open-ok first, the client could publish before it saw the close.
+    pub(super) fn refuse_opening(&mut self, link: &mut Link) {
+        link.refuse(Refusal::BufferFull);
+        self.refuse(Removal::Nothing, BUFFER_FULL, link);
+    }
+
+    /// False while copies of what the app rejected are still being made.
+    fn wind_up(&mut self, death: &Death, link: &mut Link) -> bool {
+        self.lose(death, link);
+        self.end_grace(link);
+        if self.is_copying() && link.pause_within(COPIES_GET) {
+            return false;
+        }
+        self.drop_aside(link);
+        true
+    }
+
+    fn lose(&mut self, death: &Death, link: &mut Link) {
+        self.abandon(death, self.suspects(death, link.now) == 1, link);
+    }
+
+    fn drop_aside(&mut self, link: &mut Link) {
+        self.note_grace(link);
+        self.aside.take_all().for_each(|delivery| delivery.leave_note(link.now));
+    }
+
+    pub fn end(mut self, link: &mut Link) {
+        self.abandon(&Death::ByDamper, false, link);
+        self.drop_aside(link);
+        if let Some(confirms) = self.confirms {
+            confirms.release(link);
+        }
+    }
+}

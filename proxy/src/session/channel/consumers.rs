@@ -1,0 +1,175 @@
+//! A channel's consumers and the queues that it polls.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use damper_codec::{Consume, Frame, put};
+
+use super::calls::Call;
+use super::{Channel, State};
+use crate::request::Request;
+use crate::session::delivery::Source;
+use crate::session::fault::Fault;
+use crate::session::link::Link;
+use crate::shared::Queue;
+
+const MAX_CONSUMERS: usize = 10_000;
+/// Past this the first is forgotten, and found again when it is next polled.
+const MAX_POLLED: usize = 1024;
+
+/// What a consume or a get asked for.
+#[derive(Clone)]
+pub struct Subscription {
+    pub queue: String,
+    no_ack: bool,
+    exclusive: bool,
+    polls: bool,
+    reads_stream: bool,
+}
+
+impl Subscription {
+    pub fn polling(queue: String, no_ack: bool) -> Self {
+        Self { queue, no_ack, exclusive: false, polls: true, reads_stream: false }
+    }
+
+    /// The broker has allowed it, so the mover may now attend to the queue.
+    fn begin(&self, tag: &[u8], link: &mut Link) -> Arc<Source> {
+        let queue = if self.reads_stream { None } else { link.shared.queue(&link.vhost, &self.queue, link.now) };
+        if let Some(queue) = queue.as_ref().filter(|_| !self.no_ack) {
+            link.consumes = true;
+            queue.state().exclusive_consumers += u32::from(self.exclusive);
+            link.request(Request::Attend(queue.clone()));
+        }
+        let (service, connection, tag) = (&link.shared.service, &link.connection_name, String::from_utf8_lossy(tag));
+        Arc::new(Source {
+            queue,
+            description: Arc::new(format!("service={service} connection={connection} tag={tag}")),
+            no_ack: self.no_ack,
+            exclusive: self.exclusive,
+            polls: self.polls,
+            cancelled: AtomicBool::new(false),
+        })
+    }
+}
+
+fn retire(source: &Source, link: &mut Link) {
+    if !source.cancelled.swap(true, Relaxed)
+        && let Some(queue) = source.queue.as_ref().filter(|_| !source.no_ack)
+    {
+        queue.state().exclusive_consumers -= u32::from(source.exclusive);
+        link.request(Request::Leave(queue.clone()));
+    }
+}
+
+#[derive(Default)]
+pub struct Consumers {
+    by_tag: BTreeMap<Vec<u8>, Arc<Source>>,
+    /// With `nowait`, a generated tag first appears in a delivery.
+    unnamed: Option<Arc<Source>>,
+    polled: BTreeMap<(String, bool), Arc<Source>>,
+}
+
+impl Consumers {
+    #[inline]
+    pub fn source(&mut self, tag: &[u8]) -> Arc<Source> {
+        if let Some(source) = self.by_tag.get(tag) {
+            return source.clone();
+        }
+        let Some(source) = self.unnamed.take() else { return Arc::default() };
+        self.by_tag.insert(tag.to_vec(), source.clone());
+        source
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Arc<Source>> {
+        self.by_tag.values().chain(&self.unnamed).chain(self.polled.values())
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
+        self.all().filter_map(|source| source.queue.as_ref())
+    }
+
+    pub fn retire_all(&self, link: &mut Link) {
+        self.all().for_each(|source| retire(source, link));
+    }
+}
+
+impl Channel {
+    pub(super) fn on_consume(&mut self, consume: &Consume<'_>, frame: Frame<'_>, link: &mut Link) -> Result<(), Fault> {
+        if self.consumers.by_tag.len() >= MAX_CONSUMERS {
+            // A cancel with `nowait` is never confirmed, so those are still here.
+            self.consumers.by_tag.retain(|_, source| !source.is_cancelled());
+        }
+        if self.consumers.by_tag.len() >= MAX_CONSUMERS {
+            return Err(Fault::Limit("one channel has 10,000 consumers; spread them over more channels"));
+        }
+        let subscription = Subscription {
+            queue: self.calls.queue_name(consume.queue),
+            no_ack: consume.no_ack,
+            exclusive: consume.exclusive,
+            polls: false,
+            reads_stream: consume.arguments.get("x-stream-offset").is_some(),
+        };
+        if !consume.nowait {
+            self.calls.push(Call::Consume(subscription), link.now);
+        } else if !consume.tag.is_empty() {
+            self.subscribe(consume.tag, &subscription, link);
+        } else if self.consumers.unnamed.is_none() {
+            self.consumers.unnamed = Some(subscription.begin(b"", link));
+        } else if link.shared.observe {
+            // Two unnamed consumers cannot be told apart, and a guess would mislead.
+            self.consumers.unnamed = None;
+        } else {
+            self.calls.push_own(Call::Consume(subscription), link.now);
+            put::awaiting_answer(link.to_broker.tail(), frame);
+            return Ok(());
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+        Ok(())
+    }
+
+    pub(super) fn subscribe(&mut self, tag: &[u8], subscription: &Subscription, link: &mut Link) {
+        if self.state == State::Open
+            && let Some(replaced) = self.consumers.by_tag.insert(tag.to_vec(), subscription.begin(tag, link))
+        {
+            retire(&replaced, link);
+        }
+    }
+
+    pub(super) fn polled(&mut self, subscription: &Subscription, link: &mut Link) -> Arc<Source> {
+        if self.state != State::Open {
+            return Arc::default();
+        }
+        let polled = &mut self.consumers.polled;
+        if polled.len() > MAX_POLLED
+            && let Some((_, first)) = polled.pop_first()
+        {
+            retire(&first, link);
+        }
+        let key = (subscription.queue.clone(), subscription.no_ack);
+        polled.entry(key).or_insert_with(|| subscription.begin(b"(basic.get)", link)).clone()
+    }
+
+    /// The client is cancelling a consumer, so what it has just handed back was no failure.
+    pub(super) fn on_cancel(&mut self, tag: &[u8], link: &mut Link) {
+        if let Some(source) = self.consumers.by_tag.get(tag).cloned() {
+            retire(&source, link);
+            self.hand_back_grace(&source, link);
+            self.requeue_withheld(&source, link);
+        }
+    }
+
+    /// The broker says that a consumer is gone.
+    pub(super) fn on_cancelled(&mut self, tag: &[u8], link: &mut Link) {
+        if let Some(source) = self.consumers.by_tag.remove(tag) {
+            retire(&source, link);
+            self.requeue_withheld(&source, link);
+        }
+    }
+
+    fn requeue_withheld(&mut self, source: &Arc<Source>, link: &mut Link) {
+        for delivery in link.isolation.withdraw(self.number, |delivery| Arc::ptr_eq(&delivery.source, source)) {
+            self.requeue(delivery, link);
+        }
+    }
+}

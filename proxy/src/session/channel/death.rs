@@ -1,0 +1,123 @@
+//! What the app still held when it lost a channel, and whether any of it is to blame.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPHardError, constants};
+use damper_codec::Close;
+use damper_policy::{Reason, Time};
+
+use super::settle::charge;
+use super::{Channel, State};
+use crate::session::delivery::Delivery;
+use crate::session::link::Link;
+use crate::shared::Suspicion;
+
+/// A message held for this many crash windows is a scheduled task, however its consumer ends.
+const SCHEDULED_AFTER_WINDOWS: u32 = 60;
+
+pub enum Death {
+    /// A lost socket, or a close with this error.
+    Crash(Option<Arc<String>>),
+    CleanClose,
+    ConsumerTimeout(Option<Duration>),
+    BrokerFailure,
+    ByDamper,
+}
+
+impl Death {
+    pub fn closed_by_app(close: Close<'_>) -> Self {
+        if matches!(close.code, 0 | constants::REPLY_SUCCESS) { Self::CleanClose } else { Self::error(close) }
+    }
+
+    pub fn closed_by_broker(close: Close<'_>) -> Self {
+        let text = String::from_utf8_lossy(close.text);
+        let failures = [AMQPHardError::CONNECTIONFORCED, AMQPHardError::INTERNALERROR, AMQPHardError::RESOURCEERROR];
+        if text.contains("delivery acknowledgement") {
+            let millis = text.split_once("value used: ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+            Self::ConsumerTimeout(millis.map(Duration::from_millis))
+        } else if failures.iter().any(|failure| failure.get_id() == close.code) {
+            Self::BrokerFailure
+        } else {
+            Self::error(close)
+        }
+    }
+
+    fn error(close: Close<'_>) -> Self {
+        Self::Crash(Some(Arc::new(format!("{} {}", close.code, String::from_utf8_lossy(close.text)))))
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Crash(_) => "crash",
+            Self::CleanClose => "close",
+            Self::ConsumerTimeout(_) => "consumer-timeout",
+            Self::BrokerFailure => "broker",
+            Self::ByDamper => "damper",
+        }
+    }
+
+    fn suspects(&self, delivery: &Delivery, now: Time) -> bool {
+        let Some(window) = crash_window(delivery) else { return false };
+        match self {
+            Self::Crash(_) if !delivery.source.is_cancelled() => {
+                now - delivery.at < window.saturating_mul(SCHEDULED_AFTER_WINDOWS)
+            }
+            Self::Crash(_) | Self::CleanClose => now - delivery.at < window,
+            _ => false,
+        }
+    }
+}
+
+fn crash_window(delivery: &Delivery) -> Option<Duration> {
+    Some(delivery.queue()?.state().rules.retry.crash_window)
+}
+
+impl Channel {
+    /// Whether the app has a message that would be a suspect if it died now.
+    pub fn has_work_in_hand(&self, now: Time) -> bool {
+        let newest = self.ledger.iter().rev().find(|delivery| delivery.queue().is_some());
+        newest.is_some_and(|delivery| Death::Crash(None).suspects(delivery, now))
+    }
+
+    pub fn suspects(&self, death: &Death, now: Time) -> usize {
+        self.ledger.iter().chain(self.uncommitted_deliveries()).filter(|delivery| death.suspects(delivery, now)).count()
+    }
+
+    /// The app will settle nothing more. `alone` says that it had just one suspect.
+    pub fn abandon(&mut self, death: &Death, alone: bool, link: &mut Link) {
+        let now = link.now;
+        self.forget_uncommitted();
+        if self.ledger.len() + self.aside.len() > 0 && self.state == State::Open {
+            metrics::counter!("damper_abandoned_channels_total", "cause" => death.name()).increment(1);
+        }
+        for mut delivery in self.ledger.take_all() {
+            if death.suspects(&delivery, now) {
+                self.suspect(&mut delivery, death, alone, link);
+            }
+            delivery.leave_note(now);
+        }
+        link.isolation.withdraw(self.number, |_| true).into_iter().for_each(|delivery| delivery.leave_note(now));
+        if let Death::ConsumerTimeout(Some(timeout)) = death {
+            self.consumers.queues().for_each(|queue| queue.state().traits.consumer_timeout = Some(*timeout));
+        }
+        self.consumers.retire_all(link);
+        if self.state == State::Open {
+            self.state = State::Closing;
+        }
+    }
+
+    fn suspect(&self, delivery: &mut Delivery, death: &Death, alone: bool, link: &mut Link) {
+        let held = link.now - delivery.at;
+        // The app went on to later messages for a whole window, so this one was waiting, not running.
+        let passed_over =
+            self.settled_through > delivery.at && crash_window(delivery).is_some_and(|window| held >= window);
+        let suspicion = &mut delivery.history.get_or_insert_default().suspicion;
+        let deaths = suspicion.map_or(0, |suspicion| suspicion.deaths).saturating_add(1);
+        *suspicion = Some(Suspicion { deaths, held_millis: held.as_millis().try_into().unwrap_or(u32::MAX) });
+        if alone && !passed_over {
+            let error = if let Death::Crash(error) = death { error.clone() } else { None };
+            charge(delivery, Reason::CrashLoop, error, link.now, link);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! One channel. This file holds its state and routes its frames; each of the others adds one concern.
+//!
+//! ```text
+//! Open ─┬─ client's close ─▶ Closing ───────── broker's close-ok, or damper's if it is stuck ─┐
+//!       ├─ broker's close ─▶ ClosedByBroker ── client's close-ok ─────────────────────────────┼─▶ Removed
+//!       └─ damper's close ─▶ Refusing ──────── client's close-ok ─────────────────────────────┘
+//! ```
+
+mod aside;
+mod calls;
+mod closing;
+mod confirms;
+mod consumers;
+mod death;
+mod hold;
+mod incoming;
+mod observe;
+mod publish;
+mod settle;
+mod transaction;
+
+use damper_codec::{Flow, Frame, Kind, Method};
+
+use self::aside::Aside;
+use self::calls::{Call, Calls};
+pub use self::closing::COPIES_GET;
+use self::confirms::Confirms;
+use self::consumers::Consumers;
+pub use self::death::Death;
+use self::incoming::Incoming;
+use self::publish::Outgoing;
+use self::transaction::Transaction;
+use super::delivery::Delivery;
+use super::fault::Fault;
+use super::ledger::Ledger;
+use super::link::Link;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// The client has asked to close it, or has gone.
+    Closing,
+    ClosedByBroker,
+    /// Damper has closed it to shed load. What the client sends until its close-ok still counts.
+    Refusing(Removal),
+    Removed(Removal),
+}
+
+/// What is left of a channel on the broker once the client is done with it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Removal {
+    Nothing,
+    /// A close that the broker has yet to answer.
+    Ghost {
+        owed_close_ok: bool,
+    },
+}
+
+pub struct Channel {
+    number: u16,
+    state: State,
+    calls: Calls,
+    consumers: Consumers,
+    ledger: Ledger<Delivery>,
+    aside: Aside,
+    transaction: Option<Box<Transaction>>,
+    confirms: Option<Box<Confirms>>,
+    incoming: Incoming,
+    outgoing: Outgoing,
+    /// The method frame of the delivery that is arriving. It waits for the header, which decides its fate.
+    announcement: Vec<u8>,
+    /// Damper's own frames, which wait for the end of a message that is half sent.
+    deferred_to_client: Vec<u8>,
+    deferred_to_broker: Vec<u8>,
+    /// Reused by each settlement.
+    settling: Vec<(u64, Delivery)>,
+    /// When the newest delivery that the app has settled was delivered.
+    settled_through: damper_policy::Time,
+    /// The app's tags may not rise in the order of the broker's.
+    reordered: bool,
+}
+
+impl Channel {
+    pub fn open(frame: Frame<'_>, link: &mut Link) -> Self {
+        let mut channel = Self {
+            number: frame.channel,
+            state: State::Open,
+            calls: Calls::default(),
+            consumers: Consumers::default(),
+            ledger: Ledger::default(),
+            aside: Aside::default(),
+            transaction: None,
+            confirms: None,
+            incoming: Incoming::Idle,
+            outgoing: Outgoing::Idle,
+            announcement: Vec::new(),
+            deferred_to_client: Vec::new(),
+            deferred_to_broker: Vec::new(),
+            settling: Vec::new(),
+            settled_through: link.now,
+            reordered: false,
+        };
+        if link.publishing.refusing {
+            channel.refuse_opening(link);
+        } else {
+            link.to_broker.tail().extend_from_slice(frame.bytes);
+            channel.calls.push(Call::Open, link.now);
+            channel.answer_if_stuck(link);
+        }
+        channel
+    }
+
+    #[inline]
+    pub fn removal(&self) -> Option<Removal> {
+        match self.state {
+            State::Removed(removal) => Some(removal),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn on_client_frame(&mut self, frame: Frame<'_>, link: &mut Link) -> Result<Flow, Fault> {
+        if frame.kind != Kind::Method || self.outgoing != Outgoing::Idle {
+            return self.on_published_content(frame, link).map(|()| Flow::Continue);
+        }
+        match (self.state, Method::parse(frame.payload)?) {
+            (_, Method::Publish { exchange, routing_key, .. }) => {
+                return self.on_publish(frame, exchange, routing_key, link);
+            }
+            (_, Method::ChannelClose(close)) => return Ok(self.on_client_close(close, frame, link)),
+            (_, Method::ChannelCloseOk) => return Ok(self.on_client_close_ok(frame, link)),
+            (State::Refusing(Removal::Nothing), _) => {}
+            (State::Open | State::Refusing(_), Method::Settle(settle)) => self.on_settle(settle, frame, link),
+            // The app has been told that the channel is closed, so nothing that it did in a transaction may count.
+            (State::Refusing(_), Method::TxCommit) => {}
+            (State::Open, method) => return self.on_call(method, frame, link),
+            _ => link.to_broker.tail().extend_from_slice(frame.bytes),
+        }
+        Ok(Flow::Continue)
+    }
+
+    #[inline]
+    pub fn on_broker_frame(&mut self, frame: Frame<'_>, link: &mut Link) -> Result<(), Fault> {
+        if frame.kind != Kind::Method || !matches!(self.incoming, Incoming::Idle) {
+            return self.on_delivered_content(frame, link);
+        }
+        match Method::parse(frame.payload)? {
+            Method::Delivery(_) => self.on_delivery(frame),
+            Method::Return { .. } => self.on_return(frame, link),
+            Method::ChannelClose(close) => self.on_broker_close(close, frame, link),
+            _ if matches!(self.state, State::Refusing(_)) => {}
+            Method::Settle(answer) => self.on_confirm(answer, frame, link),
+            method => self.on_answer(method, frame, link),
+        }
+        Ok(())
+    }
+
+    pub fn tick(&mut self, link: &mut Link) {
+        self.tick_aside(link);
+        self.time_out_publishes(link);
+        self.answer_if_stuck(link);
+    }
+
+    /// Where damper's own frames for the client go.
+    fn client_out<'a>(&'a mut self, link: &'a mut Link) -> &'a mut Vec<u8> {
+        link.unread_answers = link.unread_answers.saturating_add(1);
+        if self.is_mid_delivery() { &mut self.deferred_to_client } else { link.to_client.tail() }
+    }
+
+    /// Where damper's own frames for the broker go.
+    fn broker_out<'a>(&'a mut self, link: &'a mut Link) -> &'a mut Vec<u8> {
+        if self.outgoing.is_half_forwarded() { &mut self.deferred_to_broker } else { link.to_broker.tail() }
+    }
+}

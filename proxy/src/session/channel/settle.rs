@@ -1,0 +1,170 @@
+//! The app's acks and rejects: which reach the broker, and what each says about its message.
+
+use std::sync::Arc;
+
+use damper_codec::{Flow, Frame, Outcome, Settle, put};
+use damper_policy::{Mode, Reason, Time, Verdict, judge};
+
+use super::calls::Call;
+use super::closing::COPIES_GET;
+use super::{Channel, observe};
+use crate::session::delivery::Delivery;
+use crate::session::link::Link;
+use crate::shared::{Failure, Pending};
+
+/// No broker has issued it, so the app gets the error that its own unknown tag would have drawn.
+const UNKNOWN_TAG: u64 = i64::MAX as u64;
+
+impl Channel {
+    #[inline]
+    pub(super) fn on_settle(&mut self, settle: Settle, frame: Frame<'_>, link: &mut Link) {
+        let mut settling = std::mem::take(&mut self.settling);
+        // The broker would apply `multiple`, or a second settlement, to what damper has taken over.
+        let owns_tags = !self.aside.is_empty() || link.isolation.withholds() || self.has_withheld_in_transaction();
+        if let Some(transaction) = &mut self.transaction {
+            transaction.is_dirty = true;
+        }
+        if !self.ledger.take(settle.tag, settle.multiple, &mut settling) {
+            let tag = if owns_tags || self.ledger.is_renumbered() { UNKNOWN_TAG } else { settle.tag };
+            return put::retagged(link.to_broker.tail(), frame, tag);
+        }
+        let outcome = settle.outcome;
+        let takes_over = outcome != Outcome::Ack && settling.iter().any(|(_, delivery)| takes_over(delivery, outcome));
+        let as_one = !takes_over && !(settle.multiple && (owns_tags || self.reordered));
+        if as_one && !self.ledger.is_renumbered() {
+            link.to_broker.tail().extend_from_slice(frame.bytes);
+        } else if let Some((_, last)) = settling.last().filter(|_| as_one) {
+            put::retagged(link.to_broker.tail(), frame, last.broker_tag);
+        }
+        for (tag, delivery) in settling.drain(..) {
+            let taken_over = takes_over && self::takes_over(&delivery, outcome);
+            if !as_one && !taken_over {
+                put::settle(link.to_broker.tail(), self.number, Settle::one(delivery.broker_tag, outcome));
+            }
+            self.settled_through = self.settled_through.max(delivery.at);
+            match &mut self.transaction {
+                Some(transaction) => transaction.record(tag, delivery, outcome, taken_over),
+                None => self.apply(delivery, outcome, taken_over, link),
+            }
+        }
+        settling.shrink_to(64);
+        self.settling = settling;
+        self.reordered &= self.ledger.len() > 0 || link.isolation.withholds();
+        link.isolation.progressed(link.now);
+    }
+
+    /// A settlement takes effect. One that damper has `taken_over` has not reached the broker.
+    #[inline]
+    pub(super) fn apply(&mut self, mut delivery: Delivery, outcome: Outcome, taken_over: bool, link: &mut Link) {
+        let Some(queue) = delivery.queue() else { return };
+        match outcome {
+            Outcome::Ack => {
+                queue.state().succeeded(link.now);
+                queue.metrics().acks.increment(1);
+                if delivery.attempts() > 0 {
+                    queue.metrics().record_attempts(delivery.attempts().saturating_add(1));
+                    observe::succeeded(&delivery, link);
+                }
+            }
+            Outcome::Requeue if taken_over => self.begin_grace(delivery, link),
+            Outcome::Requeue if delivery.source.is_cancelled() => {
+                count_reject(&delivery, "handed-back");
+                delivery.leave_note(link.now);
+            }
+            Outcome::Requeue => {
+                charge(&mut delivery, Reason::RequeueLoop, None, link.now, link);
+                delivery.leave_note(link.now);
+            }
+            Outcome::Discard if came_round(&delivery) => {
+                charge(&mut delivery, Reason::DeadLetterLoop, None, link.now, link);
+                if taken_over {
+                    self.set_aside(delivery, link);
+                }
+            }
+            Outcome::Discard => {
+                queue.state().health.failed(link.now);
+                count_reject(&delivery, "discard");
+            }
+        }
+    }
+
+    /// `basic.recover` hands everything back. It is no failure of any one message.
+    pub(super) fn on_recover(&mut self, asynchronous: bool, requeue: bool, frame: Frame<'_>, link: &mut Link) -> Flow {
+        self.end_grace(link);
+        if self.is_copying() && link.pause_within(COPIES_GET) {
+            return Flow::Pause;
+        }
+        let (withheld, now) = (link.isolation.withdraw(self.number, |_| true), link.now);
+        self.ledger
+            .take_all()
+            .chain(withheld)
+            .chain(self.aside.take_all())
+            .for_each(|delivery| delivery.leave_note(now));
+        self.forget_withheld_in_transaction(now);
+        if !asynchronous {
+            self.calls.push(Call::Recover, now);
+        } else if !link.shared.observe {
+            // Only the answer shows which of the deliveries on their way are void.
+            self.calls.push_own(Call::Recover, now);
+            put::method(link.to_broker.tail(), self.number, &crate::calls::recover(requeue));
+            return Flow::Continue;
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+        Flow::Continue
+    }
+}
+
+fn came_round(delivery: &Delivery) -> bool {
+    delivery.history.as_ref().is_some_and(|history| history.came_round)
+}
+
+fn takes_over(delivery: &Delivery, outcome: Outcome) -> bool {
+    let Some(state) = delivery.queue().map(|queue| queue.state()) else { return false };
+    let is_last_attempt = delivery.attempts().saturating_add(1) >= state.rules.retry.max_attempts;
+    matches!(state.mode(), Mode::Wait | Mode::Hold)
+        && match outcome {
+            Outcome::Ack => false,
+            Outcome::Requeue => !delivery.source.is_cancelled(),
+            Outcome::Discard => came_round(delivery) && is_last_attempt,
+        }
+}
+
+pub fn count_reject(delivery: &Delivery, kind: &'static str) {
+    if let Some(queue) = delivery.queue() {
+        queue.metrics().counter_with("damper_rejects_total", "kind", kind).increment(1);
+    }
+}
+
+/// Counts an attempt that failed `at` that time, and decides what must come before the next.
+pub fn charge(delivery: &mut Delivery, reason: Reason, error: Option<Arc<String>>, at: Time, link: &mut Link) {
+    let Some(queue) = delivery.queue().cloned() else { return };
+    let (rules, mode) = {
+        let mut state = queue.state();
+        state.health.failed(at);
+        (state.rules.clone(), state.mode())
+    };
+    let history = delivery.history.get_or_insert_default();
+    history.attempts = history.attempts.saturating_add(1);
+    history.first_failed_at.get_or_insert(at);
+    history.suspicion.take_if(|_| reason != Reason::CrashLoop);
+    history.failure = Some(Failure {
+        at,
+        reason,
+        handling_millis: (at - delivery.at).as_millis().try_into().unwrap_or(u32::MAX),
+        consumer: delivery.source.description.clone(),
+        error,
+    });
+    history.pending = Some(match judge(&rules.retry, history.attempts, &mut link.random) {
+        Verdict::RetryAfter(delay) => Pending::Retry { due_at: at + delay },
+        Verdict::Park => Pending::Park { show_at: at + rules.retry.max_backoff },
+    });
+    let kind = match reason {
+        Reason::RequeueLoop => "requeue",
+        Reason::DeadLetterLoop => "dead-letter",
+        Reason::CrashLoop => "crash",
+    };
+    count_reject(delivery, kind);
+    if mode == Mode::Observe {
+        observe::failed(delivery, reason, link);
+    }
+}

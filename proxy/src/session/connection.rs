@@ -1,0 +1,423 @@
+//! The connection's own life, and the routing of frames to its channels.
+//!
+//! ```text
+//! Handshake ─▶ Open ─┬─ client's close ─▶ ClientClosing ─┬─ broker's close-ok ───────────▶ Finished
+//!                    │                                   └─ broker stuck ─▶ Left ─ close-ok ─▶ ▲
+//!                    ├─ broker's close ─▶ BrokerClosing ─── client's close-ok ─────────────────┤
+//!                    ├─ shutdown ───────▶ Dismissed ─┐                                         │
+//!                    └─ client lost ─────────────────┴─▶ Leaving ─ copies done ─▶ Left ────────┘
+//! ```
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPHardError, constants};
+use damper_codec::{Flow, Frame, Kind, Method, Table, put};
+use damper_policy::Time;
+
+use super::channel::{COPIES_GET, Channel, Death, Removal};
+use super::fault::Fault;
+use super::isolation;
+use super::link::{Link, POLL};
+use super::uplink::Fence;
+use crate::login::Login;
+use crate::request::{Reply, Request};
+
+/// How long a dismissed client gets to send its last frames and its close-ok.
+const DISMISSAL_LASTS: Duration = Duration::from_secs(1);
+/// An app takes close-ok to mean that the broker has everything, so that gets this many times `shed.after`.
+const CLOSE_PATIENCE: u32 = 5;
+/// These stop sending when told that the connection is blocked, so they would hang where damper could refuse.
+const HANG_WHEN_BLOCKED: [&[u8]; 3] = [b"aiormq", b"lapin", b"rabbitmq-client"];
+const MAX_NAME_BYTES: usize = 128;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Handshake,
+    Open,
+    ClientClosing {
+        since: Time,
+    },
+    BrokerClosing,
+    Dismissed {
+        until: Time,
+    },
+    /// The client has gone, and copies of what it rejected are still being made.
+    Leaving,
+    /// The client has gone, and the broker has yet to answer the close that follows all that it sent.
+    Left,
+    Finished,
+}
+
+/// Channels of one number that the client has been told are closed, while the broker has yet to say so.
+#[derive(Default)]
+struct Ghosts {
+    count: u32,
+    /// The broker closed the oldest by itself, and waits for a close-ok.
+    owed_close_ok: bool,
+}
+
+pub struct Connection {
+    pub link: Link,
+    stage: Stage,
+    /// The client's socket has ended, though frames that it sent may still wait.
+    client_lost: bool,
+    channels: BTreeMap<u16, Box<Channel>>,
+    ghosts: BTreeMap<u16, Ghosts>,
+    login: Login,
+    new_secret: Option<Vec<u8>>,
+    channel_max: u16,
+    hangs_when_blocked: bool,
+}
+
+impl Connection {
+    pub fn new(link: Link) -> Self {
+        Self {
+            link,
+            stage: Stage::Handshake,
+            client_lost: false,
+            channels: BTreeMap::new(),
+            ghosts: BTreeMap::new(),
+            login: Login::default(),
+            new_secret: None,
+            channel_max: 0,
+            hangs_when_blocked: false,
+        }
+    }
+
+    pub fn identity(&self) -> Option<(&str, &Login)> {
+        self.link.is_authenticated.then_some((&self.link.vhost, &self.login))
+    }
+
+    pub fn is_done_with_client(&self) -> bool {
+        matches!(self.stage, Stage::Leaving | Stage::Left | Stage::Finished)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.stage == Stage::Finished
+    }
+
+    pub fn reads_client(&self) -> bool {
+        let closing = self.stage == Stage::BrokerClosing;
+        !self.client_lost && !self.is_done_with_client() && (closing || self.link.takes_client_bytes())
+    }
+
+    pub fn reads_broker(&self) -> bool {
+        let overdrawn = self.link.shared.bodies.is_spent()
+            && (self.link.isolation.withholds() || self.channels.values().any(|channel| channel.is_copying()));
+        !self.is_finished() && (self.is_done_with_client() || self.link.takes_broker_bytes()) && !overdrawn
+    }
+
+    #[inline]
+    pub fn on_client_frame(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
+        if self.is_done_with_client() {
+            return Ok(Flow::Continue);
+        }
+        let flow = match self.channels.get_mut(&frame.channel) {
+            Some(channel) => {
+                let flow = channel.on_client_frame(frame, &mut self.link)?;
+                if let Some(removal) = channel.removal() {
+                    self.remove(frame.channel, removal);
+                }
+                flow
+            }
+            None => self.on_client_frame_outside_channels(frame)?,
+        };
+        if flow == Flow::Continue {
+            self.link.paused_at = None;
+        }
+        Ok(flow)
+    }
+
+    fn on_client_frame_outside_channels(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
+        let method = if frame.kind == Kind::Method { Some(Method::parse(frame.payload)?) } else { None };
+        match (frame.channel, method) {
+            (0, None) => self.link.to_broker.ahead_of_fences().extend_from_slice(frame.bytes),
+            (0, Some(method)) => return Ok(self.on_client_method(method, frame)),
+            (number, Some(Method::ChannelOpen)) if self.stage == Stage::Open && number <= self.channel_max => {
+                if !self.link.refuses_channels() && self.ghosts.contains_key(&number) {
+                    self.link.to_broker.fence(Fence::Reopen(number));
+                }
+                self.channels.insert(number, Box::new(Channel::open(frame, &mut self.link)));
+            }
+            // The broker knows best what to say to it.
+            _ => self.link.to_broker.tail().extend_from_slice(frame.bytes),
+        }
+        Ok(Flow::Continue)
+    }
+
+    fn on_client_method(&mut self, method: Method<'_>, frame: Frame<'_>) -> Flow {
+        match (self.stage, method) {
+            (Stage::Handshake, Method::StartOk { properties, mechanism, response }) => {
+                self.login = Login::new(mechanism, response);
+                self.meet_client(properties);
+            }
+            (Stage::Handshake, Method::TuneOk(tune)) => {
+                self.channel_max = if tune.channel_max == 0 { u16::MAX } else { tune.channel_max };
+                self.link.frame_max = tune.frame_max as usize;
+                let timeout = Duration::from_secs(tune.heartbeat_seconds.into());
+                self.link.heartbeats.interval = (!timeout.is_zero()).then(|| timeout / 2);
+            }
+            (Stage::Handshake, Method::Open { vhost }) if self.link.vhost.is_empty() => {
+                self.link.vhost = String::from_utf8_lossy(vhost).into_owned();
+            }
+            (_, Method::UpdateSecret { secret }) => self.new_secret = Some(secret.to_vec()),
+            (Stage::Open, Method::ConnectionClose(close)) => {
+                self.abandon(&Death::closed_by_app(close));
+                if !self.finish_copies() {
+                    return Flow::Pause;
+                }
+                self.stage = Stage::ClientClosing { since: self.link.now };
+            }
+            (Stage::Dismissed { .. }, Method::ConnectionClose(_) | Method::ConnectionCloseOk) => {
+                if method != Method::ConnectionCloseOk {
+                    put::close_ok(self.link.to_client.tail(), 0);
+                }
+                self.leave(&Death::ByDamper);
+                return Flow::Continue;
+            }
+            (Stage::BrokerClosing, Method::ConnectionCloseOk) => {
+                self.link.to_broker.ahead_of_fences().extend_from_slice(frame.bytes);
+                self.finish();
+                return Flow::Continue;
+            }
+            _ => {}
+        }
+        self.link.to_broker.tail().extend_from_slice(frame.bytes);
+        Flow::Continue
+    }
+
+    fn meet_client(&mut self, properties: Table<'_>) {
+        let name = properties.text("connection_name").unwrap_or_default();
+        self.link.connection_name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned();
+        self.hangs_when_blocked =
+            properties.text("product").is_some_and(|product| HANG_WHEN_BLOCKED.contains(&product));
+    }
+
+    #[inline]
+    pub fn on_broker_frame(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
+        if self.is_finished() {
+            return Ok(Flow::Continue);
+        }
+        self.link.publishing.unresponsive &= frame.channel == 0;
+        let is_method = frame.kind == Kind::Method;
+        if frame.channel == 0 && is_method {
+            self.on_broker_method(Method::parse(frame.payload)?, frame);
+        } else if self.ghosts.contains_key(&frame.channel) {
+            if is_method {
+                self.on_ghost_method(frame.channel, Method::parse(frame.payload)?);
+            }
+        } else if self.is_done_with_client() || matches!(self.stage, Stage::Dismissed { .. }) {
+            // Nobody is left to take it. What is unacked goes back when the connection closes.
+        } else if let Some(channel) = self.channels.get_mut(&frame.channel) {
+            channel.on_broker_frame(frame, &mut self.link)?;
+            if let Some(removal) = channel.removal() {
+                self.remove(frame.channel, removal);
+            }
+        } else {
+            self.link.to_client.tail().extend_from_slice(frame.bytes);
+        }
+        Ok(Flow::Continue)
+    }
+
+    fn on_broker_method(&mut self, method: Method<'_>, frame: Frame<'_>) {
+        let is_notice = matches!(method, Method::Blocked { .. } | Method::Unblocked);
+        let withheld = is_notice && self.hangs_when_blocked && self.link.sheds_after().is_some();
+        if !withheld && !self.is_done_with_client() {
+            self.link.to_client.tail().extend_from_slice(frame.bytes);
+        }
+        match method {
+            Method::OpenOk if self.stage == Stage::Handshake => {
+                (self.stage, self.link.is_authenticated) = (Stage::Open, true);
+            }
+            Method::Blocked { reason } => {
+                self.link.blocked = Some(self.link.node.blocked(reason, self.link.now));
+                // The side connection keeps watch over the alarm, should this one end first.
+                self.link.probe();
+            }
+            Method::Unblocked => {
+                self.link.blocked = None;
+                self.link.publishing.pressure.forgive();
+            }
+            Method::UpdateSecretOk => {
+                if let Some(secret) = self.new_secret.take() {
+                    self.link.request(Request::UpdateSecret(secret));
+                }
+            }
+            Method::ConnectionClose(_) if self.is_done_with_client() => {
+                put::close_ok(self.link.to_broker.ahead_of_fences(), 0);
+                self.finish();
+            }
+            Method::ConnectionClose(close) => {
+                self.abandon(&Death::closed_by_broker(close));
+                self.drop_channels();
+                self.stage = Stage::BrokerClosing;
+            }
+            Method::ConnectionCloseOk => self.finish(),
+            _ => {}
+        }
+    }
+
+    fn on_ghost_method(&mut self, number: u16, method: Method<'_>) {
+        let Some(ghosts) = self.ghosts.get_mut(&number) else { return };
+        match method {
+            Method::ChannelClose(close) => {
+                ghosts.owed_close_ok = true;
+                let (code, text) = (close.code, String::from_utf8_lossy(close.text));
+                tracing::warn!(code, text = &*text, "the broker refused buffered work of a channel that had closed");
+            }
+            // The answer to damper's close. Only now can a close-ok no longer overtake the channel's own frames.
+            Method::ChannelCloseOk => {
+                if std::mem::take(&mut ghosts.owed_close_ok) {
+                    put::close_ok(self.link.to_broker.ahead_of_fences(), number);
+                }
+                ghosts.count -= 1;
+                if ghosts.count == 0 {
+                    self.ghosts.remove(&number);
+                }
+                self.link.to_broker.lift(Fence::Reopen(number));
+            }
+            _ => {}
+        }
+    }
+
+    fn remove(&mut self, number: u16, removal: Removal) {
+        if let Some(channel) = self.channels.remove(&number) {
+            channel.end(&mut self.link);
+        }
+        if let Removal::Ghost { owed_close_ok } = removal {
+            let ghosts = self.ghosts.entry(number).or_default();
+            ghosts.count += 1;
+            ghosts.owed_close_ok |= owed_close_ok;
+        }
+    }
+
+    pub fn on_reply(&mut self, reply: Reply) {
+        let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else { return };
+        if let Some(channel) = self.channels.get_mut(&ticket.channel) {
+            channel.on_copied(ticket.serial, reply == Reply::Stored(ticket), &mut self.link);
+        }
+    }
+
+    pub fn tick(&mut self) {
+        self.link.wake_at = Time::NEVER;
+        if self.is_finished() {
+            return;
+        }
+        self.link.tick();
+        let mut removals = Vec::new();
+        for (number, channel) in &mut self.channels {
+            channel.tick(&mut self.link);
+            removals.extend(channel.removal().map(|removal| (*number, removal)));
+        }
+        removals.into_iter().for_each(|(number, removal)| self.remove(number, removal));
+    }
+
+    /// Takes the steps that wait for a condition and not for a frame.
+    #[inline]
+    pub fn advance(&mut self, client_frames_wait: bool) {
+        let (now, lost) = (self.link.now, self.client_lost && !client_frames_wait);
+        match self.stage {
+            Stage::Open if lost => self.leave(&Death::Crash(None)),
+            Stage::Open => isolation::release(&mut self.channels, &mut self.link),
+            Stage::Handshake | Stage::BrokerClosing if lost => self.finish(),
+            Stage::ClientClosing { .. } if lost => self.stage = Stage::Left,
+            Stage::ClientClosing { since } => {
+                let patience = self.link.sheds_after().unwrap_or_default().saturating_mul(CLOSE_PATIENCE);
+                if self.link.gives_up_on(since, patience) {
+                    put::close_ok(self.link.to_client.tail(), 0);
+                    self.stage = Stage::Left;
+                }
+            }
+            Stage::Dismissed { until } if !client_frames_wait && (lost || now >= until) => self.leave(&Death::ByDamper),
+            Stage::Dismissed { until } => self.link.wake(until.max(now + POLL)),
+            _ => {}
+        }
+        if self.stage == Stage::Leaving && self.finish_copies() {
+            if !self.link.has_entrusted() {
+                return self.finish();
+            }
+            // The broker may drop what it has not read from a socket that just ends.
+            put::close(self.link.to_broker.tail(), 0, constants::REPLY_SUCCESS, "damper: the client has gone");
+            self.stage = Stage::Left;
+        }
+    }
+
+    pub fn client_lost(&mut self) {
+        self.client_lost = true;
+    }
+
+    pub fn client_faulted(&mut self, fault: &Fault) {
+        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
+            tracing::warn!(cause = %fault, connection = self.link.connection_name, suppressed, "ended a client's connection");
+        }
+        metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
+        put::close(self.link.to_client.tail(), 0, fault.code(), &format!("damper: {fault}"));
+        self.client_lost = true;
+        if matches!(self.stage, Stage::Open | Stage::Dismissed { .. }) {
+            self.leave(&Death::ByDamper);
+        }
+    }
+
+    pub fn broker_faulted(&mut self, fault: &Fault) {
+        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
+            tracing::warn!(cause = %fault, broker = self.link.node.address, suppressed, "ended a connection over what the broker sent");
+        }
+        metrics::counter!("damper_protocol_errors_total", "peer" => "broker").increment(1);
+        if !self.is_done_with_client() {
+            put::close(self.link.to_client.tail(), 0, fault.code(), &format!("damper: from the broker: {fault}"));
+        }
+        self.abandon(&Death::ByDamper);
+        self.finish();
+    }
+
+    pub fn broker_lost(&mut self) {
+        self.abandon(&Death::BrokerFailure);
+        self.finish();
+    }
+
+    pub fn dismiss(&mut self) {
+        match self.stage {
+            Stage::Handshake => self.finish(),
+            Stage::Open => {
+                let code = AMQPHardError::CONNECTIONFORCED.get_id();
+                put::close(self.link.to_client.tail(), 0, code, "CONNECTION_FORCED - damper is shutting down");
+                self.stage = Stage::Dismissed { until: self.link.now + DISMISSAL_LASTS };
+            }
+            _ => {}
+        }
+    }
+
+    fn leave(&mut self, death: &Death) {
+        self.abandon(death);
+        self.link.paused_at = None;
+        self.stage = Stage::Leaving;
+    }
+
+    fn abandon(&mut self, death: &Death) {
+        let alone = self.channels.values().map(|channel| channel.suspects(death, self.link.now)).sum::<usize>() == 1;
+        self.channels.values_mut().for_each(|channel| channel.abandon(death, alone, &mut self.link));
+    }
+
+    /// True once the channels have no copy in flight, or it has taken too long. They are then dropped.
+    fn finish_copies(&mut self) -> bool {
+        self.channels.values_mut().for_each(|channel| channel.end_grace(&mut self.link));
+        let waiting = self.channels.values().any(|channel| channel.is_copying()) && self.link.pause_within(COPIES_GET);
+        if !waiting {
+            self.drop_channels();
+        }
+        !waiting
+    }
+
+    fn drop_channels(&mut self) {
+        std::mem::take(&mut self.channels).into_values().for_each(|channel| channel.end(&mut self.link));
+    }
+
+    fn finish(&mut self) {
+        self.drop_channels();
+        self.link.blocked = None;
+        if std::mem::replace(&mut self.stage, Stage::Finished) != Stage::Finished {
+            self.link.count_undelivered();
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A delivery that the broker counts as unacked, and where it came from.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use damper_codec::{Header, Message, Property};
+use damper_policy::Time;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_64_with_seed};
+
+use crate::shared::{Body, History, Queue};
+
+/// A consumer, or a channel's polling of one queue.
+#[derive(Default)]
+pub struct Source {
+    /// `None` where the queue is not tracked.
+    pub queue: Option<Arc<Queue>>,
+    /// For `x-damper-consumer`.
+    pub description: Arc<String>,
+    pub no_ack: bool,
+    pub exclusive: bool,
+    pub polls: bool,
+    pub cancelled: AtomicBool,
+}
+
+impl Source {
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+}
+
+/// What is kept of a message while the app has it.
+pub enum Content {
+    /// Damper has nothing to do with it.
+    Passive,
+    Fingerprint(u64),
+    Whole(Arc<Body>),
+}
+
+pub struct Delivery {
+    pub broker_tag: u64,
+    pub source: Arc<Source>,
+    pub at: Time,
+    pub content: Content,
+    pub history: Option<Box<History>>,
+}
+
+impl Delivery {
+    /// Its queue, unless the delivery passes through.
+    pub fn queue(&self) -> Option<&Arc<Queue>> {
+        self.source.queue.as_ref().filter(|_| !matches!(self.content, Content::Passive))
+    }
+
+    pub fn body(&self) -> Option<&Arc<Body>> {
+        match &self.content {
+            Content::Whole(body) => Some(body),
+            _ => None,
+        }
+    }
+
+    pub fn attempts(&self) -> u32 {
+        self.history.as_ref().map_or(0, |history| history.attempts)
+    }
+
+    pub fn forget_body(&mut self) {
+        if let Some(body) = self.body() {
+            self.content = Content::Fingerprint(Fingerprinter::of(&body.message));
+        }
+    }
+
+    /// The message is going back to the broker as it is. Remembers what its headers will not say.
+    pub fn leave_note(mut self, now: Time) {
+        let Some(history) = self.history.take().filter(|history| history.is_worth_noting()) else { return };
+        self.forget_body();
+        if let (Some(queue), Content::Fingerprint(fingerprint)) = (self.queue(), &self.content) {
+            queue.state().notebook.write(*fingerprint, history, now);
+        }
+    }
+}
+
+/// Hashes what stays the same when the broker redelivers a message.
+pub struct Fingerprinter(Xxh3Default);
+
+impl Fingerprinter {
+    pub fn of(message: &Message) -> u64 {
+        let mut fingerprinter = Self::new(&message.delivery(), &message.header());
+        message.body().for_each(|part| fingerprinter.update(part));
+        fingerprinter.finish()
+    }
+
+    pub fn new(delivery: &damper_codec::Delivery<'_>, header: &Header<'_>) -> Self {
+        // A sum, because a quorum queue may reorder the headers when it adds its counts.
+        let headers = header.headers().fields().filter(|field| !crate::stored::is_queue_count(field.key));
+        let headers = headers.map(|field| xxh3_64_with_seed(field.value.data, xxh3_64(field.key)));
+        let properties = header.present().filter(|(property, _)| *property != Property::Headers);
+        let properties = properties.map(|(property, data)| xxh3_64_with_seed(data, property as u64));
+        let address = xxh3_64_with_seed(delivery.routing_key, xxh3_64(delivery.exchange));
+        let mut hasher = Xxh3Default::new();
+        hasher.update(&headers.chain(properties).fold(address, u64::wrapping_add).to_le_bytes());
+        Self(hasher)
+    }
+
+    pub fn update(&mut self, body: &[u8]) {
+        self.0.update(body);
+    }
+
+    pub fn finish(&self) -> u64 {
+        self.0.digest()
+    }
+}

@@ -1,0 +1,127 @@
+//! The deliveries that the app has yet to settle, by the tags that it knows them by.
+//!
+//! The app's tags are the broker's until damper first keeps a delivery from it. From then on they are
+//! renumbered, so that they still rise by one and `multiple` covers just what the app has seen.
+
+use std::collections::VecDeque;
+
+pub struct Ledger<T> {
+    /// Sorted by tag. A settled entry is `None` until it reaches an end or they outnumber the rest.
+    entries: VecDeque<(u64, Option<T>)>,
+    unsettled: usize,
+    last_tag: u64,
+    renumbered: bool,
+}
+
+impl<T> Default for Ledger<T> {
+    fn default() -> Self {
+        Self { entries: VecDeque::new(), unsettled: 0, last_tag: 0, renumbered: false }
+    }
+}
+
+impl<T> Ledger<T> {
+    pub fn len(&self) -> usize {
+        self.unsettled
+    }
+
+    pub fn is_renumbered(&self) -> bool {
+        self.renumbered
+    }
+
+    pub fn renumber(&mut self) {
+        self.renumbered = true;
+    }
+
+    /// The app's tag for the next delivery that it sees.
+    pub fn next_tag(&mut self, broker_tag: u64) -> u64 {
+        self.last_tag = if self.renumbered { self.last_tag.saturating_add(1) } else { broker_tag };
+        self.last_tag
+    }
+
+    #[inline]
+    pub fn insert(&mut self, tag: u64, delivery: T) {
+        self.unsettled += 1;
+        if self.entries.back().is_none_or(|(last, _)| *last < tag) {
+            return self.entries.push_back((tag, Some(delivery)));
+        }
+        match self.position(tag) {
+            Ok(at) => self.unsettled -= usize::from(self.entries[at].1.replace(delivery).is_some()),
+            Err(at) => self.entries.insert(at, (tag, Some(delivery))),
+        }
+    }
+
+    /// Moves what a settlement covers to `taken`. False where the broker would call its tag unknown.
+    #[inline]
+    pub fn take(&mut self, tag: u64, multiple: bool, taken: &mut Vec<(u64, T)>) -> bool {
+        let covered = match self.position(tag) {
+            _ if multiple && tag == 0 => 0..self.entries.len(),
+            Ok(at) if self.entries[at].1.is_some() => (if multiple { 0 } else { at })..at + 1,
+            _ => return false,
+        };
+        let before = taken.len();
+        taken.extend(self.entries.range_mut(covered).filter_map(|(tag, entry)| Some((*tag, entry.take()?))));
+        self.unsettled -= taken.len() - before;
+        self.compact();
+        true
+    }
+
+    pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
+        self.unsettled = 0;
+        std::mem::take(&mut self.entries).into_iter().filter_map(|(_, entry)| entry)
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
+        self.entries.iter().filter_map(|(_, entry)| entry.as_ref())
+    }
+
+    #[inline]
+    fn position(&self, tag: u64) -> Result<usize, usize> {
+        match self.entries.front() {
+            Some((first, _)) if *first == tag => Ok(0),
+            _ => self.entries.binary_search_by_key(&tag, |(tag, _)| *tag),
+        }
+    }
+
+    fn compact(&mut self) {
+        const SMALL: usize = 1024;
+        while let Some((_, None)) = self.entries.front() {
+            self.entries.pop_front();
+        }
+        if self.entries.len() > SMALL.max(self.unsettled * 2) {
+            self.entries.retain(|(_, entry)| entry.is_some());
+        }
+        if self.entries.capacity() > SMALL.max(self.entries.len() * 4) {
+            self.entries.shrink_to(self.entries.len() * 2);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn each_tag_is_settled_exactly_once() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut ledger, mut model, mut delivered) = (Ledger::default(), BTreeSet::new(), 0);
+            for _ in 0..6000 {
+                if random.u8(..3) > 0 {
+                    delivered += 1;
+                    ledger.insert(delivered, delivered);
+                    model.insert(delivered);
+                    continue;
+                }
+                let (tag, multiple, mut taken) = (random.u64(..delivered + 2), random.u16(..1000) == 0, Vec::new());
+                let known = (multiple && tag == 0) || model.contains(&tag);
+                let covers = |other: &u64| known && (*other == tag || (multiple && (tag == 0 || *other < tag)));
+                let expected: Vec<_> = model.iter().copied().filter(covers).map(|tag| (tag, tag)).collect();
+                model.retain(|other| !covers(other));
+                assert_eq!(ledger.take(tag, multiple, &mut taken), known, "seed {seed}");
+                assert_eq!((taken, ledger.len()), (expected, model.len()), "seed {seed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! How the broker is taking one connection's bytes, and so how far ahead of it the client may get.
+
+use std::time::Duration;
+
+use damper_policy::{Meter, Time, patience_for};
+
+use crate::shared::Node;
+
+/// Plain back-pressure: the client is not read while this much waits.
+const SLACK_BYTES: u64 = 256 << 10;
+/// A blocked writer wakes only once a third of its socket buffer, over 1 MB, has been read.
+const SLOWEST_INTAKE_A_SECOND: f64 = 4e6;
+/// Among many busy connections, one may go this many times `shed.after` without its turn.
+const TURNS: u32 = 5;
+
+#[derive(Default)]
+pub struct Pressure {
+    taken: Meter,
+    mean_publish_bytes: u64,
+    /// Fades with each later publish.
+    largest_publish_bytes: u64,
+    backed_up: Option<BackedUp>,
+}
+
+struct BackedUp {
+    since: Time,
+    /// The broker is stuck if it has not looked healthy again by then.
+    trusted_until: Time,
+    /// Bytes that may wait, beyond the slack.
+    allowance: u64,
+    reviewed_at: Time,
+}
+
+impl Pressure {
+    pub fn published(&mut self, bytes: u64) {
+        self.mean_publish_bytes = self.mean_publish_bytes - self.mean_publish_bytes / 8 + bytes / 8;
+        self.largest_publish_bytes = bytes.max(self.largest_publish_bytes - self.largest_publish_bytes / 8);
+    }
+
+    /// How long the broker may take over a publish on this connection.
+    pub fn patience(&self, after: Duration) -> Duration {
+        patience_for(self.largest_publish_bytes, after)
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        self.backed_up.is_some()
+    }
+
+    /// A confirm that had to queue shows the broker at work, as a write to a full socket does.
+    pub fn confirmed_late(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
+        self.taken.record(0, 0, now, after);
+        node.state().intake.record(1, bytes, now, after);
+    }
+
+    pub fn forgive(&mut self) {
+        self.backed_up = None;
+    }
+
+    /// `written` bytes went to the socket, and `backlog` bytes remain.
+    pub fn review(&mut self, written: u64, backlog: u64, node: &Node, buffer: u64, now: Time, after: Duration) {
+        // What an empty socket buffer swallows says nothing about the broker.
+        if self.backed_up.is_some() && written > 0 {
+            let messages = u32::try_from(written / self.mean_publish_bytes.max(1)).unwrap_or(u32::MAX);
+            self.taken.record(messages, written, now, after);
+            node.state().intake.record(messages, written, now, after);
+        }
+        if backlog == 0 {
+            self.backed_up = None;
+            return;
+        }
+        let (healthy, patience) = (self.is_flowing(node, now, after), self.patience(after));
+        let fresh = BackedUp { since: now, trusted_until: now + patience, allowance: 0, reviewed_at: now };
+        let backed_up = self.backed_up.get_or_insert(fresh);
+        if healthy {
+            backed_up.trusted_until = backed_up.trusted_until.max(now + (patience - after) + after / 8);
+        }
+        // Buffering starts before the verdict, so that the publisher is moving again within `after`. It is
+        // gradual, so that a hiccup does not let a bulk loader fill the buffer and be refused.
+        let silent = now - self.taken.last_progress() >= after / 2;
+        if now - backed_up.since >= after / 2 && (silent || !healthy) {
+            let intake = (buffer as f64 / (2.0 * after.as_secs_f64())).max(SLOWEST_INTAKE_A_SECOND);
+            let grown = (intake * (now - backed_up.reviewed_at).as_secs_f64()) as u64;
+            backed_up.allowance = backed_up.allowance.saturating_add(grown).min(buffer);
+        } else {
+            backed_up.allowance = backed_up.allowance.saturating_sub(written / 8);
+        }
+        backed_up.reviewed_at = now;
+    }
+
+    /// Backed up, but taken at a healthy rate.
+    pub fn is_flowing(&self, node: &Node, now: Time, after: Duration) -> bool {
+        let has_turns = now - self.taken.last_progress() < after.saturating_mul(TURNS);
+        self.taken.is_healthy(now, after) || (has_turns && node.state().intake.is_healthy(now, after))
+    }
+
+    pub fn is_stuck(&self, now: Time) -> bool {
+        self.backed_up.as_ref().is_some_and(|backed_up| now >= backed_up.trusted_until)
+    }
+
+    pub fn within_slack(backlog: u64) -> bool {
+        backlog < SLACK_BYTES
+    }
+
+    pub fn within_allowance(&self, backlog: u64) -> bool {
+        self.backed_up.as_ref().is_some_and(|backed_up| backlog < SLACK_BYTES + backed_up.allowance)
+    }
+}

@@ -1,0 +1,67 @@
+//! What is known of a message that has failed or is suspected.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use damper_policy::{Reason, Time};
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// Failed deliveries, of every kind.
+    pub attempts: u32,
+    pub first_failed_at: Option<Time>,
+    /// `x-death` shows that this queue has rejected it before.
+    pub came_round: bool,
+    /// The last failure, if the message's own headers do not tell of it.
+    pub failure: Option<Failure>,
+    pub pending: Option<Pending>,
+    pub suspicion: Option<Suspicion>,
+}
+
+impl History {
+    /// Whether it holds anything that would be lost when the message goes back to the broker as it is.
+    pub fn is_worth_noting(&self) -> bool {
+        self.failure.is_some() || self.pending.is_some() || self.suspicion.is_some()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub at: Time,
+    pub reason: Reason,
+    pub handling_millis: u32,
+    pub consumer: Arc<String>,
+    pub error: Option<Arc<String>>,
+}
+
+/// What must happen before the app sees the message again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pending {
+    Retry {
+        due_at: Time,
+    },
+    /// If no copy can be made by `show_at`, the app gets another try.
+    Park {
+        show_at: Time,
+    },
+}
+
+/// The message was unsettled when its consumer died.
+#[derive(Clone, Copy, Debug)]
+pub struct Suspicion {
+    pub deaths: u32,
+    /// How long the consumer had held it by then.
+    pub held_millis: u32,
+}
+
+impl Suspicion {
+    const MOST_WINDOWS: u32 = 6;
+
+    /// How long the app gets with it alone: long enough to die again, and not so long as to starve a consumer
+    /// that settles only in batches.
+    pub fn patience(self, crash_window: Duration) -> Duration {
+        let longest = crash_window.saturating_mul(self.deaths.clamp(1, Self::MOST_WINDOWS));
+        let to_die = Duration::from_millis(u64::from(self.held_millis) * 2);
+        to_die.clamp(longest / 2, longest).max(Duration::from_secs(1))
+    }
+}

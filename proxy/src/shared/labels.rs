@@ -1,0 +1,65 @@
+//! A queue's counters, under a bounded set of labels.
+
+use damper_policy::Reason;
+use dashmap::DashSet;
+use metrics::{Counter, Label, counter};
+
+/// Queues with a label of their own. The rest share one.
+const MAX_LABELLED_QUEUES: usize = 1000;
+
+pub struct Labels(DashSet<(String, String)>);
+
+impl Default for Labels {
+    fn default() -> Self {
+        Self(DashSet::with_capacity(0))
+    }
+}
+
+impl Labels {
+    pub fn metrics_for(&self, vhost: &str, queue: &str, temporary: bool) -> QueueMetrics {
+        // Temporary queues have a new name each time, and would soon use up the labels.
+        let mut pair = (vhost.to_owned(), if temporary { "(temporary)" } else { queue }.to_owned());
+        if self.0.len() < MAX_LABELLED_QUEUES {
+            self.0.insert(pair.clone());
+        } else if !self.0.contains(&pair) {
+            pair = ("(other)".to_owned(), "(other)".to_owned());
+        }
+        QueueMetrics::new(vec![Label::new("vhost", pair.0), Label::new("queue", pair.1)])
+    }
+}
+
+/// The counters that each message touches are resolved once.
+pub struct QueueMetrics {
+    /// `vhost` and `queue`.
+    pub labels: Vec<Label>,
+    pub deliveries: Counter,
+    pub acks: Counter,
+}
+
+impl QueueMetrics {
+    fn new(labels: Vec<Label>) -> Self {
+        let metrics = Self {
+            deliveries: counter!("damper_deliveries_total", labels.iter()),
+            acks: counter!("damper_acks_total", labels.iter()),
+            labels,
+        };
+        // A series that first appears at 1 shows no increase, so an alert would miss the first parked message.
+        for reason in Reason::ALL {
+            metrics.counter_with("damper_parked_total", "reason", reason.name()).increment(0);
+        }
+        metrics
+    }
+
+    pub fn counter(&self, name: &'static str) -> Counter {
+        counter!(name, self.labels.iter())
+    }
+
+    pub fn counter_with(&self, name: &'static str, key: &'static str, value: &'static str) -> Counter {
+        counter!(name, self.labels.iter().cloned().chain([Label::from_static_parts(key, value)]).collect::<Vec<_>>())
+    }
+
+    /// How many deliveries a message took that failed at least once and is now acked or parked.
+    pub fn record_attempts(&self, attempts: u32) {
+        metrics::histogram!("damper_attempts", self.labels.iter()).record(attempts);
+    }
+}

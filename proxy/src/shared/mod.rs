@@ -1,0 +1,138 @@
+//! What all of a sidecar's connections know together. No I/O and no clock.
+
+mod history;
+mod journal;
+mod labels;
+mod node;
+mod notebook;
+mod pool;
+mod queue;
+mod trouble;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use damper_policy::{Mode, Rules, Shed, Time};
+use dashmap::DashMap;
+use parking_lot::RwLock;
+
+pub use history::{Failure, History, Pending, Suspicion};
+pub use journal::{Event, Journal, Offender, message_id};
+pub use labels::QueueMetrics;
+pub use node::{Destination, Node, Refusal, Witness};
+pub use pool::{Body, Lease, Pool};
+pub use queue::{Queue, QueueState, Traits};
+pub use trouble::Trouble;
+
+use crate::config::Config;
+
+/// Past this, a queue that is not yet tracked passes through unprotected.
+pub const MAX_QUEUES: usize = 10_000;
+/// Messages that went back to the broker with something to remember, over all queues.
+const MAX_NOTES: u64 = 100_000;
+/// Wait queue entries in memory, over all queues.
+const WINDOW_BYTES: u64 = 16 << 20;
+/// How long a queue that nothing uses stays in the status and the gauges.
+const IDLE_QUEUE_LASTS: Duration = Duration::from_secs(3600);
+/// Long enough for a crashed app to come back to the notes that it left.
+const IDLE_QUEUE_LASTS_WHEN_CROWDED: Duration = Duration::from_secs(10);
+
+pub struct Shared {
+    pub service: String,
+    /// Nothing is changed, declared or shed.
+    pub observe: bool,
+    pub shed: Shed,
+    /// One for each upstream, in their order.
+    pub nodes: Vec<Arc<Node>>,
+    /// Deliveries kept for copying.
+    pub bodies: Arc<Pool>,
+    pub windows: Arc<Pool>,
+    /// Bytes from clients that the broker has not taken yet.
+    pub backlog: Arc<Pool>,
+    pub journal: Arc<Journal>,
+    pub connections: AtomicU64,
+    notes: Arc<Pool>,
+    labels: Arc<labels::Labels>,
+    rules: RwLock<Rules>,
+    queues: DashMap<(String, String), Arc<Queue>>,
+    full: AtomicBool,
+}
+
+impl Shared {
+    pub fn new(config: &Config) -> Self {
+        let journal = Arc::<Journal>::default();
+        let node = |upstream| Arc::new(Node::new(ToString::to_string(upstream), journal.clone()));
+        Self {
+            service: config.service.clone(),
+            observe: config.observe,
+            shed: config.shed,
+            nodes: config.upstreams.iter().map(node).collect(),
+            bodies: Pool::new(config.limits.body_memory_bytes),
+            windows: Pool::new(WINDOW_BYTES),
+            backlog: Pool::new(config.shed.buffer_bytes),
+            journal,
+            connections: AtomicU64::new(0),
+            notes: Pool::new(MAX_NOTES),
+            labels: Arc::default(),
+            rules: RwLock::new(config.rules.clone()),
+            queues: DashMap::with_shard_amount(4),
+            full: AtomicBool::new(false),
+        }
+    }
+
+    /// Starts tracking the queue if need be. `None` past `MAX_QUEUES`.
+    pub fn queue(&self, vhost: &str, name: &str, now: Time) -> Option<Arc<Queue>> {
+        if let Some(queue) = self.known_queue(vhost, name) {
+            return Some(queue);
+        }
+        if self.queues.len() >= MAX_QUEUES && !self.full.load(Relaxed) {
+            self.queues.retain(|_, queue| Arc::strong_count(queue) > 1);
+        }
+        if self.queues.len() >= MAX_QUEUES {
+            metrics::counter!("damper_limit_reached_total", "limit" => "queues").increment(1);
+            if !self.full.swap(true, Relaxed) {
+                tracing::warn!(
+                    vhost,
+                    queue = name,
+                    "{MAX_QUEUES} queues are in use, so further ones pass unprotected; spread them over more sidecars"
+                );
+            }
+            return None;
+        }
+        let queue = || Arc::new(Queue::new(vhost, name, self.rules.read().for_queue(name), self, now));
+        Some(self.queues.entry((vhost.to_owned(), name.to_owned())).or_insert_with(queue).clone())
+    }
+
+    pub fn known_queue(&self, vhost: &str, name: &str) -> Option<Arc<Queue>> {
+        self.queues.get(&(vhost.to_owned(), name.to_owned())).map(|queue| queue.clone())
+    }
+
+    /// The mode that the settings give a queue of this name.
+    pub fn mode_of(&self, name: &str) -> Mode {
+        self.rules.read().for_queue(name).retry.mode
+    }
+
+    /// Sorted by vhost and name.
+    pub fn queues(&self) -> Vec<Arc<Queue>> {
+        let mut queues: Vec<_> = self.queues.iter().map(|queue| queue.clone()).collect();
+        queues.sort_by(|a, b| (&a.vhost, &a.name).cmp(&(&b.vhost, &b.name)));
+        queues
+    }
+
+    pub fn replace_rules(&self, rules: Rules, now: Time) {
+        *self.rules.write() = rules;
+        for queue in self.queues() {
+            queue.apply(self.rules.read().for_queue(&queue.name), now);
+        }
+    }
+
+    /// Call once a second.
+    pub fn tidy(&self, now: Time) {
+        let crowded = self.queues.len() > MAX_QUEUES / 2;
+        let lasts = if crowded { IDLE_QUEUE_LASTS_WHEN_CROWDED } else { IDLE_QUEUE_LASTS };
+        self.full.fetch_and(self.queues.len() >= MAX_QUEUES, Relaxed);
+        self.queues.retain(|_, queue| queue.review(Arc::strong_count(queue) > 1, lasts, now));
+        self.nodes.iter().for_each(|node| node.review(now));
+    }
+}

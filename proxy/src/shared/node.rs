@@ -1,0 +1,140 @@
+//! What the connections to one broker node have learnt about it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use damper_policy::{Limit, Meter, Time};
+use dashmap::DashMap;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Journal;
+
+/// Past this, a publish is limited only by its own connection's confirms.
+const MAX_DESTINATIONS: usize = 10_000;
+/// Shedding has ended once nothing was refused for this long.
+const CALM: Duration = Duration::from_secs(3);
+
+/// The limit that all publishes to one exchange, or to one queue through the default exchange, share.
+pub type Destination = Arc<Mutex<Limit>>;
+
+/// Why a publish was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Alarm,
+    Stall,
+    /// It got no slot under the adaptive limit.
+    Limit,
+    /// It was forwarded and not answered in time, so it may still arrive.
+    Timeout,
+    /// A channel without confirms was closed.
+    BufferFull,
+}
+
+impl Refusal {
+    pub const ALL: [Self; 5] = [Self::Alarm, Self::Stall, Self::Limit, Self::Timeout, Self::BufferFull];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Alarm => "alarm",
+            Self::Stall => "stall",
+            Self::Limit => "limit",
+            Self::Timeout => "timeout",
+            Self::BufferFull => "buffer-full",
+        }
+    }
+}
+
+pub struct Node {
+    pub address: String,
+    witnesses: AtomicU32,
+    destinations: DashMap<Vec<u8>, Destination>,
+    state: Mutex<NodeState>,
+    journal: Arc<Journal>,
+}
+
+#[derive(Default)]
+pub struct NodeState {
+    /// What the broker takes from connections that are backed up.
+    pub intake: Meter,
+    /// When a probe last showed no alarm.
+    pub clear_at: Time,
+    pub alarm_reason: String,
+    /// The last refusal and the count so far, while shedding.
+    pub shedding: Option<(Time, u64)>,
+    /// Whether the last dial succeeded.
+    pub reachable: Option<bool>,
+}
+
+/// A connection that the broker has blocked. The alarm lasts while there is one.
+pub struct Witness(Arc<Node>);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.0.witnesses.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Node {
+    pub(super) fn new(address: String, journal: Arc<Journal>) -> Self {
+        let destinations = DashMap::with_shard_amount(4);
+        Self { address, witnesses: AtomicU32::new(0), destinations, state: Mutex::default(), journal }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, NodeState> {
+        self.state.lock()
+    }
+
+    pub fn in_alarm(&self) -> bool {
+        self.witnesses.load(Relaxed) > 0
+    }
+
+    pub fn blocked(self: &Arc<Self>, reason: &[u8], now: Time) -> Witness {
+        if self.witnesses.fetch_add(1, Relaxed) == 0 {
+            let reason = String::from_utf8_lossy(reason).into_owned();
+            tracing::warn!(broker = self.address, reason, "the broker is in an alarm");
+            self.journal.record(&self.address, format!("alarm: {reason}"), now);
+            self.state().alarm_reason = reason;
+        }
+        Witness(self.clone())
+    }
+
+    /// `key` names the vhost and the exchange or queue.
+    pub fn destination(&self, key: &[u8]) -> Option<Destination> {
+        if let Some(destination) = self.destinations.get(key) {
+            return Some(destination.clone());
+        }
+        (self.destinations.len() < MAX_DESTINATIONS).then(|| self.destinations.entry(key.to_vec()).or_default().clone())
+    }
+
+    /// The lowest limit in force on any destination, and whether any has stalled.
+    pub fn tightest_limit(&self) -> (Option<u32>, bool) {
+        let limits = self.destinations.iter().map(|limit| limit.lock().clone());
+        limits.fold((None, false), |(lowest, stalled), limit| {
+            (lowest.into_iter().chain(limit.allowed()).min(), stalled || limit.is_stalled())
+        })
+    }
+
+    /// Counts a refusal, or under `observe` one that damper would have made.
+    pub fn refused(&self, refusal: Refusal, observe: bool, now: Time) {
+        let name = if observe { "damper_would_shed_total" } else { "damper_shed_total" };
+        metrics::counter!(name, "reason" => refusal.name()).increment(1);
+        let mut state = self.state();
+        let so_far = state.shedding.map_or(0, |(_, count)| count);
+        state.shedding = Some((now, so_far + 1));
+        if so_far == 0 {
+            let text = if observe { "would shed publishes" } else { "shedding started" };
+            tracing::warn!(broker = self.address, reason = refusal.name(), "{text}: the broker is not keeping up");
+            self.journal.record(&self.address, format!("{text} ({})", refusal.name()), now);
+        }
+    }
+
+    pub(super) fn review(&self, now: Time) {
+        self.destinations.retain(|_, destination| Arc::strong_count(destination) > 1);
+        let troubled = self.in_alarm() || self.tightest_limit().1;
+        if let Some((_, refused)) = self.state().shedding.take_if(|(last, _)| !troubled && now - *last >= CALM) {
+            tracing::info!(broker = self.address, refused, "shedding ended");
+            self.journal.record(&self.address, format!("shedding ended after {refused} refusals"), now);
+        }
+    }
+}

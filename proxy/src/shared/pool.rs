@@ -1,0 +1,69 @@
+//! Process-wide budgets. What is taken from one goes back when its lease is dropped.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use damper_codec::Message;
+
+/// A message in memory, and its share of a budget.
+#[derive(Debug)]
+pub struct Body {
+    pub message: Message,
+    pub lease: Lease,
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    used: AtomicU64,
+    pub limit: u64,
+}
+
+impl Pool {
+    pub fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { used: AtomicU64::new(0), limit })
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.used() >= self.limit
+    }
+
+    /// Takes `amount` if the total then stays within `ceiling`.
+    pub fn lease_within(self: &Arc<Self>, amount: u64, ceiling: u64) -> Option<Lease> {
+        (self.used().saturating_add(amount) <= ceiling).then(|| self.lease(amount))
+    }
+
+    /// Takes `amount` even past the limit. The caller then stops reading until it has given some back.
+    pub fn lease(self: &Arc<Self>, amount: u64) -> Lease {
+        self.used.fetch_add(amount, Relaxed);
+        Lease { pool: self.clone(), amount }
+    }
+}
+
+#[derive(Debug)]
+pub struct Lease {
+    pool: Arc<Pool>,
+    amount: u64,
+}
+
+impl Lease {
+    pub fn amount(&self) -> u64 {
+        self.amount
+    }
+
+    pub fn resize(&mut self, amount: u64) {
+        if amount != self.amount {
+            self.pool.used.fetch_add(amount.wrapping_sub(self.amount), Relaxed);
+            self.amount = amount;
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

@@ -1,0 +1,236 @@
+//! One of the app's queues, as this sidecar knows it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use damper_codec::{Declare, Value};
+use damper_policy::{Budget, Condition, Health, Mode, QueueRules, QueueType, Time};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::labels::Labels;
+use super::notebook::Notebook;
+use super::{Journal, QueueMetrics, Shared, Trouble};
+use crate::stored::Names;
+
+/// Under the broker's default consumer timeout of 30 minutes.
+const LONGEST_HOLD: Duration = Duration::from_secs(25 * 60);
+/// A trouble that comes and goes is one incident.
+const WARN_AGAIN_AFTER: Duration = Duration::from_secs(600);
+const PAUSE_RECHECK: Duration = Duration::from_millis(250);
+
+/// What a declare, or the broker, has shown about a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traits {
+    /// It may be gone at any moment, so it gets no queues beside it.
+    pub temporary: bool,
+    /// A copy at its tail would break its order, restart its TTL or push another message out.
+    pub needs_hold: bool,
+    /// A stream, or one of damper's own.
+    pub passes_through: bool,
+    pub queue_type: Option<QueueType>,
+    pub consumer_timeout: Option<Duration>,
+}
+
+impl Traits {
+    pub fn declared(declare: &Declare<'_>) -> Self {
+        let arguments = declare.arguments;
+        let has = |key| arguments.get(key).is_some();
+        let limited = has("x-max-length") || has("x-max-length-bytes");
+        Self {
+            temporary: declare.exclusive || declare.auto_delete || declare.queue.is_empty() || has("x-expires"),
+            needs_hold: has("x-message-ttl")
+                || (limited && arguments.text("x-overflow") != Some(b"reject-publish"))
+                || arguments.get("x-single-active-consumer").is_some_and(Value::is_true),
+            passes_through: arguments.text("x-queue-type") == Some(b"stream"),
+            queue_type: match arguments.text("x-queue-type") {
+                Some(b"quorum") => Some(QueueType::Quorum),
+                Some(b"classic") => Some(QueueType::Classic),
+                // The vhost may have a default type.
+                _ => None,
+            },
+            consumer_timeout: arguments.unsigned("x-consumer-timeout").map(Duration::from_millis),
+        }
+    }
+}
+
+pub struct Queue {
+    pub vhost: String,
+    pub name: String,
+    state: Mutex<QueueState>,
+    metrics: OnceLock<QueueMetrics>,
+    labels: Arc<Labels>,
+    journal: Arc<Journal>,
+}
+
+pub struct QueueState {
+    pub rules: Arc<QueueRules>,
+    /// `None` where the name leaves no room for damper's suffixes, or is reserved.
+    pub names: Option<Arc<Names>>,
+    pub traits: Traits,
+    /// It is the wait queue or the failed queue of another.
+    pub is_dampers: bool,
+    /// Such a consumer is there for the order, which a copy at the tail would break.
+    pub exclusive_consumers: u32,
+    pub health: Health,
+    pub notebook: Notebook,
+    pub paused: bool,
+    /// Retries in the wait queue that are due and wait only for the budget.
+    pub retries_due_until: Time,
+    /// The depths that the broker last reported, with the entries that this sidecar has in its window.
+    pub waiting: Option<u64>,
+    pub parked: Option<u64>,
+    /// When the first message in the failed queue last failed. Looked up only where a retention is set.
+    pub oldest_parked_at: Option<Time>,
+    budget: Budget,
+    /// Whether each is active, and when it was last logged.
+    troubles: BTreeMap<Trouble, (bool, Time)>,
+    used_at: Time,
+}
+
+impl QueueState {
+    /// The mode in force: the setting, or the design's automatic choice.
+    pub fn mode(&self) -> Mode {
+        match self.rules.retry.mode {
+            _ if self.traits.passes_through || self.is_dampers => Mode::Off,
+            Mode::Wait if self.traits.needs_hold || self.exclusive_consumers > 0 || self.own_names().is_none() => {
+                Mode::Hold
+            }
+            mode => mode,
+        }
+    }
+
+    /// `None` for a queue that parks in the shared failed queue.
+    pub fn own_names(&self) -> Option<&Arc<Names>> {
+        self.names.as_ref().filter(|_| !self.traits.temporary)
+    }
+
+    pub fn longest_hold(&self) -> Duration {
+        self.traits.consumer_timeout.map_or(LONGEST_HOLD, |timeout| (timeout / 2).max(Duration::from_millis(500)))
+    }
+
+    pub fn succeeded(&mut self, now: Time) {
+        self.health.succeeded(1, now);
+        self.budget.earn(1, now);
+    }
+
+    /// Pays for one retry, or says when to ask again.
+    pub fn pay_for_retry(&mut self, now: Time) -> Result<(), Time> {
+        if self.paused { Err(now + PAUSE_RECHECK) } else { self.budget.spend(now) }
+    }
+
+    pub fn troubles(&self) -> impl Iterator<Item = Trouble> {
+        self.troubles.iter().filter(|(_, (active, _))| *active).map(|(trouble, _)| *trouble)
+    }
+
+    pub fn recovered(&mut self, trouble: Trouble) {
+        self.troubles.entry(trouble).and_modify(|(active, _)| *active = false);
+    }
+}
+
+impl Queue {
+    pub(super) fn new(vhost: &str, name: &str, rules: &QueueRules, shared: &Shared, now: Time) -> Self {
+        let state = QueueState {
+            rules: Arc::new(rules.clone()),
+            names: Names::of(name, &rules.failed).map(Arc::new),
+            traits: Traits { temporary: name.starts_with("amq."), ..Traits::default() },
+            is_dampers: Names::is_dampers(name, &rules.failed),
+            exclusive_consumers: 0,
+            health: Health::default(),
+            notebook: Notebook::new(&shared.notes),
+            paused: false,
+            retries_due_until: Time::EPOCH,
+            waiting: None,
+            parked: None,
+            oldest_parked_at: None,
+            budget: Budget::new(&rules.retry, now),
+            troubles: BTreeMap::new(),
+            used_at: now,
+        };
+        Self {
+            vhost: vhost.to_owned(),
+            name: name.to_owned(),
+            state: Mutex::new(state),
+            metrics: OnceLock::new(),
+            labels: shared.labels.clone(),
+            journal: shared.journal.clone(),
+        }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, QueueState> {
+        self.state.lock()
+    }
+
+    /// The first call gives the queue its labels, and locks its state.
+    pub fn metrics(&self) -> &QueueMetrics {
+        self.metrics.get_or_init(|| self.labels.metrics_for(&self.vhost, &self.name, self.state().traits.temporary))
+    }
+
+    /// `None` for a queue that no app has consumed.
+    pub fn metrics_if_used(&self) -> Option<&QueueMetrics> {
+        self.metrics.get()
+    }
+
+    pub fn report(&self, trouble: Trouble, detail: &str, now: Time) {
+        let mut state = self.state();
+        let (active, warned_at) = state.troubles.entry(trouble).or_insert((false, Time::EPOCH));
+        if std::mem::replace(active, true) {
+            return;
+        }
+        if *warned_at == Time::EPOCH || now - *warned_at >= WARN_AGAIN_AFTER {
+            *warned_at = now;
+            tracing::warn!(
+                vhost = self.vhost,
+                queue = self.name,
+                cause = trouble.name(),
+                detail,
+                "{}",
+                trouble.advice()
+            );
+            self.journal.record(&self.name, format!("trouble ({}): {detail}", trouble.name()), now);
+        }
+        drop(state);
+        self.metrics().counter_with("damper_troubles_total", "cause", trouble.name()).increment(1);
+    }
+
+    pub fn set_paused(&self, paused: bool, now: Time) {
+        if std::mem::replace(&mut self.state().paused, paused) != paused {
+            let text = if paused { "retries are paused" } else { "retries have resumed" };
+            tracing::info!(vhost = self.vhost, queue = self.name, "{text}");
+            self.journal.record(&self.name, text.to_owned(), now);
+        }
+    }
+
+    pub(super) fn apply(&self, rules: &QueueRules, now: Time) {
+        let mut state = self.state();
+        if *state.rules != *rules {
+            state.names = Names::of(&self.name, &rules.failed).map(Arc::new);
+            state.budget = Budget::new(&rules.retry, now);
+            state.rules = Arc::new(rules.clone());
+        }
+    }
+
+    /// Returns whether the queue is still worth tracking.
+    pub(super) fn review(&self, in_use: bool, lasts: Duration, now: Time) -> bool {
+        let mut state = self.state();
+        state.notebook.expire(now);
+        if let Some(condition) = state.health.review(now) {
+            let (vhost, queue, name) = (&self.vhost, &self.name, condition.name());
+            let reject_ratio = format!("{:.2}", state.health.reject_ratio(now));
+            match condition {
+                Condition::Healthy => tracing::info!(vhost, queue, state = name, "the queue is healthy again"),
+                Condition::Storm => {
+                    tracing::warn!(vhost, queue, state = name, reject_ratio, "many messages are failing")
+                }
+                Condition::Outage => tracing::warn!(vhost, queue, state = name, "nothing succeeds, so retries trickle"),
+            }
+            self.journal.record(queue, format!("state: {name}"), now);
+        }
+        if in_use {
+            state.used_at = now;
+        }
+        // What a declare showed of a lasting queue cannot be learnt again until the app restarts.
+        let remembered = state.traits.needs_hold && !state.traits.temporary;
+        now - state.used_at < lasts || remembered
+    }
+}

@@ -1,0 +1,95 @@
+//! The ways in which damper's own path can fail, each with its fix.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trouble {
+    Permission,
+    Declare,
+    OtherArguments,
+    Deleted,
+    WaitQueueFull,
+    FailedQueueFull,
+    QueueFull,
+    SideConnection,
+    Alarm,
+    NameTooLong,
+    HeaderTooLarge,
+    NoChannel,
+    AutoReplay,
+}
+
+impl Trouble {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Permission => "permission",
+            Self::Declare => "declare",
+            Self::OtherArguments => "other-arguments",
+            Self::Deleted => "deleted",
+            Self::WaitQueueFull => "wait-queue-full",
+            Self::FailedQueueFull => "failed-queue-full",
+            Self::QueueFull => "queue-full",
+            Self::SideConnection => "side-connection",
+            Self::Alarm => "alarm",
+            Self::NameTooLong => "name-too-long",
+            Self::HeaderTooLarge => "header-too-large",
+            Self::NoChannel => "no-channel",
+            Self::AutoReplay => "auto-replay",
+        }
+    }
+
+    /// What is wrong, what damper does meanwhile, and the fix.
+    pub fn advice(self) -> &'static str {
+        match self {
+            Self::Permission => {
+                "the login lacks a permission that damper needs, so failures may be held instead of copied; \
+                 `damper check QUEUE --url URL` prints what to grant"
+            }
+            Self::Declare => {
+                "the broker refused one of damper's queues, so failures may be held instead of copied; \
+                 lift the limit or fault that it names"
+            }
+            Self::OtherArguments => {
+                "damper's wait queue or exchange exists with other arguments, so failures may be held instead \
+                 of copied; delete it once it is empty, and damper declares it again"
+            }
+            Self::Deleted => {
+                "one of damper's queues, bindings or exchanges was deleted, and damper declares it again; \
+                 to remove them for good use `damper release`"
+            }
+            Self::WaitQueueFull => {
+                "the wait queue is full, so failures are held; fix what fails, or raise retry.max_waiting \
+                 and any policy that limits it"
+            }
+            Self::FailedQueueFull => {
+                "the failed queue is full, so messages at the cap are kept unseen until there is room; \
+                 use `damper failed replay`, or `export` and then `purge`"
+            }
+            Self::QueueFull => {
+                "the app's queue is full, so its retries stay in the wait queue; drain it or raise its limit"
+            }
+            Self::SideConnection => {
+                "the side connection is down, so failures are held; damper keeps dialling, so check the \
+                 broker, the login and its connection limit"
+            }
+            Self::Alarm => {
+                "a broker alarm has blocked the side connection, so failures are held; free memory or disk \
+                 on the broker"
+            }
+            Self::NameTooLong => {
+                "the queue's name is too long for damper's suffixes, so failures are held and then parked in \
+                 damper.failed; use a name of at most 242 bytes"
+            }
+            Self::HeaderTooLarge => {
+                "a message's headers leave no room for damper's under frame_max, so it is held; raise \
+                 frame_max on the broker or send smaller headers"
+            }
+            Self::NoChannel => {
+                "the side connection has no channel left for this queue, so failures are held; raise \
+                 channel_max on the broker"
+            }
+            Self::AutoReplay => {
+                "auto_replay is off for a failed queue that damper did not declare with today's settings, \
+                 since a search could spend its delivery limit; use `damper failed replay --diagnosis outage`"
+            }
+        }
+    }
+}
