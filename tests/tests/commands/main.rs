@@ -1,5 +1,6 @@
 //! The operator's commands against a real broker.
 
+mod incident;
 mod looking;
 mod preflight;
 mod replay;

@@ -2,7 +2,7 @@
 //!
 //! Messages come in windows: a channel each, with one consumer whose prefetch is the window's size.
 //! - One consumer cannot hold more than 65,535, and the broker's cost for an ack grows with what its channel holds.
-//! - A quorum queue keeps the order of what a closing channel returns. RabbitMQ 3 does not keep that of a nack.
+//! - A quorum queue keeps the order of what a closing channel returns. So windows close one by one.
 //! - Nothing is acked until a window is whole and its consumer cancelled, so no message is taken unasked.
 
 use std::collections::VecDeque;
