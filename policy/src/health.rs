@@ -14,7 +14,8 @@ const STORM_ENDS_ONE_IN: u64 = 50;
 const OUTAGE_AFTER: Duration = Duration::from_secs(3);
 const SECOND: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// From best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
     #[default]
     Healthy,
@@ -116,6 +117,12 @@ impl Health {
     pub fn reject_ratio(&self, now: Time) -> f64 {
         let (successes, failures) = self.totals(now);
         failures as f64 / (successes + failures).max(1) as f64
+    }
+
+    /// The successes and failures in one of the last ten seconds, which is counted from the epoch.
+    pub fn outcomes_in(&self, number: u64) -> (u32, u32) {
+        let second = self.window[(number % WINDOW_SECONDS as u64) as usize];
+        if second.number == number { (second.successes, second.failures) } else { (0, 0) }
     }
 
     /// Returns the condition if it has changed.

@@ -40,6 +40,9 @@ struct Cli {
 enum Command {
     /// Validate the settings and print them as TOML, or try a login's permissions for a queue
     Check(commands::Check),
+    /// Exit with 0 if a running damper can take clients, and else with 1
+    #[command(after_help = commands::ready::EXAMPLES)]
+    Ready,
     #[command(flatten)]
     Operator(commands::Command),
     /// Print a completion script for a shell
@@ -102,6 +105,7 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
             Some(target) => target.preflight(config()?).await?,
             None => check(&config()?)?,
         },
+        Some(Command::Ready) => commands::ready::run(&config()?.admin).await?,
         Some(Command::Operator(command)) => command.run(config()?).await?,
         Some(Command::Completions { shell }) => completions(shell)?,
     }

@@ -1,62 +1,71 @@
-//! The admin port: metrics and probes.
+//! The admin port: metrics, probes and the status. Nothing here changes anything.
 
-use std::convert::Infallible;
+mod broker;
+mod catalogue;
+pub mod client;
+mod gauges;
+mod http;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
-use hyper_util::rt::TokioIo;
-use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+use hyper::StatusCode;
+use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
+use self::broker::Dials;
+use self::http::Page;
+use crate::clock;
 use crate::server::Server;
 
+/// Under the one second that Kubernetes gives a probe by default.
+const PROBE_WAITS: Duration = Duration::from_millis(800);
+/// A report is wanted most when the broker hangs.
+const REPORT_WAITS: Duration = Duration::from_millis(200);
+const UPKEEP_EVERY: Duration = Duration::from_secs(2);
+
+struct Admin {
+    server: Arc<Server>,
+    counters: PrometheusHandle,
+    dials: Dials,
+}
+
 pub fn start(listener: TcpListener, server: Arc<Server>) -> Result<(), String> {
-    let metrics = PrometheusBuilder::new()
-        .set_buckets(&[0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0])
-        .and_then(|builder| {
-            builder.set_buckets_for_metric(
-                Matcher::Full("damper_attempts".to_owned()),
-                &[1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 20.0],
-            )
-        })
-        .and_then(PrometheusBuilder::install_recorder)
-        .map_err(|error| format!("cannot start the metrics: {error}"))?;
-    tokio::spawn(async move {
-        loop {
-            let Ok((socket, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let (server, metrics) = (server.clone(), metrics.clone());
-            let service = service_fn(move |request: hyper::Request<_>| {
-                let (server, metrics) = (server.clone(), metrics.clone());
-                async move { Ok::<_, Infallible>(respond(request.uri().path(), &server, &metrics).await) }
-            });
-            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
-        }
-    });
+    let counters = catalogue::install(&server.shared).map_err(|error| format!("cannot start the metrics: {error}"))?;
+    let admin = Arc::new(Admin { dials: Dials::new(server.clone()), server, counters });
+    tokio::spawn(admin.clone().keep_up());
+    tokio::spawn(http::serve(listener, admin));
     Ok(())
 }
 
-async fn respond(path: &str, server: &Server, metrics: &PrometheusHandle) -> Response<String> {
-    let (status, body) = match path {
-        "/metrics" => {
-            metrics::gauge!("damper_connections").set(server.shared.connections.load(Relaxed) as f64);
-            (StatusCode::OK, metrics.render())
+impl Admin {
+    async fn page(&self, path: &str) -> Page {
+        match path {
+            "/healthz" => Page::plain(StatusCode::OK, "ok"),
+            "/readyz" => self.readiness().await,
+            "/metrics" => {
+                let brokers = self.dials.brokers(REPORT_WAITS).await;
+                let text = self.counters.render() + &gauges::render(&self.server, &brokers, clock::now());
+                Page::found("text/plain; version=0.0.4; charset=utf-8", text)
+            }
+            _ => Page::plain(StatusCode::NOT_FOUND, "not found; try /, /status.json, /metrics, /healthz or /readyz"),
         }
-        "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
-        "/readyz" if server.is_draining.load(Relaxed) => (StatusCode::SERVICE_UNAVAILABLE, "draining\n".to_owned()),
-        "/readyz" => match server.dialer().dial(None).await {
-            Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
-            Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause + "\n"),
-        },
-        _ => (StatusCode::NOT_FOUND, "not found\n".to_owned()),
-    };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    response
+    }
+
+    async fn readiness(&self) -> Page {
+        let is_draining = self.server.is_draining.load(Relaxed);
+        match if is_draining { Err("draining".to_owned()) } else { self.dials.any(PROBE_WAITS).await } {
+            Ok(()) => Page::plain(StatusCode::OK, "ready"),
+            Err(cause) => Page::plain(StatusCode::SERVICE_UNAVAILABLE, &cause),
+        }
+    }
+
+    async fn keep_up(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(UPKEEP_EVERY).await;
+            // The exporter keeps every histogram sample until this or a scrape folds it into the buckets.
+            self.counters.run_upkeep();
+        }
+    }
 }

@@ -9,6 +9,7 @@ mod failed;
 mod inlet;
 mod interrupt;
 mod pause;
+pub mod ready;
 mod release;
 mod scan;
 mod terminal;

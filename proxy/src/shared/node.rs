@@ -62,8 +62,6 @@ pub struct NodeState {
     pub alarm_reason: String,
     /// The last refusal and the count so far, while shedding.
     pub shedding: Option<(Time, u64)>,
-    /// Whether the last dial succeeded.
-    pub reachable: Option<bool>,
 }
 
 /// A connection that the broker has blocked. The alarm lasts while there is one.

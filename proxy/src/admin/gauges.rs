@@ -1,0 +1,126 @@
+//! The gauges. They are read afresh at each scrape, so that one whose queue has gone cannot go stale.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use damper_policy::{Condition, Mode, Time};
+use metrics::Label;
+use metrics_exporter_prometheus::PrometheusBuilder;
+
+use super::broker::{Broker, STATES};
+use crate::server::Server;
+use crate::shared::Queue;
+
+pub fn render(server: &Server, brokers: &[Broker], now: Time) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        let queues = server.shared.queues();
+        process(server, queues.len());
+        brokers.iter().for_each(broker);
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for queue in &queues {
+            if let Some(metrics) = queue.metrics_if_used() {
+                groups.entry(&metrics.labels).or_default().push(queue);
+            }
+        }
+        for (labels, queues) in groups {
+            health(labels, &queues, now);
+            depths(labels, &queues, now);
+        }
+    });
+    recorder.handle().render()
+}
+
+pub fn mode_name(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Wait => "wait",
+        Mode::Hold => "hold",
+        Mode::Observe => "observe",
+        Mode::Off => "off",
+    }
+}
+
+fn set(name: &'static str, help: &'static str, labels: &[Label], value: impl Into<f64>) {
+    metrics::describe_gauge!(name, help);
+    metrics::gauge!(name, labels.iter()).set(value.into());
+}
+
+fn and(labels: &[Label], key: &'static str, value: &'static str) -> Vec<Label> {
+    [labels, &[Label::from_static_parts(key, value)]].concat()
+}
+
+fn process(server: &Server, queues: usize) {
+    let (shared, version) = (&server.shared, and(&[], "version", env!("CARGO_PKG_VERSION")));
+    set("damper_build_info", "Always 1; the label gives damper's version.", &version, 1);
+    let gauges = [
+        ("damper_observing", "1 under --observe.", shared.observe.into()),
+        ("damper_draining", "1 once damper has been told to stop.", server.is_draining.load(Relaxed).into()),
+        ("damper_connections", "Open client connections.", shared.connections.load(Relaxed)),
+        ("damper_connections_limit", "limits.connections.", server.config.limits.connections as u64),
+        ("damper_tracked_queues", "Queues that damper keeps track of.", queues as u64),
+        ("damper_buffered_bytes", "Bytes from clients that the broker has not taken yet.", shared.backlog.used()),
+        ("damper_buffered_limit_bytes", "shed.buffer.", shared.backlog.limit),
+        ("damper_body_memory_bytes", "Unsettled deliveries kept in memory for copying.", shared.bodies.used()),
+        ("damper_body_memory_limit_bytes", "limits.body_memory.", shared.bodies.limit),
+    ];
+    for (name, help, value) in gauges {
+        set(name, help, &[], value as f64);
+    }
+}
+
+fn broker(broker: &Broker) {
+    let labels = [Label::new("broker", broker.address.clone())];
+    for state in STATES {
+        let labels = and(&labels, "state", state);
+        set("damper_broker_state", "1 for the state that a broker node is in.", &labels, broker.state == state);
+    }
+    let help = "The lowest limit in force on publishes in flight to one destination; 0 while there is none.";
+    set("damper_publish_limit", help, &labels, broker.publish_limit.unwrap_or(0));
+}
+
+/// Where several queues share their labels, the worst of them counts.
+fn health(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
+    let (mut worst, mut reject_ratio, mut paused) = (Condition::Healthy, 0f64, false);
+    for queue in queues {
+        let state = queue.state();
+        worst = worst.max(state.health.condition());
+        reject_ratio = reject_ratio.max(state.health.reject_ratio(now));
+        paused |= state.paused;
+        set("damper_queue_mode", "1 for the retry mode in force.", &and(labels, "mode", mode_name(state.mode())), 1);
+        for trouble in state.troubles() {
+            set("damper_trouble", "1 while damper's own path fails.", &and(labels, "cause", trouble.name()), 1);
+        }
+    }
+    for condition in Condition::ALL {
+        let labels = and(labels, "state", condition.name());
+        set("damper_queue_state", "1 for the state that a queue is in.", &labels, condition == worst);
+    }
+    set("damper_reject_ratio", "The share of outcomes in the last 10 s that were failures.", labels, reject_ratio);
+    set("damper_paused", "1 while a queue's retries are paused.", labels, paused);
+}
+
+fn depths(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
+    let states = || queues.iter().map(|queue| queue.state());
+    if let Some(waiting) = states().filter_map(|state| state.waiting).reduce(u64::saturating_add) {
+        set("damper_waiting_messages", "Messages in the wait queue, from all sidecars.", labels, waiting as f64);
+    }
+    let fills = states().filter_map(|state| Some((state.parked? as f64, state.rules.failed.max_messages as f64)));
+    if let Some((parked, limit)) = nearest_its_limit(fills) {
+        set("damper_failed_messages", "Messages in the failed queue, from all sidecars.", labels, parked);
+        set("damper_failed_messages_limit", "failed.max_messages.", labels, limit);
+    }
+    let ages = states().filter(|state| state.parked.is_some()).filter_map(|state| {
+        let age = state.oldest_parked_at.map_or(0.0, |at| (now - at).as_secs_f64());
+        Some((age, state.rules.failed.retention?.as_secs_f64()))
+    });
+    if let Some((age, retention)) = nearest_its_limit(ages) {
+        set("damper_failed_oldest_age_seconds", "The age of the first message in the failed queue.", labels, age);
+        set("damper_failed_retention_seconds", "failed.retention, where one is set.", labels, retention);
+    }
+}
+
+/// A sum would count a shared failed queue twice, and hide a full one among empty ones.
+fn nearest_its_limit(pairs: impl Iterator<Item = (f64, f64)>) -> Option<(f64, f64)> {
+    pairs.max_by(|(a, a_limit), (b, b_limit)| (a / a_limit).total_cmp(&(b / b_limit)))
+}
