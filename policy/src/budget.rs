@@ -18,12 +18,18 @@ const SAVINGS_LAST: Duration = Duration::from_secs(30);
 /// While the trickle is the constraint, a success may earn a retry at any moment.
 const LONGEST_WAIT_FOR_EARNINGS: Duration = Duration::from_millis(50);
 
+/// Retries may reach the app this far ahead of the rate before releases wait for them.
+const ARRIVAL_SLACK: Duration = Duration::from_millis(75);
+const LONGEST_ARRIVAL_DEBT: Duration = Duration::from_secs(1);
+
 pub struct Budget {
     ceiling: Pace,
     trickle: Pace,
     saved: u32,
     most_saved: u32,
     earned_at: Time,
+    /// When the retries that have reached the app would have, had they come at the rate.
+    arrivals_paced_to: Time,
 }
 
 impl Budget {
@@ -34,6 +40,7 @@ impl Budget {
             saved: 0,
             most_saved: (retry.rate / 4.0).ceil().max(2.0) as u32,
             earned_at: now,
+            arrivals_paced_to: now,
         }
     }
 
@@ -42,8 +49,18 @@ impl Budget {
         self.earned_at = now;
     }
 
+    /// Retries that queued behind a backlog reach the app in a bunch, however evenly they were released.
+    pub fn arrived(&mut self, now: Time) {
+        let paced_to = self.arrivals_paced_to.max(now) + self.ceiling.period;
+        self.arrivals_paced_to = paced_to.min(now + LONGEST_ARRIVAL_DEBT);
+    }
+
     /// Pays for one retry, or says when to ask again.
     pub fn spend(&mut self, now: Time) -> Result<(), Time> {
+        let ahead = (self.arrivals_paced_to - now).saturating_sub(ARRIVAL_SLACK + self.ceiling.period);
+        if !ahead.is_zero() {
+            return Err(now + ahead);
+        }
         if now - self.earned_at > SAVINGS_LAST {
             self.saved = 0;
         }
@@ -61,6 +78,7 @@ impl Budget {
 /// A governor limiter on the caller's time.
 struct Pace {
     limiter: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
+    period: Duration,
     advanced_to: Time,
 }
 
@@ -70,7 +88,7 @@ impl Pace {
         // A twentieth of a second's worth absorbs timer lag without showing as a burst.
         let burst = NonZeroU32::new((per_second / 20.0) as u32).unwrap_or(NonZeroU32::MIN);
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
-        Self { limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()), advanced_to: now }
+        Self { limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()), period, advanced_to: now }
     }
 
     fn take(&mut self, now: Time) -> Result<(), Time> {
@@ -106,6 +124,14 @@ mod tests {
         let counts = granted(6, |second| second >= 3);
         assert_eq!(counts[..3], [5, 5, 5]);
         assert_eq!(counts[4..], [100, 100]);
+    }
+
+    #[test]
+    fn a_bunch_of_arrivals_delays_the_next_release() {
+        let mut budget = Budget::new(&Retry::default(), Time::EPOCH);
+        (0..50).for_each(|_| budget.arrived(Time::EPOCH));
+        assert_eq!(budget.spend(Time::EPOCH), Err(Time::from_millis(415)));
+        assert_eq!(budget.spend(Time::from_millis(415)), Ok(()));
     }
 
     #[test]

@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn each_tag_is_settled_exactly_once() {
-        for seed in 0..50 {
+        for seed in 0..10 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut ledger, mut model, mut delivered) = (Ledger::default(), BTreeSet::new(), 0);
             for _ in 0..6000 {

@@ -72,6 +72,7 @@ pub struct Publishing {
     pub waited_out: bool,
     /// When confirms last went unread, which is not the broker's fault.
     pub deaf_at: Time,
+    pub probe_answered_at: Time,
     bulk_read: bool,
     probed_at: Time,
 }

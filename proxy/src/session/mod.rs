@@ -11,6 +11,8 @@ mod ledger;
 mod link;
 mod pressure;
 mod restore;
+#[cfg(test)]
+mod tests;
 mod uplink;
 
 use std::sync::Arc;

@@ -95,6 +95,13 @@ impl<'a> Reading<'a> {
         !self.is_copy && !self.message.delivery().redelivered && self.new_rejections().is_some()
     }
 
+    /// A mover has just released it from the wait queue.
+    pub fn is_retry(&self) -> bool {
+        self.is_copy
+            && !self.message.delivery().redelivered
+            && self.envelope.as_ref().is_some_and(|envelope| envelope.attempts > 0)
+    }
+
     /// A first reject is always forwarded, so it may have been the message's last attempt.
     pub fn is_first_return(&self) -> bool {
         self.is_return()

@@ -114,6 +114,10 @@ impl QueueState {
         self.budget.earn(1, now);
     }
 
+    pub fn retry_arrived(&mut self, now: Time) {
+        self.budget.arrived(now);
+    }
+
     /// Pays for one retry, or says when to ask again.
     pub fn pay_for_retry(&mut self, now: Time) -> Result<(), Time> {
         if self.paused { Err(now + PAUSE_RECHECK) } else { self.budget.spend(now) }

@@ -56,8 +56,8 @@ impl Lane {
         let parks = next.is_some_and(Job::is_at_cap)
             || self.window.has_parking()
             || (self.setup.is_queue_gone() && !self.window.is_empty());
-        let cannot_park = matches!(self.status(Route::Failed), Status::Broken(_))
-            || self.full_until[Route::Failed as usize] > Time::EPOCH;
+        let cannot_park =
+            self.status(Route::Failed).is_hopeless() || self.full_until[Route::Failed as usize] > Time::EPOCH;
         let waits = next.is_some_and(|job| !job.is_at_cap() || cannot_park) || self.sweep.is_replaying();
         let demand = [(Route::Failed, parks), (Route::Wait, waits), (Route::Back, !self.window.is_empty())];
         demand.into_iter().filter_map(|(route, is_wanted)| is_wanted.then_some(route))
@@ -67,8 +67,7 @@ impl Lane {
         while let Some(is_at_cap) = self.jobs.front().map(Job::is_at_cap) {
             // What cannot be parked waits for room in the wait queue.
             let routes = if is_at_cap { &[Route::Failed, Route::Wait][..] } else { &[Route::Wait] };
-            let is_open =
-                |route: &&Route| !self.is_full(**route, side.now) && !matches!(self.status(**route), Status::Broken(_));
+            let is_open = |route: &&Route| !self.is_full(**route, side.now) && !self.status(**route).is_hopeless();
             let route = routes.iter().find(is_open).copied();
             if route.is_some_and(|route| self.status(route) != Status::Ready) {
                 return self.wake(side.now + SOCKET_POLL);

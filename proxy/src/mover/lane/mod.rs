@@ -3,6 +3,8 @@
 //! Any call can close the channel, and a close leaves publishes in doubt. So a call goes out only while no
 //! publish is in flight, and publishes wait for its answer. A close then costs nothing but a fresh window.
 
+mod agenda;
+mod answers;
 mod copies;
 mod setup;
 mod sweep;

@@ -15,6 +15,8 @@ use crate::mover::side::Side;
 use crate::shared::{Body, Trouble};
 use crate::stored::{Envelope, Route};
 
+/// A quorum queue puts a returned message behind earlier returns, so a peek can move the first message to the
+/// back. It is made only when that message may have changed, and at most this often.
 const PEEK_EVERY: Duration = Duration::from_secs(300);
 const REPLAY_AGAIN_AFTER: Duration = Duration::from_secs(5);
 /// An older success does not show that the outage is over.
@@ -35,6 +37,7 @@ pub struct Sweep {
     outage_at: Option<Time>,
     may_replay_at: Time,
     may_peek_at: Time,
+    knows_first: bool,
     /// Copies get their turn between two gets.
     has_just_got: bool,
 }
@@ -48,6 +51,7 @@ impl Default for Sweep {
             outage_at: Some(never_yet),
             may_replay_at: never_yet,
             may_peek_at: never_yet,
+            knows_first: false,
             has_just_got: false,
         }
     }
@@ -80,7 +84,9 @@ impl Lane {
     pub(super) fn on_failed_depth(&mut self, depth: u64) {
         let mut state = self.queue.state();
         if !self.is_shared {
-            state.parked = Some(depth + self.sweep.kept.len() as u64);
+            let parked = Some(depth + self.sweep.kept.len() as u64);
+            self.sweep.knows_first &= parked >= state.parked;
+            state.parked = parked;
         }
         if state.parked == Some(0) {
             (state.oldest_parked_at, self.sweep.may_peek_at) = (None, Time::EPOCH);
@@ -127,7 +133,7 @@ impl Lane {
         if failed.auto_replay && has_recovered && !state.paused && now >= sweep.may_replay_at {
             return Some(Purpose::Replay);
         }
-        (failed.retention.is_some() && now >= sweep.may_peek_at).then_some(Purpose::Peek)
+        (failed.retention.is_some() && !sweep.knows_first && now >= sweep.may_peek_at).then_some(Purpose::Peek)
     }
 
     pub(super) fn on_parked_message(&mut self, message: Message, side: &mut Side) {
@@ -140,6 +146,7 @@ impl Lane {
         };
         if self.sweep.running == Some(Purpose::Peek) {
             self.queue.state().oldest_parked_at = envelope.as_ref().map(|envelope| envelope.last_failed_at);
+            self.sweep.knows_first = true;
         }
         match envelope.filter(|envelope| self.sweep.is_replaying() && is_replayable(envelope)) {
             Some(mut envelope) => {

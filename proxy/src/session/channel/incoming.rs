@@ -1,9 +1,8 @@
-//! Deliveries on their way to the app. A healthy one streams through; one with a history is taken whole,
-//! and then shown, restored or kept from the app.
+//! Deliveries as their frames come in. A healthy one streams through; one with a history is taken whole.
 
 use std::sync::Arc;
 
-use damper_codec::{Frame, Header, Kind, Message, Method, Outcome, Via, put};
+use damper_codec::{Frame, Header, Kind, Message, Method, Via, put};
 use damper_policy::Mode;
 
 use super::calls::Call;
@@ -12,14 +11,12 @@ use super::{Channel, State};
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
 use crate::session::fault::Fault;
 use crate::session::link::Link;
-use crate::session::restore::{Marks, Reading};
-use crate::shared::{Body, History, Pending, Queue};
+use crate::session::restore::Marks;
+use crate::shared::Body;
 
 const MAX_UNACKED: usize = 1_000_000;
 /// RabbitMQ's own ceiling on `max_message_size`.
 const MAX_MESSAGE_BYTES: u64 = 512 << 20;
-/// After this many hidden messages in a row, a `basic.get` is told that the queue is empty.
-const MAX_GET_REPEATS: u32 = 1000;
 /// What keeping a message costs beyond its frames.
 const BODY_OVERHEAD_BYTES: u64 = 128;
 
@@ -168,7 +165,7 @@ impl Channel {
     }
 
     /// What arrives now goes back to the queue whatever the app does.
-    fn is_void(&self) -> bool {
+    pub(super) fn is_void(&self) -> bool {
         self.state != State::Open || self.calls.awaits(|call| matches!(call, Call::Recover))
     }
 
@@ -215,78 +212,6 @@ impl Channel {
             _ => {}
         }
     }
-
-    /// Decides what becomes of a whole message. Returns whether the app is to see it.
-    fn arrive(&mut self, source: Arc<Source>, body: Body, link: &mut Link) -> bool {
-        let (body, Some(queue)) = (Arc::new(body), source.queue.clone()) else { return true };
-        let reading = Reading::new(&body.message, &queue, &link.signer());
-        let (announced, is_settled_by_app) = (body.message.delivery(), !source.no_ack && !self.is_void());
-        let may_have_note = is_settled_by_app && announced.redelivered && !queue.state().notebook.is_empty();
-        let note = may_have_note
-            .then(|| Fingerprinter::of(&body.message))
-            .and_then(|print| queue.state().notebook.take(print));
-        let mut history = note.unwrap_or_else(|| Box::new(reading.history()));
-        let intervenes = is_settled_by_app && matches!(queue.state().mode(), Mode::Wait | Mode::Hold);
-        let has_expired = intervenes && reading.has_expired(link.now);
-        if intervenes && !has_expired {
-            history.pending = pending_on_arrival(&history, &reading, &queue, link);
-        }
-        let is_pending = intervenes && history.pending.is_some();
-        let waits_its_turn = intervenes
-            && (history.suspicion.is_some() || link.isolation.is_active())
-            && !source.polls
-            && !source.is_cancelled();
-        let content = Content::Whole(body.clone());
-        let delivery = Delivery { broker_tag: announced.tag, source, at: link.now, content, history: Some(history) };
-        if has_expired || is_pending || waits_its_turn {
-            self.ledger.renumber();
-        }
-        if has_expired {
-            queue.metrics().counter("damper_expired_total").increment(1);
-            self.settle_own(delivery.broker_tag, Outcome::Discard, link);
-        } else if is_pending {
-            self.set_aside(delivery, link);
-        } else if waits_its_turn {
-            self.reordered = true;
-            link.isolation.withhold(self.number, delivery, link.now);
-        } else {
-            self.show(delivery, link);
-        }
-        !has_expired && !is_pending
-    }
-
-    /// Sends the app a message that was taken whole.
-    pub fn show(&mut self, mut delivery: Delivery, link: &mut Link) {
-        let (Some(body), Some(queue)) = (delivery.body(), delivery.queue()) else { return };
-        let (tag, signer) = (self.ledger.next_tag(delivery.broker_tag), link.signer());
-        if queue.state().mode() == Mode::Observe {
-            crate::session::restore::write_unedited(&body.message, link.to_client.tail(), self.number, tag);
-        } else {
-            let noted = delivery.history.as_ref().is_some_and(|history| history.failure.is_some());
-            let reading = Reading::new(&body.message, queue, &signer);
-            reading.write(link.to_client.tail(), self.number, tag, delivery.attempts(), noted, link.frame_max);
-        }
-        if delivery.source.no_ack || self.is_void() {
-            return;
-        }
-        queue.metrics().deliveries.increment(1);
-        if link.shared.bodies.is_spent() {
-            delivery.forget_body();
-        }
-        self.ledger.insert(tag, delivery);
-    }
-
-    /// The app asked for a message, and the one that came is not for its eyes.
-    fn repeat_get(&mut self, subscription: Subscription, repeats: u32, link: &mut Link) {
-        use amq_protocol::protocol::{AMQPClass, basic};
-        let number = self.number;
-        if repeats >= MAX_GET_REPEATS {
-            let empty = AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {}));
-            return put::method(self.client_out(link), number, &empty);
-        }
-        put::method(self.broker_out(link), number, &crate::calls::get(&subscription.queue));
-        self.calls.push(Call::Get { subscription, repeats: repeats + 1 }, link.now);
-    }
 }
 
 enum Treatment {
@@ -306,22 +231,5 @@ impl Sink {
             Self::Track { keeping: Keeping::Nothing, .. } | Self::Forward => {}
         }
         link.to_client.tail().extend_from_slice(frame.bytes);
-    }
-}
-
-fn pending_on_arrival(history: &History, reading: &Reading<'_>, queue: &Queue, link: &Link) -> Option<Pending> {
-    let (mut state, now) = (queue.state(), link.now);
-    let at_cap = history.attempts >= state.rules.retry.max_attempts;
-    match history.pending {
-        Some(Pending::Park { show_at }) if now >= show_at => None,
-        Some(pending) => Some(pending),
-        None if reading.awaits_parking() || (at_cap && reading.is_first_return()) => {
-            Some(Pending::Park { show_at: now + state.rules.retry.max_backoff })
-        }
-        // Those that have waited longer go first.
-        None if reading.is_return() && (now < state.retries_due_until || state.pay_for_retry(now).is_err()) => {
-            Some(Pending::Retry { due_at: now })
-        }
-        None => None,
     }
 }

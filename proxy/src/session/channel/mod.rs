@@ -6,6 +6,7 @@
 //!       └─ damper's close ─▶ Refusing ──────── client's close-ok ─────────────────────────────┘
 //! ```
 
+mod arrival;
 mod aside;
 mod calls;
 mod closing;

@@ -144,7 +144,8 @@ fn must_look_first(link: &mut Link) -> bool {
         return false;
     }
     let Some(after) = link.sheds_after() else { return false };
-    if link.node.in_alarm() || link.now - link.node.state().clear_at < NEWS_LASTS {
+    if link.node.in_alarm() || link.now - link.node.state().clear_at.max(link.publishing.probe_answered_at) < NEWS_LASTS
+    {
         return false;
     }
     link.probe();

@@ -8,25 +8,21 @@
 //!                    └─ client lost ─────────────────┴─▶ Leaving ─ copies done ─▶ Left ────────┘
 //! ```
 
+mod ending;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPHardError, constants};
 use damper_codec::{Flow, Frame, Kind, Method, Table, put};
 use damper_policy::Time;
 
-use super::channel::{COPIES_GET, Channel, Death, Removal};
+use super::channel::{Channel, Death, Removal};
 use super::fault::Fault;
-use super::isolation;
-use super::link::{Link, POLL};
+use super::link::Link;
 use super::uplink::Fence;
 use crate::login::Login;
 use crate::request::{Reply, Request};
 
-/// How long a dismissed client gets to send its last frames and its close-ok.
-const DISMISSAL_LASTS: Duration = Duration::from_secs(1);
-/// An app takes close-ok to mean that the broker has everything, so that gets this many times `shed.after`.
-const CLOSE_PATIENCE: u32 = 5;
 /// These stop sending when told that the connection is blocked, so they would hang where damper could refuse.
 const HANG_WHEN_BLOCKED: [&[u8]; 3] = [b"aiormq", b"lapin", b"rabbitmq-client"];
 const MAX_NAME_BYTES: usize = 128;
@@ -293,7 +289,9 @@ impl Connection {
     }
 
     pub fn on_reply(&mut self, reply: Reply) {
-        let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else { return };
+        let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else {
+            return self.link.publishing.probe_answered_at = self.link.now;
+        };
         if let Some(channel) = self.channels.get_mut(&ticket.channel) {
             channel.on_copied(ticket.serial, reply == Reply::Stored(ticket), &mut self.link);
         }
@@ -311,113 +309,5 @@ impl Connection {
             removals.extend(channel.removal().map(|removal| (*number, removal)));
         }
         removals.into_iter().for_each(|(number, removal)| self.remove(number, removal));
-    }
-
-    /// Takes the steps that wait for a condition and not for a frame.
-    #[inline]
-    pub fn advance(&mut self, client_frames_wait: bool) {
-        let (now, lost) = (self.link.now, self.client_lost && !client_frames_wait);
-        match self.stage {
-            Stage::Open if lost => self.leave(&Death::Crash(None)),
-            Stage::Open => isolation::release(&mut self.channels, &mut self.link),
-            Stage::Handshake | Stage::BrokerClosing if lost => self.finish(),
-            Stage::ClientClosing { .. } if lost => self.stage = Stage::Left,
-            Stage::ClientClosing { since } => {
-                let patience = self.link.sheds_after().unwrap_or_default().saturating_mul(CLOSE_PATIENCE);
-                if self.link.gives_up_on(since, patience) {
-                    put::close_ok(self.link.to_client.tail(), 0);
-                    self.stage = Stage::Left;
-                }
-            }
-            Stage::Dismissed { until } if !client_frames_wait && (lost || now >= until) => self.leave(&Death::ByDamper),
-            Stage::Dismissed { until } => self.link.wake(until.max(now + POLL)),
-            _ => {}
-        }
-        if self.stage == Stage::Leaving && self.finish_copies() {
-            if !self.link.has_entrusted() {
-                return self.finish();
-            }
-            // The broker may drop what it has not read from a socket that just ends.
-            put::close(self.link.to_broker.tail(), 0, constants::REPLY_SUCCESS, "damper: the client has gone");
-            self.stage = Stage::Left;
-        }
-    }
-
-    pub fn client_lost(&mut self) {
-        self.client_lost = true;
-    }
-
-    pub fn client_faulted(&mut self, fault: &Fault) {
-        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
-            tracing::warn!(cause = %fault, connection = self.link.connection_name, suppressed, "ended a client's connection");
-        }
-        metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
-        put::close(self.link.to_client.tail(), 0, fault.code(), &format!("damper: {fault}"));
-        self.client_lost = true;
-        if matches!(self.stage, Stage::Open | Stage::Dismissed { .. }) {
-            self.leave(&Death::ByDamper);
-        }
-    }
-
-    pub fn broker_faulted(&mut self, fault: &Fault) {
-        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
-            tracing::warn!(cause = %fault, broker = self.link.node.address, suppressed, "ended a connection over what the broker sent");
-        }
-        metrics::counter!("damper_protocol_errors_total", "peer" => "broker").increment(1);
-        if !self.is_done_with_client() {
-            put::close(self.link.to_client.tail(), 0, fault.code(), &format!("damper: from the broker: {fault}"));
-        }
-        self.abandon(&Death::ByDamper);
-        self.finish();
-    }
-
-    pub fn broker_lost(&mut self) {
-        self.abandon(&Death::BrokerFailure);
-        self.finish();
-    }
-
-    pub fn dismiss(&mut self) {
-        match self.stage {
-            Stage::Handshake => self.finish(),
-            Stage::Open => {
-                let code = AMQPHardError::CONNECTIONFORCED.get_id();
-                put::close(self.link.to_client.tail(), 0, code, "CONNECTION_FORCED - damper is shutting down");
-                self.stage = Stage::Dismissed { until: self.link.now + DISMISSAL_LASTS };
-            }
-            _ => {}
-        }
-    }
-
-    fn leave(&mut self, death: &Death) {
-        self.abandon(death);
-        self.link.paused_at = None;
-        self.stage = Stage::Leaving;
-    }
-
-    fn abandon(&mut self, death: &Death) {
-        let alone = self.channels.values().map(|channel| channel.suspects(death, self.link.now)).sum::<usize>() == 1;
-        self.channels.values_mut().for_each(|channel| channel.abandon(death, alone, &mut self.link));
-    }
-
-    /// True once the channels have no copy in flight, or it has taken too long. They are then dropped.
-    fn finish_copies(&mut self) -> bool {
-        self.channels.values_mut().for_each(|channel| channel.end_grace(&mut self.link));
-        let waiting = self.channels.values().any(|channel| channel.is_copying()) && self.link.pause_within(COPIES_GET);
-        if !waiting {
-            self.drop_channels();
-        }
-        !waiting
-    }
-
-    fn drop_channels(&mut self) {
-        std::mem::take(&mut self.channels).into_values().for_each(|channel| channel.end(&mut self.link));
-    }
-
-    fn finish(&mut self) {
-        self.drop_channels();
-        self.link.blocked = None;
-        if std::mem::replace(&mut self.stage, Stage::Finished) != Stage::Finished {
-            self.link.count_undelivered();
-        }
     }
 }

@@ -1,0 +1,205 @@
+//! Each step's call, and what the broker's answer to it shows.
+
+use std::time::Duration;
+
+use amq_protocol::protocol::AMQPClass;
+use amq_protocol::types::{AMQPValue, FieldTable};
+use damper_codec::{Close, Method};
+use damper_policy::{QueueType, Time};
+
+use super::setup::{Fact, Step};
+use super::{Lane, WAIT_CONSUMER};
+use crate::calls;
+use crate::mover::side::Side;
+use crate::shared::Trouble;
+use crate::stored::Names;
+
+const ACCESS_REFUSED: u16 = 403;
+const NOT_FOUND: u16 = 404;
+const RESOURCE_LOCKED: u16 = 405;
+const PRECONDITION_FAILED: u16 = 406;
+
+impl Lane {
+    pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
+        side.declaring += usize::from(step.is_heavy());
+        side.call(number, &self.call_for(step));
+        self.call = Some(step);
+    }
+
+    pub(super) fn take_call(&mut self, side: &mut Side) -> Option<Step> {
+        self.call.take().inspect(|step| side.declaring -= usize::from(step.is_heavy()))
+    }
+
+    fn call_for(&mut self, step: Step) -> AMQPClass {
+        let (names, rules) = (self.plan.names.clone(), self.plan.rules.clone());
+        match step {
+            Step::Purge => calls::purge_queue(&names.wait),
+            Step::Delete => calls::delete_queue(&names.wait),
+            Step::FindOwner => calls::find_exchange(
+                &Names::of_possible_owner(&names.queue, &rules.failed).unwrap_or_else(Names::shared).exchange,
+            ),
+            Step::FindQueue => calls::find_queue(&names.queue),
+            Step::FindType => {
+                // AMQP cannot ask a queue's type, but the broker names it when it refuses a stream's argument.
+                let mut arguments = FieldTable::default();
+                arguments.insert("x-stream-offset".into(), AMQPValue::LongString("next".into()));
+                calls::consume(&names.queue, "damper asks the queue's type", arguments)
+            }
+            // Either call is silent while nothing changes: deleting an absent exchange succeeds, and a pause is in use.
+            Step::Pause if self.queue.state().paused => calls::find_exchange(&names.pause),
+            Step::Pause => calls::delete_exchange(&names.pause, true),
+            Step::Exchange => names.declare_exchange(),
+            Step::Wait if self.declares_wait() => {
+                let bound = self.setup.wait_bound.unwrap_or(rules.retry.max_waiting_bytes);
+                names.declare_wait(rules.retry.queue_type, bound, !self.setup.wait_is_plain)
+            }
+            Step::Wait | Step::WaitDepth => calls::find_queue(&names.wait),
+            Step::FindFailed | Step::FailedDepth => calls::find_queue(&names.failed),
+            Step::DeclareFailed => names.declare_failed(&rules),
+            Step::Bind(route) => names.bind(route),
+            Step::Prefetch => calls::prefetch(self.window.begin(self.queue.state().paused)),
+            Step::Consume => calls::consume(&names.wait, WAIT_CONSUMER, FieldTable::default()),
+            Step::Get => calls::get(&names.failed),
+        }
+    }
+
+    pub(super) fn on_answer(&mut self, answer: Result<Method<'_>, Close<'_>>, side: &mut Side) {
+        let Some(step) = self.take_call(side) else { return };
+        self.setup.errands.remove(&step);
+        let fact = match answer {
+            Ok(method) => self.on_success(step, method, side),
+            Err(close) => self.on_refusal(step, close, side.now),
+        };
+        match fact {
+            Some(fact) => self.setup.facts.insert(step, (fact, side.now)),
+            None => self.setup.facts.remove(&step),
+        };
+    }
+
+    /// `None` takes the step again.
+    fn on_success(&mut self, step: Step, answer: Method<'_>, side: &mut Side) -> Option<Fact> {
+        let depth = if let Method::QueueDeclareOk { messages, .. } = answer { u64::from(messages) } else { 0 };
+        match step {
+            Step::Purge => self.discard_window(side),
+            Step::Delete => {
+                self.setup.forget_all();
+                self.window.start_afresh();
+                self.setup.forget_consumer();
+                self.serves_until = if self.attendants == 0 { Time::EPOCH } else { self.serves_until };
+            }
+            Step::FindOwner => self.queue.state().is_dampers = true,
+            Step::FindQueue => {
+                if self.setup.is_queue_gone() {
+                    self.setup.forget_all();
+                } else if let Some(what) = self.setup.missing.take() {
+                    self.trouble(Trouble::Deleted, &what, side.now);
+                }
+            }
+            // The consumer that it started must go.
+            Step::FindType => self.window.start_afresh(),
+            Step::Wait | Step::WaitDepth => self.queue.state().waiting = Some(depth + self.window.len() as u64),
+            Step::FindFailed | Step::DeclareFailed | Step::FailedDepth => self.on_failed_depth(depth),
+            Step::Get => self.end_sweep(side),
+            _ => {}
+        }
+        Some(Fact::Done)
+    }
+
+    fn on_refusal(&mut self, step: Step, close: Close<'_>, now: Time) -> Option<Fact> {
+        let text = String::from_utf8_lossy(close.text);
+        let trouble = match (step, close.code) {
+            (Step::FindOwner, _) | (Step::Purge | Step::FindFailed, NOT_FOUND) => return Some(Fact::Absent),
+            (Step::FindQueue, NOT_FOUND) => {
+                self.setup.missing = None;
+                return Some(Fact::Failed);
+            }
+            (Step::FindQueue, RESOURCE_LOCKED) => {
+                self.queue.state().traits.temporary = true;
+                return Some(Fact::Absent);
+            }
+            // From RabbitMQ 4.2.6 even a look needs a permission. The binding will tell.
+            (Step::FindQueue, ACCESS_REFUSED) => return Some(Fact::Done),
+            (Step::FindType, _) => {
+                let types = [("rabbit_quorum_queue", QueueType::Quorum), ("rabbit_classic_queue", QueueType::Classic)];
+                self.queue.state().traits.queue_type =
+                    types.into_iter().find(|(name, _)| text.ends_with(name)).map(|(_, kind)| kind);
+                return Some(Fact::Done);
+            }
+            (Step::Pause, PRECONDITION_FAILED | NOT_FOUND) => {
+                self.queue.set_paused(close.code == PRECONDITION_FAILED, now);
+                return Some(Fact::Done);
+            }
+            (Step::Wait, NOT_FOUND) => return Some(Fact::Absent),
+            (Step::WaitDepth, NOT_FOUND) if !self.setup.is_done(Step::Consume) => return Some(Fact::Absent),
+            (Step::Bind(_) | Step::Consume | Step::WaitDepth | Step::FailedDepth | Step::Get, NOT_FOUND)
+                if self.setup.missing.is_none() && now - self.setup.troubled_at >= Duration::from_secs(1) =>
+            {
+                self.setup.lost(text.into_owned());
+                return None;
+            }
+            (Step::Wait, _) if self.adapt_wait_queue(&text) => return None,
+            (Step::DeclareFailed, PRECONDITION_FAILED) if text.contains("inequivalent") => {
+                // Somebody else's is used as it is.
+                self.setup.facts.insert(Step::FindFailed, (Fact::Done, now));
+                return Some(Fact::Absent);
+            }
+            (_, ACCESS_REFUSED) => Trouble::Permission,
+            (_, PRECONDITION_FAILED) if text.contains("inequivalent") => Trouble::OtherArguments,
+            _ => Trouble::Declare,
+        };
+        if step == Step::Wait {
+            (self.setup.wait_bound, self.setup.wait_is_plain) = (None, false);
+        }
+        self.trouble(trouble, &text, now);
+        Some(Fact::Failed)
+    }
+
+    /// A wait queue with another bound, or one that cannot dead-letter, is as safe to use. True if there is
+    /// such a variant left to try.
+    fn adapt_wait_queue(&mut self, refusal: &str) -> bool {
+        let setup = &mut self.setup;
+        if refusal.contains("inequivalent arg 'x-max-length-bytes'") && setup.wait_bound.is_none() {
+            let current = refusal.rsplit_once("current is '").and_then(|(_, rest)| rest.strip_suffix('\''));
+            setup.wait_bound = current.and_then(|bound| bound.parse().ok());
+            if let Some(bound) = setup.wait_bound {
+                let (vhost, queue) = (&self.queue.vhost, &self.queue.name);
+                tracing::warn!(
+                    vhost,
+                    queue,
+                    bound,
+                    "the wait queue keeps its old max_waiting; use `damper release` to apply the new one"
+                );
+            }
+            return setup.wait_bound.is_some();
+        }
+        let is_about_dead_lettering =
+            refusal.contains("exchange 'amq.default'") || refusal.contains("arg 'x-dead-letter-");
+        is_about_dead_lettering && !std::mem::replace(&mut setup.wait_is_plain, true)
+    }
+
+    /// The broker closed the channel over a publish. False if it is not clear why.
+    pub(super) fn on_publish_error(&mut self, close: Close<'_>, side: &mut Side) -> bool {
+        let text = String::from_utf8_lossy(close.text);
+        match close.code {
+            NOT_FOUND => self.setup.lost(text.into_owned()),
+            ACCESS_REFUSED => {
+                self.setup.facts.insert(Step::Exchange, (Fact::Failed, side.now));
+                self.trouble(Trouble::Permission, &text, side.now);
+            }
+            _ => return side.learn_signer(close),
+        }
+        true
+    }
+
+    pub(super) fn on_wait_queue_gone(&mut self) {
+        if self.setup.is_done(Step::Consume) {
+            self.setup.lost(format!("the broker cancelled the consumer of {}", self.plan.names.wait));
+            self.window.start_afresh();
+        }
+    }
+
+    fn trouble(&mut self, trouble: Trouble, detail: &str, now: Time) {
+        self.setup.troubled_at = now;
+        self.queue.report(trouble, detail, now);
+    }
+}

@@ -1,0 +1,58 @@
+use damper_codec::Outcome::{Ack, Discard};
+
+use super::*;
+
+#[test]
+fn healthy_traffic_is_forwarded_byte_for_byte_however_it_is_split() {
+    let from_broker =
+        [deliver(1, "a"), frames(put::heartbeat), redeliver(2, "b"), deliver(3, "c"), deliver(4, "d")].concat();
+    let from_client =
+        [settle(Ack, 2, true), settle(Discard, 3, false), frames(put::heartbeat), settle(Ack, 0, true)].concat();
+    for size in [1, 7, 50, 10_000] {
+        let mut script = Script::new(|_| {}).consuming();
+        from_broker.chunks(size).for_each(|chunk| script.broker(chunk));
+        from_client.chunks(size).for_each(|chunk| script.client(chunk));
+        assert_eq!((&script.to_client, &script.to_broker), (&from_broker, &from_client));
+        assert_eq!(script.shared.bodies.used(), 0);
+    }
+}
+
+#[test]
+fn a_malformed_frame_ends_the_connection_with_its_cause() {
+    let mut script = Script::new(|_| {});
+    script.client(b"GET / HTTP/1.1\r\n");
+    assert_eq!(script.client_got(), ["ConnectionClose 501"]);
+    assert!(script.session.is_finished());
+
+    let mut script = Script::new(|_| {}).consuming();
+    script.broker(&frames(|out| put::frame(out, Kind::Body, 1, |out| out.push(0))));
+    assert_eq!(script.client_got(), ["ConnectionClose 505"]);
+    assert!(script.session.is_finished());
+}
+
+#[test]
+fn a_publisher_that_vanishes_gets_a_goodbye_after_its_last_publish() {
+    let mut script = Script::new(|_| {});
+    script.client(&publish("a"));
+    script.lose_client();
+    assert_eq!(script.broker_got(), ["Publish a", "ConnectionClose 200"]);
+    assert!(!script.session.is_finished());
+    script.broker(&close_ok(0));
+    assert!(script.session.is_finished());
+}
+
+#[test]
+fn a_shutdown_still_forwards_what_the_client_sends_before_its_close_ok() {
+    let mut script = Script::new(|_| {});
+    script.session.shut_down(script.now);
+    script.client(&[publish("last"), close_ok(0)].concat());
+    assert_eq!(script.client_got(), ["ConnectionClose 320"]);
+    assert_eq!(script.broker_got(), ["Publish last", "ConnectionClose 200"]);
+}
+
+#[test]
+fn a_silent_client_gets_no_stand_in_heartbeats() {
+    let mut script = Script::new(|_| {});
+    script.wait(300_000);
+    assert_eq!(script.broker_got(), NOTHING);
+}

@@ -1,0 +1,196 @@
+use amq_protocol::protocol::tx;
+use damper_codec::Outcome::{Ack, Discard, Requeue};
+use damper_codec::TableBuilder;
+use damper_policy::{Mode, Reason};
+
+use super::*;
+use crate::stored::deaths;
+
+fn with_three_delivered(configure: impl FnOnce(&mut Config)) -> Script {
+    let mut script = Script::new(configure).consuming();
+    script.broker(&[deliver(1, "a"), deliver(2, "b"), deliver(3, "c")].concat());
+    script.forget()
+}
+
+#[test]
+fn an_original_is_acked_only_once_its_copy_is_stored() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&[settle(Requeue, 2, false), settle(Ack, 3, true)].concat());
+    script.wait(10_000);
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 3"]);
+    let envelope = script.mover(true).envelope;
+    assert_eq!(script.broker_got(), ["Ack 2"]);
+    assert_eq!((envelope.attempts, envelope.reason, envelope.diagnosis), (1, Reason::RequeueLoop, None));
+}
+
+#[test]
+fn a_copy_that_is_not_stored_is_held_and_still_counted() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&settle(Requeue, 1, false));
+    script.wait(50);
+    script.mover(false);
+    script.wait(440);
+    assert_eq!(script.broker_got(), NOTHING);
+    script.wait(520);
+    assert_eq!(script.broker_got(), ["Requeue 1"]);
+    script.broker(&redeliver(4, "a"));
+    script.client(&settle(Requeue, 4, false));
+    script.wait(50);
+    assert_eq!(script.mover(true).envelope.attempts, 2);
+}
+
+#[test]
+fn what_is_handed_back_around_a_cancel_costs_nothing() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&settle(Requeue, 1, false));
+    script.wait(40);
+    script.client(&[call(1, calls::cancel("c")), settle(Requeue, 3, true)].concat());
+    script.wait(1000);
+    assert_eq!(script.broker_got(), ["Requeue 1", "Cancel", "Requeue ..=3"]);
+    assert!(script.copies.is_empty());
+}
+
+#[test]
+fn a_close_waits_for_the_copy_of_what_was_just_nacked() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&[settle(Requeue, 0, true), close(0, 200, "")].concat());
+    assert_eq!(script.broker_got(), NOTHING);
+    (0..3).for_each(|_| drop(script.mover(true)));
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "Ack 3", "ConnectionClose 200"]);
+}
+
+#[test]
+fn dampers_ack_waits_for_the_end_of_a_half_sent_publish() {
+    let mut script = with_three_delivered(|config| config.shed.after = None);
+    script.client(&settle(Requeue, 1, false));
+    script.wait(50);
+    let publish = publish("result");
+    let (first, rest) = publish.split_at(publish.len() - 3);
+    script.client(first);
+    script.mover(true);
+    script.client(rest);
+    assert_eq!(script.broker_got(), ["Publish result", "Ack 1"]);
+}
+
+#[test]
+fn a_second_settlement_cannot_ack_what_damper_holds() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&[settle(Requeue, 1, false), settle(Ack, 1, false)].concat());
+    assert_eq!(script.broker_got(), [format!("Ack {}", i64::MAX)]);
+}
+
+#[test]
+fn a_dead_letter_loop_is_forwarded_below_the_cap_and_parked_at_it() {
+    let mut script = Script::new(|config| config.rules.defaults.retry.max_attempts = 3).consuming();
+    for deaths in 0..3 {
+        let (history, mut headers) = (
+            deaths::tests::history(&[("retry", "expired", 9, ""), ("q", "rejected", deaths, "")]),
+            TableBuilder::default(),
+        );
+        headers.value(deaths::HEADER, deaths::as_value(&history).unwrap());
+        script.broker(&delivery(deaths + 1, false, if deaths == 0 { Table::default() } else { headers.table() }, "a"));
+        script.client(&settle(Discard, deaths + 1, false));
+        script.wait(1000);
+    }
+    let envelope = script.mover(true).envelope;
+    assert_eq!(script.broker_got(), ["Discard 1", "Discard 2", "Ack 3"]);
+    assert_eq!((envelope.attempts, envelope.reason, envelope.diagnosis.is_some()), (3, Reason::DeadLetterLoop, true));
+}
+
+#[test]
+fn a_body_past_the_budget_is_caught_unseen_when_it_comes_back() {
+    let mut script = with_three_delivered(|config| config.limits.body_memory_bytes = 1);
+    script.client(&settle(Requeue, 1, false));
+    script.wait(50);
+    script.broker(&redeliver(4, "a"));
+    assert_eq!(script.mover(true).envelope.attempts, 1);
+    script.broker(&deliver(5, "d"));
+    assert_eq!(script.client_got(), ["deliver 4 d"]);
+    script.client(&settle(Ack, 4, true));
+    assert_eq!(script.broker_got(), ["Requeue 1", "Ack 4", "Ack ..=5"]);
+}
+
+#[test]
+fn equal_messages_on_hold_are_counted_apart() {
+    let mut script = Script::new(|config| config.rules.defaults.retry.mode = Mode::Hold).consuming();
+    let mut tags = 1..;
+    for round in 0..5 {
+        for tag in tags.by_ref().take(2) {
+            script.broker(&delivery(tag, round > 0, Table::default(), "same"));
+        }
+        script.client(&settle(Requeue, 0, true));
+        script.wait(10_000);
+    }
+    assert_eq!(script.copies.iter().map(|copy| copy.envelope.attempts).collect::<Vec<_>>(), [5, 5]);
+}
+
+#[test]
+fn suspects_go_alone_and_only_one_that_dies_alone_is_charged() {
+    let mut script = with_three_delivered(|_| {});
+    script.lose_client();
+    let mut script = script.reconnect();
+    script.broker(&[redeliver(1, "a"), redeliver(2, "b"), redeliver(3, "c")].concat());
+    assert_eq!(script.client_got(), ["deliver 1 a"]);
+    script.client(&settle(Ack, 1, false));
+    assert_eq!(script.client_got(), ["deliver 2 b"]);
+    script.lose_client();
+    let mut script = script.reconnect();
+    script.broker(&[redeliver(1, "b"), redeliver(2, "c")].concat());
+    assert_eq!(script.client_got(), ["deliver 1 c"]);
+    let envelope = script.mover(true).envelope;
+    assert_eq!((envelope.attempts, envelope.reason, script.copies.len()), (1, Reason::CrashLoop, 0));
+}
+
+#[test]
+fn isolation_gives_up_on_an_app_that_settles_in_batches() {
+    let mut script = with_three_delivered(|_| {});
+    script.lose_client();
+    let mut script = script.reconnect();
+    script.broker(&[redeliver(1, "a"), redeliver(2, "b"), redeliver(3, "c")].concat());
+    script.wait(5000);
+    assert_eq!(script.client_got(), ["deliver 1 a", "deliver 2 b", "deliver 3 c"]);
+}
+
+#[test]
+fn a_late_clean_close_and_a_consumer_timeout_make_no_suspects() {
+    let endings: [fn(&mut Script); 2] = [
+        |script| script.client(&close(1, 200, "")),
+        |script| script.broker(&close(1, 406, "PRECONDITION_FAILED - delivery acknowledgement on channel 1 timed out")),
+    ];
+    for end in endings {
+        let mut script = with_three_delivered(|_| {});
+        script.wait(10_000);
+        end(&mut script);
+        let mut script = script.reconnect();
+        script.broker(&[redeliver(1, "a"), redeliver(2, "b")].concat());
+        assert_eq!(script.client_got(), ["deliver 1 a", "deliver 2 b"]);
+    }
+}
+
+#[test]
+fn a_reject_in_a_transaction_counts_at_commit_and_a_rollback_undoes_it() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(
+        &[call(1, calls::select_transactions()), settle(Requeue, 1, false), call(1, calls::roll_back())].concat(),
+    );
+    script.wait(1000);
+    assert!(script.copies.is_empty());
+    script.client(&[settle(Ack, 1, false), settle(Requeue, 2, false), call(1, calls::commit())].concat());
+    script.mover(true);
+    assert_eq!(script.broker_got(), ["TxSelect", "TxRollback", "Ack 1", "Ack 2", "TxCommit"]);
+}
+
+#[test]
+fn dampers_own_commit_never_commits_the_apps_work() {
+    let commit_ok = call(1, AMQPClass::Tx(tx::AMQPMethod::CommitOk(tx::CommitOk {})));
+    let mut script = with_three_delivered(|config| config.rules.defaults.retry.mode = Mode::Hold);
+    script
+        .client(&[call(1, calls::select_transactions()), settle(Requeue, 1, false), call(1, calls::commit())].concat());
+    script.broker(&commit_ok);
+    script.client(&settle(Ack, 2, false));
+    script.wait(2000);
+    script.client(&call(1, calls::roll_back()));
+    script.broker(&commit_ok);
+    assert_eq!(script.broker_got(), ["TxSelect", "TxCommit", "Ack 2", "TxRollback", "Requeue 1", "TxCommit"]);
+    assert_eq!(script.client_got(), ["TxCommitOk"]);
+}

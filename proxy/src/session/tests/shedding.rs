@@ -1,0 +1,108 @@
+use amq_protocol::protocol::confirm;
+use damper_codec::Outcome::Ack;
+
+use super::*;
+
+fn confirming() -> Script {
+    let mut script = Script::new(|_| {});
+    script.client(&call(1, calls::select_confirms()));
+    script.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
+    script.forget()
+}
+
+#[test]
+fn confirm_numbers_stay_right_around_a_refusal() {
+    let mut script = confirming();
+    script.client(&publish("a"));
+    let alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    script.client(&publish("refused"));
+    drop(alarm);
+    script.client(&publish("b"));
+    script.broker(&settle(Ack, 2, true));
+    assert_eq!(script.broker_got(), ["Publish a", "Publish b"]);
+    assert_eq!(script.client_got(), ["Discard 2", "Ack 1", "Ack 3"]);
+}
+
+#[test]
+fn a_stall_times_out_one_publish_and_refuses_the_next_at_once() {
+    let mut script = confirming();
+    script.client(&publish("a"));
+    script.wait(990);
+    assert_eq!(script.client_got(), NOTHING);
+    script.wait(40);
+    script.client(&publish("refused"));
+    assert_eq!(script.client_got(), ["Discard 1", "Discard 2"]);
+    script.broker(&settle(Ack, 1, false));
+    script.client(&publish("b"));
+    script.broker(&settle(Ack, 2, false));
+    assert_eq!(script.client_got(), ["Ack 3"]);
+}
+
+#[test]
+fn in_an_alarm_acks_flow_but_never_overtake_an_accepted_publish() {
+    let mut script = Script::new(|_| {}).consuming();
+    let alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    script.broker(&[deliver(1, "a"), deliver(2, "b")].concat());
+    script.client(&[settle(Ack, 1, false), publish("result"), settle(Ack, 2, false), frames(put::heartbeat)].concat());
+    script.wait(1000);
+    assert_eq!(script.broker_got(), ["Ack 1", "heartbeat"]);
+    drop(alarm);
+    script.wait(100);
+    assert_eq!(script.broker_got(), ["Publish result", "Ack 2"]);
+}
+
+#[test]
+fn a_full_buffer_closes_the_channel_and_every_reopened_one_but_loses_nothing() {
+    let mut script = Script::new(|config| config.shed.buffer_bytes = 10_000);
+    let alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    for bytes in
+        [publish([0; 10_000]), publish("a"), publish("b"), close_ok(1), call(1, calls::open_channel()), close_ok(1)]
+    {
+        script.client(&bytes);
+    }
+    assert_eq!(script.client_got(), ["ChannelClose 311", "ChannelClose 311"]);
+    drop(alarm);
+    script.wait(100);
+    script.client(&[call(1, calls::open_channel()), publish("c")].concat());
+    assert_eq!(script.broker_got(), ["Publish", "Publish a", "Publish b", "ChannelClose 200"]);
+    script.broker(&close_ok(1));
+    assert_eq!(script.broker_got(), ["ChannelOpen", "Publish c"]);
+    script.broker(&open_ok());
+    assert_eq!(script.client_got(), ["ChannelOpenOk"]);
+}
+
+#[test]
+fn closing_and_opening_do_not_hang_behind_a_stuck_publish() {
+    let mut script = Script::new(|_| {});
+    script.broker_reads = false;
+    script.client(&[publish("a"), close(1, 200, "")].concat());
+    script.wait(1100);
+    script.client(
+        &[call(1, calls::open_channel()), call(1, calls::select_confirms()), call(1, calls::find_queue("q"))].concat(),
+    );
+    assert_eq!(script.client_got(), ["ChannelCloseOk", "ChannelOpenOk", "ConfirmSelectOk"]);
+    script.broker_reads = true;
+    script.broker(&[close_ok(1), open_ok()].concat());
+    assert_eq!(script.client_got(), NOTHING);
+    assert_eq!(script.broker_got(), ["Publish a", "ChannelClose 200", "ChannelOpen", "ConfirmSelect", "QueueDeclare"]);
+}
+
+#[test]
+fn a_transaction_in_an_alarm_is_refused_and_never_committed() {
+    let mut script = Script::new(|_| {});
+    let _alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    script
+        .client(&[call(1, calls::select_transactions()), publish("a"), call(1, calls::commit()), close_ok(1)].concat());
+    assert_eq!(script.client_got(), ["ChannelClose 311"]);
+    assert_eq!(script.broker_got(), ["TxSelect", "ChannelClose 200"]);
+}
+
+#[test]
+fn the_broker_hears_heartbeats_while_the_clients_bytes_are_kept_from_it() {
+    let mut script = Script::new(|_| {});
+    let _alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    script.wait(1);
+    script.client(&publish("a"));
+    script.wait(31_000);
+    assert_eq!(script.broker_got(), ["heartbeat"]);
+}
