@@ -3,6 +3,7 @@
 //!
 //! This crate is internal to the `damper` binary. Its items carry no compatibility promise.
 #![doc(hidden)]
+#![deny(clippy::disallowed_methods)]
 
 mod deframer;
 mod error;

@@ -9,13 +9,17 @@ mod commands;
 pub mod config;
 pub mod logging;
 pub mod login;
+#[deny(clippy::disallowed_methods)]
 pub mod mover;
 pub mod net;
 pub mod outbox;
 pub mod request;
 mod server;
+#[deny(clippy::disallowed_methods)]
 pub mod session;
+#[deny(clippy::disallowed_methods)]
 pub mod shared;
+#[deny(clippy::disallowed_methods)]
 pub mod stored;
 
 pub use cli::run;
