@@ -7,7 +7,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
-use crate::{commands, logging, net, server};
+use crate::{commands, logging, net, server, trace};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -40,6 +40,9 @@ struct Cli {
 enum Command {
     /// Validate the settings and print them as TOML, or try a login's permissions for a queue
     Check(commands::Check),
+    /// Show a running damper's broker, queues, worst messages and recent events
+    #[command(after_help = commands::status::EXAMPLES)]
+    Status(commands::status::Status),
     /// Exit with 0 if a running damper can take clients, and else with 1
     #[command(after_help = commands::ready::EXAMPLES)]
     Ready,
@@ -105,6 +108,7 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
             Some(target) => target.preflight(config()?).await?,
             None => check(&config()?)?,
         },
+        Some(Command::Status(status)) => status.run(&config()?.admin).await?,
         Some(Command::Ready) => commands::ready::run(&config()?.admin).await?,
         Some(Command::Operator(command)) => command.run(config()?).await?,
         Some(Command::Completions { shell }) => completions(shell)?,
@@ -115,6 +119,7 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
 async fn serve(sources: Sources, config: Config) -> Result<(), Failure> {
     check_certificates(&config)?;
     logging::init(&config);
+    trace::start(&config)?;
     Ok(server::run(sources, config).await?)
 }
 

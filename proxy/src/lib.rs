@@ -21,5 +21,6 @@ pub mod session;
 pub mod shared;
 #[deny(clippy::disallowed_methods)]
 pub mod stored;
+mod trace;
 
 pub use cli::run;

@@ -36,6 +36,7 @@ const COUNTERS: &[Counter] = &[
     ("damper_unprotected_connections_total", "Connections relayed untouched, such as AMQP 1.0.", Zeros::Unlabelled),
     ("damper_dial_failures_total", "Clients turned away because no upstream could be reached.", Zeros::Unlabelled),
     ("damper_protocol_errors_total", "Connections ended for bad input.", Zeros::By("peer", &["client", "broker"])),
+    ("damper_trace_dropped_lines_total", "Trace lines that standard output did not take.", Zeros::Unlabelled),
     ("damper_reloads_total", "Reloads on SIGHUP.", Zeros::By("outcome", &["ok", "failed"])),
     ("damper_abandoned_channels_total", "Channels that ended with deliveries unsettled.",
         Zeros::By("cause", &["crash", "close", "consumer-timeout", "broker", "damper"])),

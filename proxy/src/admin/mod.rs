@@ -2,20 +2,26 @@
 
 mod broker;
 mod catalogue;
+mod charts;
 pub mod client;
 mod gauges;
 mod http;
+pub mod status;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
+use damper_policy::Time;
 use hyper::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
 use self::broker::Dials;
+use self::charts::Charts;
 use self::http::Page;
+use self::status::Status;
 use crate::clock;
 use crate::server::Server;
 
@@ -29,14 +35,19 @@ struct Admin {
     server: Arc<Server>,
     counters: PrometheusHandle,
     dials: Dials,
+    charts: Mutex<Charts>,
 }
 
 pub fn start(listener: TcpListener, server: Arc<Server>) -> Result<(), String> {
     let counters = catalogue::install(&server.shared).map_err(|error| format!("cannot start the metrics: {error}"))?;
-    let admin = Arc::new(Admin { dials: Dials::new(server.clone()), server, counters });
+    let admin = Arc::new(Admin { dials: Dials::new(server.clone()), server, counters, charts: Mutex::default() });
     tokio::spawn(admin.clone().keep_up());
     tokio::spawn(http::serve(listener, admin));
     Ok(())
+}
+
+pub fn timestamp(time: Time) -> String {
+    humantime::format_rfc3339_millis(UNIX_EPOCH + (time - Time::EPOCH)).to_string()
 }
 
 impl Admin {
@@ -49,6 +60,15 @@ impl Admin {
                 let text = self.counters.render() + &gauges::render(&self.server, &brokers, clock::now());
                 Page::found("text/plain; version=0.0.4; charset=utf-8", text)
             }
+            "/status.json" => {
+                let brokers = self.dials.brokers(REPORT_WAITS).await;
+                let status = Status::new(&self.server, brokers, &mut self.charts.lock(), clock::now());
+                Page::found("application/json", serde_json::to_string(&status).expect("its keys are all text"))
+            }
+            "/" => Page::found("text/html; charset=utf-8", include_str!("page/index.html")),
+            "/status.css" => Page::found("text/css; charset=utf-8", include_str!("page/status.css")),
+            "/status.js" => Page::found("text/javascript; charset=utf-8", include_str!("page/status.js")),
+            "/icon.svg" => Page::found("image/svg+xml", include_str!("page/icon.svg")),
             _ => Page::plain(StatusCode::NOT_FOUND, "not found; try /, /status.json, /metrics, /healthz or /readyz"),
         }
     }
@@ -66,6 +86,7 @@ impl Admin {
             tokio::time::sleep(UPKEEP_EVERY).await;
             // The exporter keeps every histogram sample until this or a scrape folds it into the buckets.
             self.counters.run_upkeep();
+            self.charts.lock().sample(&self.server.shared.queues(), clock::now());
         }
     }
 }

@@ -12,6 +12,7 @@ mod pause;
 pub mod ready;
 mod release;
 mod scan;
+pub mod status;
 mod terminal;
 
 use damper_policy::QueueRules;

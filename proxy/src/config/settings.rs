@@ -4,7 +4,8 @@ use damper_policy::{Mode, QueueRules, QueueType, Unconfirmed};
 use tracing::Level;
 
 use super::value::{Count, File, Kind, OneOf, Rate, Size, Span, SpanOr, Switch, Text, Value, quoted, quoted_list};
-use super::{Config, Upstream, address};
+use super::{Config, Upstream, address, names};
+use crate::trace;
 
 pub const HIDDEN: &str = "<hidden>";
 
@@ -164,7 +165,18 @@ struct TraceKinds;
 impl Kind<Vec<String>> for TraceKinds {
     fn read(&self, value: &Value) -> Result<Vec<String>, String> {
         let kinds = value.items().ok_or_else(|| value.is_not("a list such as [\"nack\", \"reject\"]"))?;
-        Ok(kinds.into_iter().map(str::to_ascii_lowercase).collect())
+        let known = |written: &str| {
+            let kind = written.to_ascii_lowercase().replace('_', "-");
+            match names::nearest(&kind, trace::kinds::all()) {
+                _ if trace::kinds::all().any(|known| known == kind) => Ok(kind),
+                Some(near) => Err(format!("{written:?} is no kind of method; did you mean {near:?}?")),
+                None => Err(format!(
+                    "{written:?} is no kind of method; use a method such as \"nack\" or \"queue.declare\", \
+                     or a class such as \"basic\""
+                )),
+            }
+        };
+        kinds.into_iter().map(known).collect()
     }
 
     fn show(&self, kinds: &Vec<String>) -> Option<String> {

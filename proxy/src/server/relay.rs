@@ -15,6 +15,7 @@ use crate::clock;
 use crate::mover::SessionId;
 use crate::net::Stream;
 use crate::session::Session;
+use crate::trace::{Direction, Tap};
 
 /// How long a finished session's last frames get to leave.
 const LAST_WORDS_GET: Duration = Duration::from_secs(3);
@@ -32,6 +33,7 @@ pub struct Relay {
     handshake_deadline: Time,
     mailbox: Arc<Mailbox>,
     mover: Option<Attachment>,
+    tap: Option<Box<Tap>>,
     server: Arc<Server>,
 }
 
@@ -59,6 +61,7 @@ impl Relay {
             handshake_deadline,
             mailbox,
             mover: None,
+            tap: Tap::new(id),
             server,
         }
     }
@@ -111,7 +114,13 @@ impl Relay {
     #[inline]
     fn read_client(&mut self, context: &mut Context<'_>, now: Time) -> bool {
         let Some(client) = &mut self.client else { return false };
-        match pump::read(client, context, |bytes| self.session.on_client_bytes(bytes, now)) {
+        let take = |bytes: &[u8]| {
+            if let Some(tap) = &mut self.tap {
+                tap.hear(Direction::FromApp, bytes, now);
+            }
+            self.session.on_client_bytes(bytes, now)
+        };
+        match pump::read(client, context, take) {
             Read::Nothing => return false,
             Read::Took(()) => {}
             Read::Ended(cause) => {
@@ -159,6 +168,9 @@ impl Relay {
         let to_broker = pump::write(&mut self.broker, context, self.session.for_broker()).unwrap_or(0);
         let for_client = self.session.for_client();
         let to_client = self.client.as_mut().and_then(|client| pump::write(client, context, for_client).ok());
+        if let (Some(tap), Some(written @ 1..)) = (&mut self.tap, to_client) {
+            tap.hear(Direction::ToApp, &for_client[..written], now);
+        }
         self.session.sent(to_client.unwrap_or(for_client.len()), to_broker, now);
         if self.session.is_done_with_client()
             && self.session.for_client().is_empty()
@@ -180,6 +192,12 @@ impl Relay {
         };
         // A peer that does not read them has gone or is stuck.
         let _ = tokio::time::timeout(LAST_WORDS_GET, both).await;
+        if let Some(mut tap) = self.tap.take() {
+            if self.client.is_some() {
+                tap.hear(Direction::ToApp, self.session.for_client(), clock::now());
+            }
+            tap.end().await;
+        }
     }
 }
 

@@ -1,0 +1,206 @@
+// Draws status.json. Users' text reaches the page only as text nodes.
+
+/**
+ * @typedef {{address: string, state: string, detail: ?string, publish_limit: ?number, shed: ?number}} Broker
+ * @typedef {{vhost: string, name: string, state: string, mode: string, paused: boolean, max_attempts: number,
+ *   troubles: {cause: string, advice: string}[], ack_rate: number, reject_rate: number, waiting: ?number,
+ *   parked: ?number, parked_limit: number, acks: number[], rejects: number[]}} Queue
+ * @typedef {{at: string, age_seconds: number}} Dated
+ * @typedef {Dated & {queue: string, id: string, routing_key: string, attempts: number, reason: string, path: string,
+ *   fate: string}} Message
+ * @typedef {Dated & {subject: string, text: string}} Happening
+ * @typedef {{version: number, damper_version: string, service: string, mode: string, draining: boolean,
+ *   connections: number, buffered_bytes: number, brokers: Broker[], queues: Queue[], queues_omitted: number,
+ *   messages: Message[], events: Happening[]}} Status
+ * @typedef {Node | string} Content
+ */
+
+const VERSION = 1;
+const REFRESH_MS = 1000;
+const PATIENCE_MS = 3000;
+const EVENTS_SHOWN = 30;
+/** @type {Record<string, string>} */
+const TONES = { ok: "good", healthy: "good", active: "good", observe: "note", slow: "warn", storm: "warn" };
+
+/** Shows the characters that are invisible, or that reorder the text around them. @param {string} text */
+const visible = (text) =>
+  text.replace(/[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+/** @param {string} selector A tag and its classes, such as `td.number`. @param {Content[]} children */
+function element(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const made = document.createElement(tag);
+  made.classList.add(...classes);
+  made.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
+  return made;
+}
+
+/** @param {?number} number */
+const count = (number) => number?.toLocaleString("en", { maximumFractionDigits: number < 100 ? 1 : 0 }) ?? "–";
+
+/** @param {string} text */
+const badge = (text, tone = TONES[text] ?? "bad") => element(`span.badge.${tone}`, text);
+
+/** @param {string} text */
+const name = (text) => (text ? element("td", element("code", text)) : element("td.quiet", "none"));
+
+/** @param {Dated} dated */
+function when({ at, age_seconds: seconds }) {
+  const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : [3600, "h"];
+  const cell = element("td.when.quiet", `${Math.floor(seconds / size)} ${unit} ago`);
+  cell.title = at;
+  return cell;
+}
+
+/** @param {number} rate @param {number[]} counts One for each second. @param {string} tone */
+function chart(rate, counts, tone) {
+  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  const [peak, width] = [Math.max(0, ...counts), Math.max(1, counts.length - 1)];
+  const points = counts.map((value, second) => `L${second} ${(1 - value / (peak || 1)).toFixed(3)}`);
+  path.setAttribute("d", `M0 1${points.join("")}L${width} 1`);
+  svg.setAttribute("viewBox", `0 0 ${width} 1`);
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("aria-hidden", "true");
+  svg.setAttribute("class", peak ? tone : "quiet");
+  svg.append(path);
+  const figures = element("div", `${count(rate)}/s`, element("small", peak ? `peak ${count(peak)}` : ""));
+  return element("td", element("div.rate", svg, figures));
+}
+
+/**
+ * @param {string} title
+ * @param {string[]} columns One that starts with `#` holds numbers.
+ * @param {HTMLElement[]} rows
+ * @param {string} note Said below the rows, or in their place.
+ */
+function section(title, columns, rows, note) {
+  const heads = columns.map((text) => (text[0] === "#" ? element("th.number", text.slice(1)) : element("th", text)));
+  const table = element("table", element("thead", element("tr", ...heads)), element("tbody", ...rows));
+  const card = element("div.card", rows.length ? table : "", note && element("p.quiet", note));
+  return element("section", element("h2", title), card);
+}
+
+/** @param {Broker} broker */
+function brokerRow({ address, state, detail, publish_limit: limit, shed }) {
+  const publishes = [shed && `shedding: ${count(shed)} refusals so far`, limit && `at most ${count(limit)} in flight`];
+  return element(
+    "tr",
+    name(address),
+    element("td", badge(state), detail ?? ""),
+    element("td", publishes.filter(Boolean).join("; ") || "none refused"),
+  );
+}
+
+/** @param {Queue} queue */
+function queueRows(queue) {
+  const fullness = (queue.parked ?? 0) / queue.parked_limit;
+  const row = element(
+    "tr",
+    element("td", element("code", queue.name), element("small", `vhost ${queue.vhost}`)),
+    element("td", badge(queue.state), queue.paused ? badge("paused", "note") : ""),
+    element("td", queue.mode, element("small", `cap ${count(queue.max_attempts)}`)),
+    chart(queue.ack_rate, queue.acks, "good"),
+    chart(queue.reject_rate, queue.rejects, "bad"),
+    element("td.number", count(queue.waiting)),
+    element("td.number", count(queue.parked), fullness < 0.5 ? "" : element("small.bad", `${count(fullness * 100)}% full`)),
+  );
+  const advice = queue.troubles.map(({ cause, advice }) => {
+    const parts = advice.split("`").map((part, index) => (index % 2 ? element("code", part) : part));
+    const cell = element("td", badge(cause), ...parts);
+    cell.setAttribute("colspan", String(row.children.length));
+    return element("tr.advice", cell);
+  });
+  return [row, ...advice];
+}
+
+/** @param {Message} message */
+const messageRow = (message) =>
+  element(
+    "tr",
+    when(message),
+    ...[message.id, message.queue, message.routing_key].map(name),
+    element("td.number", count(message.attempts)),
+    element("td", message.reason, element("small", message.path)),
+    element("td", message.fate),
+  );
+
+/** @param {Status} status */
+function draw(status) {
+  const { queues, queues_omitted: omitted, messages, events } = status;
+  const buffered = `${count(status.buffered_bytes / 1024)} KiB buffered`;
+  const mode = status.mode === "observe" ? "changes nothing, and only reports" : "takes part in retries";
+  return element(
+    "main",
+    element(
+      "header",
+      element("h1", "damper"),
+      element("code", status.service),
+      element("span", badge(status.mode), status.draining ? badge("draining", "warn") : mode),
+      element("span.quiet", `connections: ${count(status.connections)} · ${buffered} · v${status.damper_version}`),
+    ),
+    section("Broker", ["Node", "State", "Publishes"], status.brokers.map(brokerRow), ""),
+    section(
+      "Queues, worst first",
+      ["Queue", "State", "Mode", "Acks, last 2 min", "Rejects, last 2 min", "#Waiting", "#Parked"],
+      queues.flatMap(queueRows),
+      omitted ? `And ${count(omitted)} more, none of them worse.` : queues.length ? "" : "No app has consumed one yet.",
+    ),
+    section(
+      "Worst messages",
+      ["When", "Id", "Queue", "Routing key", "#Attempts", "Loop", "Fate"],
+      messages.map(messageRow),
+      messages.length ? "" : "None has reached the cap.",
+    ),
+    section(
+      "Recent events",
+      ["When", "Where", "What"],
+      events.slice(0, EVENTS_SHOWN).map((it) => element("tr", when(it), name(it.subject), element("td", it.text))),
+      events.length ? "" : "Nothing has happened.",
+    ),
+  );
+}
+
+/** Replaces only what has changed, so that an id stays selected while it is copied. @param {Node} shown @param {Node} next */
+function update(shown, next) {
+  const [olds, news] = [[...shown.childNodes], [...next.childNodes]];
+  olds.slice(news.length).forEach((node) => node.remove());
+  news.forEach((node, index) => {
+    const old = olds[index];
+    if (!old) shown.appendChild(node);
+    else if (old.isEqualNode(node)) return;
+    else if (old.cloneNode().isEqualNode(node.cloneNode())) update(old, node);
+    else old.replaceWith(node);
+  });
+}
+
+/** What the tab's title says. @param {Status} status */
+function headline({ brokers, queues }) {
+  const broker = brokers.find(({ state }) => state !== "ok");
+  const queue = queues.find(({ state }) => state !== "healthy");
+  return broker ? `broker: ${broker.state}` : queue ? `${queue.state}: ${visible(queue.name)}` : "ok";
+}
+
+const [main, silence] = ["status", "silence"].map((id) => /** @type {HTMLElement} */ (document.getElementById(id)));
+/** @type {Date | undefined} */
+let heardAt;
+
+async function refresh() {
+  try {
+    const response = await fetch("status.json", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    /** @type {Status} */
+    const status = await response.json();
+    if (status.version !== VERSION && heardAt) return location.reload();
+    update(main, draw(status));
+    document.title = `${headline(status)} · damper`;
+    heardAt = new Date();
+    silence.hidden = true;
+  } catch {
+    const since = heardAt ? ` This is how things stood at ${heardAt.toLocaleTimeString()}.` : "";
+    if (silence.hidden) silence.textContent = `damper is not answering.${since} Trying again.`;
+    document.title = "not answering · damper";
+    silence.hidden = false;
+  }
+  setTimeout(refresh, REFRESH_MS);
+}
+
+refresh();

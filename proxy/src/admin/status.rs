@@ -1,0 +1,191 @@
+//! The status document, which the page and `damper status` show. Fields may be added within a version.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use damper_policy::Time;
+use serde::{Deserialize, Serialize};
+
+pub use super::broker::Broker;
+use super::charts::{self, Charts};
+use super::gauges::mode_name;
+use super::timestamp;
+use crate::server::Server;
+use crate::shared;
+
+pub const VERSION: u64 = 1;
+const MAX_QUEUES: usize = 200;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: u64,
+    pub damper_version: String,
+    pub service: String,
+    pub at: String,
+    /// `observe` where the whole process only looks, and else `active`.
+    pub mode: String,
+    pub draining: bool,
+    pub connections: u64,
+    pub buffered_bytes: u64,
+    pub brokers: Vec<Broker>,
+    /// Worst first.
+    pub queues: Vec<Queue>,
+    pub queues_omitted: usize,
+    /// Most attempts first.
+    pub messages: Vec<Message>,
+    /// Newest first.
+    pub events: Vec<Event>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Queue {
+    pub vhost: String,
+    pub name: String,
+    pub state: String,
+    pub mode: String,
+    pub paused: bool,
+    pub max_attempts: u32,
+    pub troubles: Vec<Trouble>,
+    pub ack_rate: f64,
+    pub reject_rate: f64,
+    /// Unknown while damper has no queues beside this one.
+    pub waiting: Option<u64>,
+    pub parked: Option<u64>,
+    pub parked_limit: u64,
+    pub acks: Vec<u32>,
+    pub rejects: Vec<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Trouble {
+    pub cause: String,
+    pub advice: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Message {
+    pub at: String,
+    pub age_seconds: u64,
+    pub vhost: String,
+    pub queue: String,
+    pub id: String,
+    pub routing_key: String,
+    pub attempts: u32,
+    pub reason: String,
+    pub path: String,
+    pub fate: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Event {
+    pub at: String,
+    pub age_seconds: u64,
+    pub subject: String,
+    pub text: String,
+}
+
+impl Status {
+    pub(super) fn new(server: &Server, brokers: Vec<Broker>, charts: &mut Charts, now: Time) -> Self {
+        let shared = &server.shared;
+        let mut queues = shared.queues();
+        charts.sample(&queues, now);
+        let queues_omitted = keep_worst(&mut queues, now);
+        let event = |shared::Event { at, subject, text }| Event {
+            at: timestamp(at),
+            age_seconds: (now - at).as_secs(),
+            subject,
+            text,
+        };
+        Self {
+            version: VERSION,
+            damper_version: env!("CARGO_PKG_VERSION").to_owned(),
+            service: shared.service.clone(),
+            at: timestamp(now),
+            mode: if shared.observe { "observe" } else { "active" }.to_owned(),
+            draining: server.is_draining.load(Relaxed),
+            connections: shared.connections.load(Relaxed),
+            buffered_bytes: shared.backlog.used(),
+            brokers,
+            queues: queues.iter().map(|queue| Queue::new(queue, charts, now)).collect(),
+            queues_omitted,
+            messages: shared.journal.offenders().into_iter().map(|offender| Message::new(offender, now)).collect(),
+            events: shared.journal.events().into_iter().map(event).collect(),
+        }
+    }
+}
+
+/// Returns how many were left out. Queues that are equally bad stay in the order of their names, so rows keep still.
+fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
+    queues.retain(|queue| queue.metrics_if_used().is_some());
+    queues.sort_by_cached_key(|queue| {
+        let state = queue.state();
+        let is_failing = state.health.reject_ratio(now) > 0.0 || state.waiting > Some(0);
+        let (is_troubled, has_worked) = (state.troubles().next().is_some(), state.health.last_success().is_some());
+        Reverse((
+            state.health.condition(),
+            is_troubled,
+            state.paused,
+            is_failing,
+            state.parked.unwrap_or(0),
+            has_worked,
+        ))
+    });
+    queues.drain(queues.len().min(MAX_QUEUES)..).count()
+}
+
+impl Queue {
+    fn new(queue: &shared::Queue, charts: &Charts, now: Time) -> Self {
+        let state = queue.state();
+        let ((ack_rate, reject_rate), (acks, rejects)) = (charts::rates(&state.health, now), charts.of(queue, now));
+        let trouble = |cause: shared::Trouble| Trouble { cause: cause.name().into(), advice: cause.advice().into() };
+        Self {
+            vhost: queue.vhost.clone(),
+            name: queue.name.clone(),
+            state: state.health.condition().name().to_owned(),
+            mode: mode_name(state.mode()).to_owned(),
+            paused: state.paused,
+            max_attempts: state.rules.retry.max_attempts,
+            troubles: state.troubles().map(trouble).collect(),
+            ack_rate,
+            reject_rate,
+            waiting: state.waiting,
+            parked: state.parked,
+            parked_limit: state.rules.failed.max_messages,
+            acks,
+            rejects,
+        }
+    }
+}
+
+impl Message {
+    fn new(offender: shared::Offender, now: Time) -> Self {
+        let shared::Offender { at, vhost, queue, id, routing_key, attempts, reason, path, fate } = offender;
+        let (at, age_seconds, reason, fate) = (timestamp(at), (now - at).as_secs(), reason.into(), fate.into());
+        Self { at, age_seconds, vhost, queue, id, routing_key, attempts, reason, path, fate }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn the_worst_of_ten_thousand_queues_come_first() {
+        let (shared, now) = (shared::Shared::new(&Config::default()), Time::from_millis(1_000_000));
+        let queue = |number: usize| shared.queue("/", &number.to_string(), now).unwrap();
+        for number in 0..shared::MAX_QUEUES {
+            queue(number).metrics();
+        }
+        queue(9996).state().parked = Some(1);
+        queue(9997).set_paused(true, now);
+        queue(9998).report(shared::Trouble::Permission, "", now);
+        (0..20).for_each(|_| queue(9999).state().health.failed(now));
+        shared.tidy(now);
+        let mut queues = shared.queues();
+        assert_eq!(keep_worst(&mut queues, now), shared::MAX_QUEUES - MAX_QUEUES);
+        let names: Vec<_> = queues.iter().take(5).map(|queue| &queue.name).collect();
+        assert_eq!(names, ["9999", "9998", "9997", "9996", "0"]);
+    }
+}

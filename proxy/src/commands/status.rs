@@ -1,0 +1,155 @@
+//! `damper status`: what one running sidecar sees.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use hyper::StatusCode;
+use serde_json::{Value, json};
+
+use super::Result;
+use super::terminal::{say, table};
+use crate::admin::client;
+use crate::admin::status::{self, Broker, Queue};
+use crate::logging::escape_controls;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  damper status
+  damper status --watch --admin 127.0.0.1:9673
+  damper status --json | jq '.queues[] | select(.state != \"healthy\")'";
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+const CHART_SECONDS: usize = 15;
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+#[derive(clap::Args)]
+pub struct Status {
+    /// Show it again each second, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// Print the status as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// How many rows each table gets.
+struct Rows {
+    queues: usize,
+    others: usize,
+}
+
+impl Status {
+    pub async fn run(self, admin: &str) -> Result {
+        let mut document = Ok(fetch(admin).await?);
+        let redraws = self.watch && io::stdout().is_terminal();
+        // The worst rows must not scroll off a screen that is redrawn.
+        let rows = if redraws { Rows { queues: 8, others: 4 } } else { Rows { queues: usize::MAX, others: 10 } };
+        loop {
+            let last_line = if self.json {
+                escape_controls(&document.unwrap_or_else(|error| json!({ "error": error })).to_string())
+            } else {
+                let _ = write!(io::stdout(), "{}", if redraws { CLEAR_SCREEN } else { "" });
+                match document {
+                    Ok(document) => {
+                        show(&serde_json::from_value(document).map_err(|_| client::is_not_damper(admin))?, &rows);
+                    }
+                    Err(error) => say(error),
+                }
+                String::new()
+            };
+            // A reader that has left, such as `head`, ends the watch.
+            if writeln!(io::stdout(), "{last_line}").is_err() || !self.watch {
+                return Ok(());
+            }
+            tokio::time::sleep(WATCH_EVERY).await;
+            document = fetch(admin).await;
+        }
+    }
+}
+
+async fn fetch(admin: &str) -> Result<Value> {
+    let (code, body) = client::get(admin, "/status.json").await?;
+    let document: Value = serde_json::from_slice(&body).unwrap_or_default();
+    match document["damper_version"].as_str().filter(|_| code == StatusCode::OK) {
+        None => Err(client::is_not_damper(admin)),
+        Some(_) if document["version"] == status::VERSION => Ok(document),
+        Some(other) => Err(format!("the status of damper {other} has another format; use that version's command")),
+    }
+}
+
+fn show(status: &status::Status, rows: &Rows) {
+    let status::Status { damper_version, service, connections, .. } = status;
+    let mode = if status.mode == "observe" { "observe mode, changing nothing" } else { &status.mode };
+    let (draining, buffered) = (if status.draining { ", draining" } else { "" }, ByteSize(status.buffered_bytes));
+    say(format!("damper {damper_version} for {service}: {mode}{draining}"));
+    say(format!("Connections: {connections}. Buffered: {buffered}."));
+    status.brokers.iter().for_each(|broker| say(broker_line(broker)));
+
+    let queues = &status.queues[..status.queues.len().min(rows.queues)];
+    let titles = ["QUEUE", "VHOST", "STATE", "MODE", "ACKS/S", "REJECTS/S", "WAITING", "PARKED"];
+    section(titles, queues.iter().map(queue_row));
+    match status.queues.len() - queues.len() + status.queues_omitted {
+        _ if queues.is_empty() => say("No app has consumed a queue yet."),
+        0 => {}
+        more => say(format!("and {more} more, none of them worse")),
+    }
+    for queue in queues {
+        queue.troubles.iter().for_each(|trouble| say(format!("! {}: {}", queue.name, trouble.advice)));
+    }
+
+    let messages = status.messages.iter().take(rows.others).map(|message| {
+        let (attempts, age) = (message.attempts.to_string(), ago(message.age_seconds));
+        let reason = if message.path.is_empty() { &message.reason } else { &message.path };
+        [&message.id, &message.queue, &message.routing_key, &attempts, &message.fate, &age, reason]
+            .map(|cell| if cell.is_empty() { "-".to_owned() } else { cell.clone() })
+    });
+    section(["MESSAGE", "QUEUE", "ROUTING KEY", "ATTEMPTS", "FATE", "WHEN", "LOOP"], messages);
+    let events = status.events.iter().take(rows.others);
+    let events = events.map(|event| [ago(event.age_seconds), event.subject.clone(), event.text.clone()]);
+    section(["WHEN", "WHERE", "EVENT"], events);
+}
+
+fn section<const N: usize>(titles: [&str; N], rows: impl ExactSizeIterator<Item = [String; N]>) {
+    if rows.len() > 0 {
+        say("");
+        table([titles.map(str::to_owned)].into_iter().chain(rows));
+    }
+}
+
+fn broker_line(broker: &Broker) -> String {
+    let parts = [
+        Some(format!("Broker {}: {}", broker.address, broker.state)),
+        broker.detail.clone(),
+        broker.publish_limit.map(|limit| format!("at most {limit} publishes in flight")),
+        broker.shed.map(|refused| format!("shedding, {refused} refusals so far")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+fn queue_row(queue: &Queue) -> [String; 8] {
+    let depth = |depth: Option<u64>| depth.map_or("-".to_owned(), |depth| depth.to_string());
+    [
+        queue.name.clone(),
+        queue.vhost.clone(),
+        format!("{}{}", queue.state, if queue.paused { ", paused" } else { "" }),
+        queue.mode.clone(),
+        format!("{} {:.1}", chart(&queue.acks), queue.ack_rate),
+        format!("{} {:.1}", chart(&queue.rejects), queue.reject_rate),
+        depth(queue.waiting),
+        depth(queue.parked),
+    ]
+}
+
+/// Only a second with nothing in it gets the lowest bar.
+fn chart(counts: &[u32]) -> String {
+    let counts = counts.last_chunk().copied().unwrap_or([0; CHART_SECONDS]).map(u64::from);
+    let top = counts.into_iter().fold(1, u64::max);
+    counts.iter().map(|count| BARS[(count * (BARS.len() as u64 - 1)).div_ceil(top) as usize]).collect()
+}
+
+fn ago(seconds: u64) -> String {
+    let age = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    format!("{} ago", age.split(' ').next().unwrap_or_default())
+}

@@ -1,0 +1,255 @@
+//! Follows one channel's tags and calls, so that a method that names no queue is still known by one.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+
+use amq_protocol::protocol::{AMQPClass, queue};
+use damper_codec::{Method, Settle, Via, decode_method};
+
+use super::Direction;
+use crate::shared::{Lease, Pool};
+
+/// Calls that a client has sent ahead of their answers.
+const MAX_CALLS: usize = 256;
+/// What a map's entry costs beside its text.
+const ENTRY_BYTES: usize = 128;
+
+pub type Name = Arc<str>;
+
+/// What a method is about.
+#[derive(Default)]
+pub struct Subject {
+    /// Several where it settles or closes on several.
+    pub queues: BTreeSet<Name>,
+    /// The ids of the messages that it settles, each empty where there is none.
+    pub ids: Vec<String>,
+}
+
+impl Subject {
+    pub fn of(queues: impl IntoIterator<Item = Name>) -> Self {
+        Self { queues: queues.into_iter().collect(), ids: Vec::new() }
+    }
+}
+
+struct Unsettled {
+    queue: Option<Name>,
+    id: String,
+    lease: Lease,
+}
+
+#[derive(Clone)]
+struct Source {
+    queue: Name,
+    no_ack: bool,
+}
+
+pub struct Channel {
+    memory: Arc<Pool>,
+    /// What an empty name stands for.
+    last_declared: Name,
+    calls: VecDeque<Source>,
+    consumers: HashMap<Vec<u8>, (Source, Lease)>,
+    /// With `nowait`, a generated consumer tag first appears in a delivery.
+    unnamed_consumer: Option<Source>,
+    /// By `Direction`: publishes that await a confirm, and deliveries.
+    unsettled: [BTreeMap<u64, Unsettled>; 2],
+    /// By `Direction`: the tag whose header comes next.
+    last_tags: [Option<u64>; 2],
+    /// In confirm mode, the count so far.
+    published: Option<u64>,
+}
+
+fn name(bytes: &[u8]) -> Name {
+    String::from_utf8_lossy(bytes).into()
+}
+
+impl Channel {
+    pub fn new(memory: &Arc<Pool>) -> Self {
+        Self {
+            memory: memory.clone(),
+            last_declared: Name::default(),
+            calls: VecDeque::new(),
+            consumers: HashMap::new(),
+            unnamed_consumer: None,
+            unsettled: Default::default(),
+            last_tags: [None; 2],
+            published: None,
+        }
+    }
+
+    pub fn follow(&mut self, direction: Direction, method: &Method<'_>, payload: &[u8]) -> Subject {
+        self.last_tags[direction as usize] = None;
+        let queue = match *method {
+            Method::Settle(settle) => return self.settle(direction, settle),
+            Method::ChannelClose(_) | Method::TxCommit | Method::TxRollback => {
+                return Subject::of(self.queues_in_use());
+            }
+            Method::Recover { .. } => {
+                let subject = Subject::of(self.queues_in_use());
+                self.unsettled[Direction::ToApp as usize].clear();
+                return subject;
+            }
+            Method::ConfirmSelect { .. } => {
+                self.published.get_or_insert(0);
+                None
+            }
+            Method::Publish { exchange, routing_key, .. } => {
+                let queue = exchange.is_empty().then(|| name(routing_key));
+                self.published = self.published.map(|count| count + 1);
+                self.published.inspect(|tag| self.remember(direction, *tag, queue.clone()));
+                queue
+            }
+            Method::Return { exchange, routing_key, .. } => exchange.is_empty().then(|| name(routing_key)),
+            Method::Delivery(delivery) => {
+                let source = match delivery.via {
+                    Via::Consumer(tag) => self.consumer(tag),
+                    Via::Get { .. } => self.calls.pop_front(),
+                };
+                let source = source.inspect(|source| {
+                    if !source.no_ack {
+                        self.remember(direction, delivery.tag, Some(source.queue.clone()));
+                    }
+                });
+                source.map(|source| source.queue)
+            }
+            _ => self.follow_call(direction, method, payload).map(|source| source.queue),
+        };
+        Subject::of(queue.filter(|queue| !queue.is_empty()))
+    }
+
+    /// The broker answers a channel's calls in their order.
+    fn follow_call(&mut self, direction: Direction, method: &Method<'_>, payload: &[u8]) -> Option<Source> {
+        Some(match *method {
+            Method::QueueDeclare(declare) => {
+                if !(declare.passive && declare.queue.is_empty()) {
+                    self.last_declared = name(declare.queue);
+                }
+                self.call(declare.queue, false, declare.nowait)
+            }
+            Method::QueueDeclareOk { queue, .. } => {
+                if self.calls.pop_front().is_some_and(|call| call.queue.is_empty()) && self.last_declared.is_empty() {
+                    self.last_declared = name(queue);
+                }
+                Source { queue: name(queue), no_ack: false }
+            }
+            Method::QueuePurge { queue, nowait } | Method::QueueDelete { queue, nowait, .. } => {
+                self.call(queue, false, nowait)
+            }
+            Method::Get { queue, no_ack } => self.call(queue, no_ack, false),
+            Method::Consume(consume) => {
+                let source = self.call(consume.queue, consume.no_ack, consume.nowait);
+                match consume.tag {
+                    b"" if consume.nowait => self.unnamed_consumer.insert(source).clone(),
+                    b"" => source,
+                    tag => self.subscribe(tag, source),
+                }
+            }
+            Method::ConsumeOk { tag } => {
+                let source = self.calls.pop_front()?;
+                self.subscribe(tag, source)
+            }
+            // Deliveries may follow the app's cancel.
+            Method::Cancel { tag } if direction == Direction::FromApp => self.consumers.get(tag)?.0.clone(),
+            Method::Cancel { tag } | Method::CancelOk { tag } => self.consumers.remove(tag)?.0,
+            Method::GetEmpty | Method::QueuePurgeOk { .. } | Method::QueueDeleteOk { .. } => self.calls.pop_front()?,
+            Method::Other { class: 50, .. } => match decode_method(payload) {
+                Ok(AMQPClass::Queue(queue::AMQPMethod::Bind(bind))) => {
+                    self.call(bind.queue.as_str().as_bytes(), false, bind.nowait)
+                }
+                Ok(AMQPClass::Queue(queue::AMQPMethod::Unbind(unbind))) => {
+                    self.call(unbind.queue.as_str().as_bytes(), false, false)
+                }
+                _ if direction == Direction::ToApp => self.calls.pop_front()?,
+                _ => return None,
+            },
+            _ => return None,
+        })
+    }
+
+    pub fn name_last_message(&mut self, direction: Direction, id: String) {
+        let tag = self.last_tags[direction as usize];
+        if let Some(message) = tag.and_then(|tag| self.unsettled[direction as usize].get_mut(&tag)) {
+            message.lease.resize((ENTRY_BYTES + message.queue.as_deref().map_or(0, str::len) + id.len()) as u64);
+            message.id = id;
+        }
+    }
+
+    pub fn queues_in_use(&self) -> impl Iterator<Item = Name> {
+        let sources = self.consumers.values().map(|(source, _)| source).chain(&self.calls);
+        let delivered = self.unsettled[Direction::ToApp as usize].values().filter_map(|message| message.queue.clone());
+        sources.map(|source| source.queue.clone()).chain(delivered)
+    }
+
+    fn call(&mut self, queue: &[u8], no_ack: bool, nowait: bool) -> Source {
+        let source = Source { queue: if queue.is_empty() { self.last_declared.clone() } else { name(queue) }, no_ack };
+        if !nowait && self.calls.len() < MAX_CALLS {
+            self.calls.push_back(source.clone());
+        }
+        source
+    }
+
+    fn consumer(&mut self, tag: &[u8]) -> Option<Source> {
+        let known = self.consumers.get(tag).map(|(source, _)| source.clone());
+        known.or_else(|| self.unnamed_consumer.take().map(|source| self.subscribe(tag, source)))
+    }
+
+    fn subscribe(&mut self, tag: &[u8], source: Source) -> Source {
+        let bytes = (ENTRY_BYTES + tag.len() + source.queue.len()) as u64;
+        if let Some(lease) = self.memory.lease_within(bytes, self.memory.limit) {
+            self.consumers.insert(tag.to_vec(), (source.clone(), lease));
+        }
+        source
+    }
+
+    /// A quarter of the memory is left for consumers, without which no delivery has a queue.
+    fn remember(&mut self, direction: Direction, tag: u64, queue: Option<Name>) {
+        if let Some(lease) = self.memory.lease_within(ENTRY_BYTES as u64, self.memory.limit / 4 * 3) {
+            self.unsettled[direction as usize].insert(tag, Unsettled { queue, id: String::new(), lease });
+            self.last_tags[direction as usize] = Some(tag);
+        }
+    }
+
+    fn settle(&mut self, direction: Direction, Settle { tag, multiple, .. }: Settle) -> Subject {
+        let is_delivery = direction == Direction::FromApp;
+        let unsettled = &mut self.unsettled[if is_delivery { Direction::ToApp } else { Direction::FromApp } as usize];
+        let settled = match tag.checked_add(1) {
+            _ if !multiple => unsettled.remove_entry(&tag).into_iter().collect(),
+            Some(above) if tag > 0 => {
+                let later = unsettled.split_off(&above);
+                std::mem::replace(unsettled, later)
+            }
+            _ => std::mem::take(unsettled),
+        };
+        // It was not remembered, or a rollback has made it outstanding again.
+        if settled.is_empty() && is_delivery && self.consumers.len() == 1 {
+            return Subject::of(self.consumers.values().map(|(source, _)| source.queue.clone()));
+        }
+        let (queues, ids): (Vec<_>, _) = settled.into_values().map(|message| (message.queue, message.id)).unzip();
+        Subject { queues: queues.into_iter().flatten().collect(), ids }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use damper_codec::{Consume, Delivery, Outcome, Table};
+
+    use super::*;
+
+    #[test]
+    fn past_its_memory_a_channel_still_knows_its_only_queue() {
+        let memory = Pool::new(4096);
+        let mut channel = Channel::new(&memory);
+        let arguments = Table::default();
+        let consume = Consume { queue: b"q", tag: b"", no_ack: false, exclusive: false, nowait: true, arguments };
+        channel.follow(Direction::FromApp, &Method::Consume(consume), b"");
+        for tag in 1..=1000 {
+            let delivery = Delivery { via: Via::Consumer(b"generated"), tag, ..Delivery::default() };
+            channel.follow(Direction::ToApp, &Method::Delivery(delivery), b"");
+        }
+        assert!(!memory.is_spent());
+        let subject = channel.follow(Direction::FromApp, &Method::Settle(Settle::one(1000, Outcome::Ack)), b"");
+        assert_eq!(subject.queues, ["q".into()].into());
+        drop(channel);
+        assert_eq!(memory.used(), 0);
+    }
+}
