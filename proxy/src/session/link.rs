@@ -6,6 +6,7 @@ use std::time::Duration;
 use damper_codec::put;
 use damper_policy::{Limit, Time, Unconfirmed};
 
+use super::client::Client;
 use super::heartbeats::Heartbeats;
 use super::isolation::Isolation;
 use super::pressure::Pressure;
@@ -38,7 +39,7 @@ pub struct Link {
     pub signer: Option<Signer>,
     pub is_authenticated: bool,
     pub vhost: String,
-    pub connection_name: String,
+    pub client: Client,
     pub frame_max: usize,
     pub heartbeats: Heartbeats,
     pub isolation: Isolation,
@@ -92,7 +93,7 @@ impl Link {
             signer: None,
             is_authenticated: false,
             vhost: String::new(),
-            connection_name: String::new(),
+            client: Client::default(),
             frame_max: 0,
             heartbeats: Heartbeats::default(),
             isolation: Isolation::default(),
@@ -191,7 +192,7 @@ impl Link {
     /// The connection to the broker has ended.
     pub fn count_undelivered(&self) {
         if self.publishing.pressure.is_backed_up() && self.publishing.last_at.is_some() {
-            let (bytes, connection) = (self.to_broker.backlog(), &self.connection_name);
+            let (bytes, connection) = (self.to_broker.backlog(), &self.client.connection_name);
             tracing::error!(
                 bytes,
                 connection,

@@ -2,6 +2,7 @@
 //! No I/O and no clock.
 
 mod channel;
+mod client;
 mod connection;
 mod delivery;
 mod fault;

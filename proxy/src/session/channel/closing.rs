@@ -8,7 +8,6 @@ use damper_codec::{Close, Flow, Frame, put};
 use super::calls::Call;
 use super::{Channel, Death, Removal, State};
 use crate::session::link::Link;
-use crate::shared::Refusal;
 
 /// How long a close, commit or recover waits for copies in flight. Past it they may become duplicates.
 pub const COPIES_GET: Duration = Duration::from_secs(3);
@@ -76,12 +75,6 @@ impl Channel {
         link.isolation.withdraw(number, |_| true).into_iter().for_each(|delivery| delivery.leave_note(link.now));
         link.publishing.awaited_close_oks += 1;
         self.state = State::Refusing(removal);
-    }
-
-    /// With an open-ok first, the client could publish before it saw the close.
-    pub(super) fn refuse_opening(&mut self, link: &mut Link) {
-        link.refuse(Refusal::BufferFull);
-        self.refuse(Removal::Nothing, BUFFER_FULL, link);
     }
 
     /// False while copies of what the app rejected are still being made.

@@ -41,7 +41,8 @@ impl Subscription {
             queue.state().exclusive_consumers += u32::from(self.exclusive);
             link.request(Request::Attend(queue.clone()));
         }
-        let (service, connection, tag) = (&link.shared.service, &link.connection_name, String::from_utf8_lossy(tag));
+        let (service, connection, tag) =
+            (&link.shared.service, &link.client.connection_name, String::from_utf8_lossy(tag));
         Arc::new(Source {
             queue,
             description: Arc::new(format!("service={service} connection={connection} tag={tag}")),

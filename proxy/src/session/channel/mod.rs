@@ -24,6 +24,7 @@ use damper_codec::{Flow, Frame, Kind, Method};
 
 use self::aside::Aside;
 use self::calls::{Call, Calls};
+use self::closing::BUFFER_FULL;
 pub use self::closing::COPIES_GET;
 use self::confirms::Confirms;
 use self::consumers::Consumers;
@@ -35,6 +36,8 @@ use super::delivery::Delivery;
 use super::fault::Fault;
 use super::ledger::Ledger;
 use super::link::Link;
+use super::uplink::Fence;
+use crate::shared::Refusal;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -82,7 +85,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn open(frame: Frame<'_>, link: &mut Link) -> Self {
+    /// `is_reopened` says that the broker has yet to close the last channel of this number.
+    pub fn open(frame: Frame<'_>, is_reopened: bool, link: &mut Link) -> Self {
         let mut channel = Self {
             number: frame.channel,
             state: State::Open,
@@ -101,12 +105,20 @@ impl Channel {
             settled_through: link.now,
             reordered: false,
         };
-        if link.publishing.refusing {
-            channel.refuse_opening(link);
-        } else {
-            link.to_broker.tail().extend_from_slice(frame.bytes);
-            channel.calls.push(Call::Open, link.now);
-            channel.answer_if_stuck(link);
+        let is_refused = link.refuses_channels() && link.refuse(Refusal::BufferFull);
+        // With an open-ok first the client can publish before it sees the close, and so overfill the buffer.
+        if is_refused && !link.client.needs_open_ok {
+            channel.refuse(Removal::Nothing, BUFFER_FULL, link);
+            return channel;
+        }
+        if is_reopened {
+            link.to_broker.fence(Fence::Reopen(frame.channel));
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+        channel.calls.push(Call::Open, link.now);
+        channel.answer_if_stuck(link);
+        if is_refused {
+            channel.refuse(Removal::Ghost { owed_close_ok: false }, BUFFER_FULL, link);
         }
         channel
     }

@@ -53,7 +53,7 @@ impl Connection {
 
     pub fn client_faulted(&mut self, fault: &Fault) {
         if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
-            tracing::warn!(cause = %fault, connection = self.link.connection_name, suppressed, "ended a client's connection");
+            tracing::warn!(cause = %fault, connection = self.link.client.connection_name, suppressed, "ended a client's connection");
         }
         metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
         put::close(self.link.to_client.tail(), 0, fault.code(), &format!("damper: {fault}"));

@@ -13,19 +13,16 @@ mod ending;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use damper_codec::{Flow, Frame, Kind, Method, Table, put};
+use damper_codec::{Flow, Frame, Kind, Method, put};
 use damper_policy::Time;
 
 use super::channel::{Channel, Death, Removal};
+use super::client::Client;
 use super::fault::Fault;
 use super::link::Link;
 use super::uplink::Fence;
 use crate::login::Login;
 use crate::request::{Reply, Request};
-
-/// These stop sending when told that the connection is blocked, so they would hang where damper could refuse.
-const HANG_WHEN_BLOCKED: [&[u8]; 3] = [b"aiormq", b"lapin", b"rabbitmq-client"];
-const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -63,7 +60,6 @@ pub struct Connection {
     login: Login,
     new_secret: Option<Vec<u8>>,
     channel_max: u16,
-    hangs_when_blocked: bool,
 }
 
 impl Connection {
@@ -77,7 +73,6 @@ impl Connection {
             login: Login::default(),
             new_secret: None,
             channel_max: 0,
-            hangs_when_blocked: false,
         }
     }
 
@@ -131,10 +126,8 @@ impl Connection {
             (0, None) => self.link.to_broker.ahead_of_fences().extend_from_slice(frame.bytes),
             (0, Some(method)) => return Ok(self.on_client_method(method, frame)),
             (number, Some(Method::ChannelOpen)) if self.stage == Stage::Open && number <= self.channel_max => {
-                if !self.link.refuses_channels() && self.ghosts.contains_key(&number) {
-                    self.link.to_broker.fence(Fence::Reopen(number));
-                }
-                self.channels.insert(number, Box::new(Channel::open(frame, &mut self.link)));
+                let channel = Channel::open(frame, self.ghosts.contains_key(&number), &mut self.link);
+                self.channels.insert(number, Box::new(channel));
             }
             // The broker knows best what to say to it.
             _ => self.link.to_broker.tail().extend_from_slice(frame.bytes),
@@ -146,7 +139,7 @@ impl Connection {
         match (self.stage, method) {
             (Stage::Handshake, Method::StartOk { properties, mechanism, response }) => {
                 self.login = Login::new(mechanism, response);
-                self.meet_client(properties);
+                self.link.client = Client::from_properties(properties);
             }
             (Stage::Handshake, Method::TuneOk(tune)) => {
                 self.channel_max = if tune.channel_max == 0 { u16::MAX } else { tune.channel_max };
@@ -183,13 +176,6 @@ impl Connection {
         Flow::Continue
     }
 
-    fn meet_client(&mut self, properties: Table<'_>) {
-        let name = properties.text("connection_name").unwrap_or_default();
-        self.link.connection_name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned();
-        self.hangs_when_blocked =
-            properties.text("product").is_some_and(|product| HANG_WHEN_BLOCKED.contains(&product));
-    }
-
     #[inline]
     pub fn on_broker_frame(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
         if self.is_finished() {
@@ -218,7 +204,7 @@ impl Connection {
 
     fn on_broker_method(&mut self, method: Method<'_>, frame: Frame<'_>) {
         let is_notice = matches!(method, Method::Blocked { .. } | Method::Unblocked);
-        let withheld = is_notice && self.hangs_when_blocked && self.link.sheds_after().is_some();
+        let withheld = is_notice && self.link.client.hangs_when_blocked && self.link.sheds_after().is_some();
         if !withheld && !self.is_done_with_client() {
             self.link.to_client.tail().extend_from_slice(frame.bytes);
         }
