@@ -34,8 +34,8 @@ services:
       rabbitmq:
         condition: service_healthy
     restart: unless-stopped
-    # Longer than shutdown_grace. Compose's default is 10 s.
-    stop_grace_period: 30s
+    # Twice shutdown_grace, and 10 s to flush. Compose's default is 10 s.
+    stop_grace_period: 60s
     mem_limit: 256m
     read_only: true
     cap_drop: [ALL]

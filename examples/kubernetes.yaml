@@ -18,7 +18,7 @@ spec:
         prometheus.io/path: /metrics
     spec:
       # The app stops first and damper after it, both within this time.
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 90
       securityContext:
         runAsNonRoot: true
         seccompProfile:
