@@ -1,0 +1,197 @@
+# Each alert stays quiet, fires once for all sidecars, and clears.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: DamperParking
+    interval: 1m
+    input_series:
+      - series: 'damper_parked_total{instance="a",vhost="/",queue="orders",reason="requeue-loop"}'
+        values: 0x10 1x20
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DamperParking, exp_alerts: [] }
+      - { eval_time: 20m, alertname: DamperParking, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: DamperParking
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Messages of orders are being parked.
+              runbook: docs/runbook.md#damperparking
+
+  - name: DamperStorm
+    interval: 1m
+    input_series:
+      - series: 'damper_queue_state{instance="a",vhost="/",queue="orders",state="storm"}'
+        values: 0x4 1x5 0x5
+      - series: 'damper_queue_state{instance="b",vhost="/",queue="orders",state="storm"}'
+        values: 0x15
+      - series: 'damper_queue_state{instance="b",vhost="/",queue="orders",state="healthy"}'
+        values: 1x15
+    alert_rule_test:
+      - { eval_time: 6m, alertname: DamperStorm, exp_alerts: [] }
+      - { eval_time: 12m, alertname: DamperStorm, exp_alerts: [] }
+      - eval_time: 8m
+        alertname: DamperStorm
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Many messages of orders fail while others succeed.
+              runbook: docs/runbook.md#damperstorm
+
+  - name: DamperOutage
+    interval: 1m
+    input_series:
+      - series: 'damper_queue_state{instance="a",vhost="/",queue="orders",state="outage"}'
+        values: 0x4 1x5 0x5
+    alert_rule_test:
+      - { eval_time: 5m, alertname: DamperOutage, exp_alerts: [] }
+      - { eval_time: 12m, alertname: DamperOutage, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: DamperOutage
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: No message of orders succeeds.
+              runbook: docs/runbook.md#damperoutage
+
+  - name: DamperFailedQueueDepth
+    interval: 1m
+    input_series:
+      - series: 'damper_failed_messages{instance="a",vhost="/",queue="orders"}'
+        values: 60x19 101x19 0x5
+      - series: 'damper_failed_messages{instance="b",vhost="/",queue="orders"}'
+        values: 60x19 101x19 0x5
+    alert_rule_test:
+      - { eval_time: 19m, alertname: DamperFailedQueueDepth, exp_alerts: [] }
+      - { eval_time: 34m, alertname: DamperFailedQueueDepth, exp_alerts: [] }
+      - { eval_time: 42m, alertname: DamperFailedQueueDepth, exp_alerts: [] }
+      - eval_time: 36m
+        alertname: DamperFailedQueueDepth
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Over 100 messages of orders are parked.
+              runbook: docs/runbook.md#damperfailedqueuedepth
+
+  - name: DamperFailedQueueNearlyFull
+    interval: 1m
+    input_series:
+      - series: 'damper_failed_messages{instance="a",vhost="/",queue="orders"}'
+        values: 800x9 801x9 0x20
+      - series: 'damper_failed_messages_limit{instance="a",vhost="/",queue="orders"}'
+        values: 1000x40
+      - series: 'damper_trouble{instance="a",vhost="/",queue="orders",cause="failed-queue-full"}'
+        values: _x30 1x10
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DamperFailedQueueNearlyFull, exp_alerts: [] }
+      - { eval_time: 25m, alertname: DamperFailedQueueNearlyFull, exp_alerts: [] }
+      - eval_time: 13m
+        alertname: DamperFailedQueueNearlyFull
+        exp_alerts: &DamperFailedQueueNearlyFull
+          - exp_labels: { severity: critical, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: The failed queue of orders is full, or nearly.
+              runbook: docs/runbook.md#damperfailedqueuenearlyfull
+      - { eval_time: 33m, alertname: DamperFailedQueueNearlyFull, exp_alerts: *DamperFailedQueueNearlyFull }
+
+  - name: DamperParkedNearRetention
+    interval: 1m
+    input_series:
+      - series: 'damper_failed_oldest_age_seconds{instance="a",vhost="/",queue="orders"}'
+        values: 0+60x55 0x10
+      - series: 'damper_failed_retention_seconds{instance="a",vhost="/",queue="orders"}'
+        values: 3600x65
+    alert_rule_test:
+      - { eval_time: 45m, alertname: DamperParkedNearRetention, exp_alerts: [] }
+      - { eval_time: 58m, alertname: DamperParkedNearRetention, exp_alerts: [] }
+      - eval_time: 52m
+        alertname: DamperParkedNearRetention
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Parked messages of orders will soon be deleted by their retention.
+              runbook: docs/runbook.md#damperparkednearretention
+
+  - name: DamperShedding
+    interval: 1m
+    input_series:
+      - series: 'damper_shed_total{instance="a",job="shop",reason="alarm"}'
+        values: 0x10 40x20
+      - series: 'damper_shed_total{instance="a",job="shop",reason="limit"}'
+        values: 0x30
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DamperShedding, exp_alerts: [] }
+      - { eval_time: 20m, alertname: DamperShedding, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: DamperShedding
+        exp_alerts:
+          - exp_labels: { severity: critical, job: "shop", reason: "alarm" }
+            exp_annotations:
+              summary: Publishes are being refused (alarm).
+              runbook: docs/runbook.md#dampershedding
+
+  - name: DamperHoldFallback
+    interval: 1m
+    input_series:
+      - series: 'damper_hold_fallbacks_total{instance="a",vhost="/",queue="orders"}'
+        values: _x10 1x19 2x10
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DamperHoldFallback, exp_alerts: [] }
+      - { eval_time: 20m, alertname: DamperHoldFallback, exp_alerts: [] }
+      - eval_time: 11m
+        alertname: DamperHoldFallback
+        exp_alerts: &DamperHoldFallback
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Failures of orders cannot be copied, so they are held and take prefetch slots.
+              runbook: docs/runbook.md#damperholdfallback
+      - { eval_time: 31m, alertname: DamperHoldFallback, exp_alerts: *DamperHoldFallback }
+
+  - name: DamperPauseForgotten
+    interval: 1m
+    input_series:
+      - series: 'damper_paused{instance="a",vhost="/",queue="orders"}'
+        values: 1x70 0x5
+    alert_rule_test:
+      - { eval_time: 59m, alertname: DamperPauseForgotten, exp_alerts: [] }
+      - { eval_time: 73m, alertname: DamperPauseForgotten, exp_alerts: [] }
+      - eval_time: 61m
+        alertname: DamperPauseForgotten
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders" }
+            exp_annotations:
+              summary: Retries of orders have been paused for an hour.
+              runbook: docs/runbook.md#damperpauseforgotten
+
+  - name: DamperTrouble
+    interval: 1m
+    input_series:
+      - series: 'damper_trouble{instance="a",vhost="/",queue="orders",cause="permission"}'
+        values: 1x9 stale
+    alert_rule_test:
+      - { eval_time: 4m, alertname: DamperTrouble, exp_alerts: [] }
+      - { eval_time: 11m, alertname: DamperTrouble, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: DamperTrouble
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: "/", queue: "orders", cause: "permission" }
+            exp_annotations:
+              summary: Damper's own path fails for orders (permission).
+              runbook: docs/runbook.md#dampertrouble
+
+  - name: DamperBrokerUnreachable
+    interval: 1m
+    input_series:
+      - series: 'damper_broker_state{instance="a",job="shop",broker="amqp://rabbit:5672",state="unreachable"}'
+        values: 0x4 1x5 0x5
+    alert_rule_test:
+      - { eval_time: 6m, alertname: DamperBrokerUnreachable, exp_alerts: [] }
+      - { eval_time: 12m, alertname: DamperBrokerUnreachable, exp_alerts: [] }
+      - eval_time: 8m
+        alertname: DamperBrokerUnreachable
+        exp_alerts:
+          - exp_labels: { severity: critical, job: "shop", broker: "amqp://rabbit:5672" }
+            exp_annotations:
+              summary: Damper cannot reach amqp://rabbit:5672.
+              runbook: docs/runbook.md#damperbrokerunreachable
