@@ -1,3 +1,16 @@
 //! The `damper` binary between real clients and a real broker. One test binary, so that it is linked once.
 
+mod alarms;
+mod buffering;
+mod cluster;
 mod harness;
+mod lifecycle;
+mod limits;
+mod load;
+mod logins;
+mod publishers;
+mod shedding;
+mod soak;
+mod throttle;
+mod tls;
+mod upstreams;
