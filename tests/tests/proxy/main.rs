@@ -9,6 +9,8 @@ mod limits;
 mod load;
 mod logins;
 mod publishers;
+mod relay;
+mod retries;
 mod shedding;
 mod soak;
 mod throttle;
