@@ -11,6 +11,15 @@ pub struct Broker {
     /// An administrator's login.
     pub endpoint: Endpoint,
     pub(crate) management: String,
+    pub(crate) owner: Owner,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    User,
+    /// `tests/broker`, which removes it after the tests.
+    Script,
+    Test,
 }
 
 impl Broker {
@@ -19,7 +28,8 @@ impl Broker {
         let endpoint = Endpoint::from_environment().unwrap_or_else(|problem| panic!("{problem}"));
         let management = std::env::var("TEST_MANAGEMENT_URL")
             .unwrap_or_else(|_| format!("http://{}:{}", endpoint.host, u32::from(endpoint.port) + 10_000));
-        Self { endpoint, management: management.trim_end_matches('/').to_owned() }
+        let owner = if std::env::var_os("TEST_BROKER_IS_THROWAWAY").is_some() { Owner::Script } else { Owner::User };
+        Self { endpoint, management: management.trim_end_matches('/').to_owned(), owner }
     }
 
     pub fn vhost(&self) -> Vhost {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
+use crate::broker::Owner;
 use crate::{Broker, Endpoint, PATIENCE, Port, eventually, eventually_within, run};
 
 fn script(verb: &str, folder: &Path) -> Command {
@@ -166,7 +167,7 @@ impl PrivateBroker {
         fs::create_dir(&folder).unwrap();
         let [host, vhost, user, password] = ["127.0.0.1", "/", "guest", "guest"].map(str::to_owned);
         let endpoint = Endpoint { host, port: ports[0].number, vhost, user, password };
-        let broker = Broker { endpoint, management: format!("http://{}", ports[1].address()) };
+        let broker = Broker { endpoint, management: format!("http://{}", ports[1].address()), owner: Owner::Test };
         Self { broker, folder, ports, process: None, _site: site }
     }
 

@@ -2,11 +2,18 @@
 
 use std::ops::Deref;
 use std::sync::{Mutex, OnceLock};
+use std::thread;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::broker::Owner;
 use crate::endpoint::escaped;
 use crate::{Broker, Client, Damper, Endpoint};
+
+/// A test may end while damper is declaring a wait queue. On RabbitMQ 4.2, deleting a quorum queue with at-least-once
+/// dead-lettering as it starts can crash `rabbit_fifo_dlx_sup`, and then the node can declare no other such queue.
+const DECLARES_FINISH: Duration = Duration::from_secs(5);
 
 /// A fresh vhost, deleted with its users on drop. It derefs to a `Client` that goes straight to the broker.
 pub struct Vhost {
@@ -88,9 +95,18 @@ impl Drop for Vhost {
     fn drop(&mut self) {
         self.client.take();
         let users = self.users.get_mut().map(std::mem::take).unwrap_or_default();
-        for path in users.iter().map(|user| format!("users/{user}")).chain([format!("vhosts/{}", self.name())]) {
-            // A test may have left its private broker down.
-            let _ = self.broker.try_api("DELETE", &path, Value::Null);
+        let paths = users.iter().map(|user| format!("users/{user}")).chain([format!("vhosts/{}", self.name())]);
+        let (paths, broker) = (Vec::from_iter(paths), self.broker.clone());
+        let delete_after = move |delay| {
+            thread::sleep(delay);
+            for path in paths {
+                let _ = broker.try_api("DELETE", &path, Value::Null);
+            }
+        };
+        match self.broker.owner {
+            Owner::User => delete_after(DECLARES_FINISH),
+            Owner::Script => drop(thread::spawn(move || delete_after(4 * DECLARES_FINISH))),
+            Owner::Test => {}
         }
     }
 }

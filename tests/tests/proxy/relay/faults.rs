@@ -83,7 +83,7 @@ fn a_bad_frame_from_the_broker_ends_the_clients_connection() {
     listener.set_nonblocking(true).unwrap();
 
     let mut answers = bad_frames();
-    answers.push((b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec(), "AMQP".to_owned()));
+    answers.push((b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec(), "what the broker sent".to_owned()));
     for (answer, cause) in answers {
         let logged = damper.log().len();
         let mut client = Raw::dial(&damper.endpoint);
