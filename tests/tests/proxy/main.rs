@@ -1,5 +1,6 @@
 //! The `damper` binary between real clients and a real broker. One test binary, so that it is linked once.
 
+mod admin;
 mod alarms;
 mod buffering;
 mod cluster;
@@ -8,6 +9,7 @@ mod lifecycle;
 mod limits;
 mod load;
 mod logins;
+mod observe;
 mod publishers;
 mod relay;
 mod retries;
@@ -15,4 +17,5 @@ mod shedding;
 mod soak;
 mod throttle;
 mod tls;
+mod trace;
 mod upstreams;

@@ -1,0 +1,74 @@
+//! `--observe` reports, and does nothing.
+
+use std::time::Duration;
+
+use damper_codec::{Method, Outcome};
+use damper_tests::{
+    Answer, App, Damper, Endpoint, Launch, QUICK, Raw, Relay, Vhost, eventually, eventually_eq, poison_gets,
+};
+use serde_json::{Value, json};
+
+fn observer(upstream: &Endpoint, config: &str) -> Damper {
+    let (upstreams, arguments) = (vec![upstream.upstream()], vec!["--observe".to_owned()]);
+    Damper::launch(upstream, Launch { config: config.to_owned(), upstreams, arguments, ..Launch::default() })
+}
+
+#[test]
+fn a_loop_is_reported_and_no_byte_changes() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    vhost.publish("q", ["late bloomer"]);
+    let back = Relay::tap(&vhost.direct);
+    let damper = observer(&back.endpoint, QUICK);
+    let front = Relay::tap(&damper.endpoint);
+    let mut raw = Raw::connect(&front.endpoint);
+    raw.consume("q");
+    for attempt in 1..=6 {
+        let tag = raw.delivery().tag();
+        raw.settle(tag, false, if attempt < 6 { Outcome::Requeue } else { Outcome::Ack });
+    }
+    raw.close();
+
+    let streams = |tap: &Relay| Vec::from_iter(tap.recordings().into_iter().map(|it| (it.from_client, it.from_server)));
+    eventually("one connection, the same on both sides", || streams(&front) == streams(&back));
+    assert_eq!(vhost.queues(), ["q"]);
+    let counts = ["would_park", "failures_past_cap", "successes_past_cap", "parked"];
+    assert_eq!(counts.map(|name| damper.metric(&format!("damper_{name}_total"), &[])), [1.0, 2.0, 1.0, 0.0]);
+    let log = damper.log();
+    assert!(log.lines().next().unwrap().contains("observe mode"), "{log}");
+    assert!(log.contains("would be parked") && log.contains("succeeded after the cap"), "{log}");
+}
+
+#[test]
+fn a_dead_letter_loop_is_reported_with_its_path() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("main", json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "retry" }));
+    let back_to_main =
+        json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "main", "x-message-ttl": 20 });
+    vhost.declare_with("retry", back_to_main);
+    vhost.publish("main", ["poison"]);
+    let damper = observer(&vhost.direct, QUICK);
+    let app = App::start(&damper.endpoint, "main", 1, poison_gets(Answer::Reject));
+    eventually("the loop goes on past the cap", || app.seen().len() > 10);
+    assert_eq!(damper.metric("damper_would_park_total", &[("reason", "dead-letter-loop")]), 1.0);
+    let status: Value = serde_json::from_str(&damper.get("/status.json").1).unwrap();
+    assert_eq!([&status["mode"], &status["messages"][0]["path"]], ["observe", "main → retry → main"]);
+    damper.await_log("main → retry → main");
+}
+
+#[test]
+fn a_stalled_publish_is_reported_and_not_refused() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    let link = Relay::to(&vhost.direct);
+    let damper = observer(&link.endpoint, "[shed]\nafter = '200ms'");
+    let mut raw = Raw::connect(&damper.endpoint);
+    raw.confirm_select();
+    link.stall(true);
+    raw.publish("q", "slow");
+    eventually_eq("refusals not made", 1.0, || damper.metric("damper_would_shed_total", &[]));
+    assert!(raw.try_receive(Duration::from_millis(300)).is_none());
+    link.stall(false);
+    assert!(matches!(raw.receive().method(), Method::Settle(confirm) if confirm.outcome == Outcome::Ack));
+    assert_eq!(damper.metric("damper_shed_total", &[]), 0.0);
+}
