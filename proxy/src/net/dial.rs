@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -45,20 +46,32 @@ impl Dialer {
 
     /// Tries `preferred`, then the last good upstream, then the rest in order. Returns the index of the one reached.
     pub async fn dial(&self, preferred: Option<usize>) -> Result<(Stream, usize), String> {
+        self.dial_and_greet(preferred, &[]).await.map(|(stream, index, _)| (stream, index))
+    }
+
+    /// As `dial`, but an upstream counts only once it answers `greeting`, unless that is empty: a frozen node still
+    /// accepts, and so does a balancer with nothing behind it. Also returns the first byte of the answer.
+    pub async fn dial_and_greet(
+        &self,
+        preferred: Option<usize>,
+        greeting: &[u8],
+    ) -> Result<(Stream, usize, Option<u8>), String> {
         let (good_index, good_address) = self.last_good.lock().unzip();
         let mut order: Vec<_> = self.upstreams.iter().enumerate().collect();
         order.sort_by_key(|(index, _)| (Some(*index) != preferred, Some(*index) != good_index));
         let mut failures = Vec::new();
         for (index, upstream) in order {
             // Boxed, or every connection's task would be as large as a TLS handshake.
-            if let Some((stream, address)) = Box::pin(self.reach(upstream, good_address, &mut failures)).await {
+            if let Some((stream, address, answer)) =
+                Box::pin(self.reach(upstream, greeting, good_address, &mut failures)).await
+            {
                 if Some(index) != preferred {
                     *self.last_good.lock() = Some((index, address));
                 }
                 if !failures.is_empty() {
                     tracing::debug!(%upstream, failures = failures.join("; "), "failed over");
                 }
-                return Ok((stream, index));
+                return Ok((stream, index, answer));
             }
         }
         Err(format!("cannot reach the broker: {}", failures.join("; ")))
@@ -67,9 +80,10 @@ impl Dialer {
     async fn reach(
         &self,
         upstream: &Upstream,
+        greeting: &[u8],
         first: Option<SocketAddr>,
         failures: &mut Vec<String>,
-    ) -> Option<(Stream, SocketAddr)> {
+    ) -> Option<(Stream, SocketAddr, Option<u8>)> {
         let mut addresses: Vec<_> = match self.in_time(lookup_host((upstream.host.as_str(), upstream.port))).await {
             Ok(addresses) => addresses.collect(),
             Err(error) => {
@@ -79,8 +93,8 @@ impl Dialer {
         };
         addresses.sort_by_key(|address| Some(*address) != first);
         for address in addresses {
-            match self.in_time(self.connect(upstream, address)).await {
-                Ok(stream) => return Some((stream, address)),
+            match self.in_time(async { greet(self.connect(upstream, address).await?, greeting).await }).await {
+                Ok((stream, answer)) => return Some((stream, address, answer)),
                 Err(error) if upstream.host.parse() == Ok(address.ip()) => {
                     failures.push(format!("{upstream}: {error}"))
                 }
@@ -108,4 +122,16 @@ impl Dialer {
             Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit} (connect_timeout)")))
         })
     }
+}
+
+async fn greet(mut stream: Stream, greeting: &[u8]) -> io::Result<(Stream, Option<u8>)> {
+    if greeting.is_empty() {
+        return Ok((stream, None));
+    }
+    stream.write_all(greeting).await?;
+    stream.flush().await?;
+    let answer = stream.read_u8().await;
+    let answer =
+        answer.map_err(|error| io::Error::new(error.kind(), format!("it hung up without an answer: {error}")))?;
+    Ok((stream, Some(answer)))
 }

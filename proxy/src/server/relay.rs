@@ -38,11 +38,12 @@ pub struct Relay {
 }
 
 impl Relay {
+    /// The broker has been greeted, and `answer` is what has been read of it.
     pub async fn new(
         client: Stream,
         broker: Stream,
         node: usize,
-        greeting: &[u8],
+        answer: &[u8],
         handshake_deadline: Time,
         server: Arc<Server>,
     ) -> Self {
@@ -50,7 +51,8 @@ impl Relay {
         let mailbox =
             Arc::new(Mailbox::new(std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await));
         server.sessions.insert(id, mailbox.clone());
-        let session = Session::new(server.shared.clone(), node, greeting, random_seed(id), clock::now());
+        let mut session = Session::new(server.shared.clone(), node, &[], random_seed(id), clock::now());
+        session.on_broker_bytes(answer, clock::now());
         Self {
             id,
             session,

@@ -87,19 +87,21 @@ async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
             return None;
         }
     };
-    let (mut broker, node) = match server.dialer().dial(None).await {
-        Ok(dialled) => dialled,
-        Err(cause) => {
-            metrics::counter!("damper_dial_failures_total").increment(1);
-            warn(server, "ended a client's connection", &cause);
-            let _ = client.write_all(&refusal(AMQPHardError::CONNECTIONFORCED, "cannot reach the broker")).await;
-            let _ = client.shutdown().await;
-            return None;
-        }
-    };
-    if [PROTOCOL_HEADER, OLD_PROTOCOL_HEADER].contains(&&greeting) {
+    let is_understood = [PROTOCOL_HEADER, OLD_PROTOCOL_HEADER].contains(&&greeting);
+    let (mut broker, node, answer) =
+        match server.dialer().dial_and_greet(None, if is_understood { &greeting } else { &[] }).await {
+            Ok(dialled) => dialled,
+            Err(cause) => {
+                metrics::counter!("damper_dial_failures_total").increment(1);
+                warn(server, "ended a client's connection", &cause);
+                let _ = client.write_all(&refusal(AMQPHardError::CONNECTIONFORCED, "cannot reach the broker")).await;
+                let _ = client.shutdown().await;
+                return None;
+            }
+        };
+    if is_understood {
         return Some(Box::new(
-            Relay::new(client, broker, node, &greeting, deadline(clock::now()), server.clone()).await,
+            Relay::new(client, broker, node, answer.as_slice(), deadline(clock::now()), server.clone()).await,
         ));
     }
     metrics::counter!("damper_unprotected_connections_total").increment(1);

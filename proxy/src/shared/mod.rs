@@ -37,6 +37,8 @@ const WINDOW_BYTES: u64 = 16 << 20;
 const IDLE_QUEUE_LASTS: Duration = Duration::from_secs(3600);
 /// Long enough for a crashed app to come back to the notes that it left.
 const IDLE_QUEUE_LASTS_WHEN_CROWDED: Duration = Duration::from_secs(10);
+/// Temporary queues have a new name for each connection, so this many are a crowd already.
+const CROWD_OF_TEMPORARY_QUEUES: usize = 100;
 
 pub struct Shared {
     pub service: String,
@@ -130,9 +132,17 @@ impl Shared {
     /// Call once a second.
     pub fn tidy(&self, now: Time) {
         let crowded = self.queues.len() > MAX_QUEUES / 2;
-        let lasts = if crowded { IDLE_QUEUE_LASTS_WHEN_CROWDED } else { IDLE_QUEUE_LASTS };
+        let is_temporary = |queue: &Queue| queue.state().traits.temporary;
+        let many_temporary = self.queues.iter().filter(|queue| is_temporary(queue)).count() > CROWD_OF_TEMPORARY_QUEUES;
+        let lasts = |queue: &Queue| {
+            if crowded || (many_temporary && is_temporary(queue)) {
+                IDLE_QUEUE_LASTS_WHEN_CROWDED
+            } else {
+                IDLE_QUEUE_LASTS
+            }
+        };
         self.full.fetch_and(self.queues.len() >= MAX_QUEUES, Relaxed);
-        self.queues.retain(|_, queue| queue.review(Arc::strong_count(queue) > 1, lasts, now));
+        self.queues.retain(|_, queue| queue.review(Arc::strong_count(queue) > 1, lasts(queue), now));
         self.nodes.iter().for_each(|node| node.review(now));
     }
 }

@@ -12,6 +12,7 @@ use super::{Lane, WAIT_CONSUMER};
 use crate::calls;
 use crate::mover::side::Side;
 use crate::shared::Trouble;
+use crate::stored::Route;
 use crate::stored::Names;
 
 const ACCESS_REFUSED: u16 = 403;
@@ -97,7 +98,13 @@ impl Lane {
             }
             // The consumer that it started must go.
             Step::FindType => self.window.start_afresh(),
-            Step::Wait | Step::WaitDepth => self.queue.state().waiting = Some(depth + self.window.len() as u64),
+            Step::Wait | Step::WaitDepth => {
+                self.queue.state().waiting = Some(depth + self.window.len() as u64);
+                // Once the failures stop, no copy comes to show that there is room again.
+                if depth == 0 && !self.is_full(Route::Wait, side.now) {
+                    self.recover_from(&[Trouble::WaitQueueFull]);
+                }
+            }
             Step::FindFailed | Step::DeclareFailed | Step::FailedDepth => self.on_failed_depth(depth),
             Step::Get => self.end_sweep(side),
             _ => {}

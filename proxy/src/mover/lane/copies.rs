@@ -48,6 +48,10 @@ impl Job {
     fn is_at_cap(&self) -> bool {
         self.envelope.diagnosis.is_some()
     }
+
+    fn is_replay(&self) -> bool {
+        matches!(self.origin, Origin::FailedQueue(_))
+    }
 }
 
 impl Lane {
@@ -58,15 +62,23 @@ impl Lane {
             || (self.setup.is_queue_gone() && !self.window.is_empty());
         let cannot_park =
             self.status(Route::Failed).is_hopeless() || self.full_until[Route::Failed as usize] > Time::EPOCH;
-        let waits = next.is_some_and(|job| !job.is_at_cap() || cannot_park) || self.sweep.is_replaying();
-        let demand = [(Route::Failed, parks), (Route::Wait, waits), (Route::Back, !self.window.is_empty())];
+        let waits = next.is_some_and(|job| !job.is_replay() && (!job.is_at_cap() || cannot_park));
+        let replays = self.sweep.is_replaying() || next.is_some_and(Job::is_replay);
+        let demand = [
+            (Route::Failed, parks),
+            (Route::Wait, waits),
+            (self.replay_route(), replays),
+            (Route::Back, !self.window.is_empty()),
+        ];
         demand.into_iter().filter_map(|(route, is_wanted)| is_wanted.then_some(route))
     }
 
     pub(super) fn publish_what_is_ready(&mut self, number: u16, side: &mut Side) {
         while let Some(is_at_cap) = self.jobs.front().map(Job::is_at_cap) {
             // What cannot be parked waits for room in the wait queue.
-            let routes = if is_at_cap { &[Route::Failed, Route::Wait][..] } else { &[Route::Wait] };
+            let onward =
+                [if self.jobs.front().is_some_and(Job::is_replay) { self.replay_route() } else { Route::Wait }];
+            let routes = if is_at_cap { &[Route::Failed, Route::Wait][..] } else { &onward };
             let is_open = |route: &&Route| !self.is_full(**route, side.now) && !self.status(**route).is_hopeless();
             let route = routes.iter().find(is_open).copied();
             if route.is_some_and(|route| self.status(route) != Status::Ready) {
@@ -104,7 +116,10 @@ impl Lane {
     }
 
     pub(super) fn publish(&mut self, mut job: Job, route: Route, number: u16, side: &mut Side) {
-        if route == Route::Back && self.queue.state().traits.queue_type != Some(QueueType::Quorum) {
+        let queue_type = self.queue.state().traits.queue_type;
+        // A policy may send a waiting copy back without the lane.
+        let may_go_back = route == Route::Back || (route == Route::Wait && queue_type.is_some());
+        if may_go_back && queue_type != Some(QueueType::Quorum) {
             job.envelope.delivery_count = None;
         }
         let (message, signer) = (&job.body.message, side.signer.read().clone());
@@ -178,8 +193,8 @@ impl Lane {
         }
         let metrics = job.queue.metrics();
         match (route, job.origin) {
+            (_, Origin::FailedQueue(_)) => metrics.counter("damper_auto_replayed_total").increment(1),
             (Route::Back, _) => metrics.counter("damper_retries_total").increment(1),
-            (Route::Wait, Origin::FailedQueue(_)) => metrics.counter("damper_auto_replayed_total").increment(1),
             (Route::Wait, _) => {}
             (Route::Failed, _) => {
                 announce_parked(job, side);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use damper_codec::{Message, Outcome, Settle, put};
-use damper_policy::{Diagnosis, Time};
+use damper_policy::{Diagnosis, Mode, Time};
 
 use super::copies::{Job, Origin};
 use super::setup::{Status, Step};
@@ -40,6 +40,8 @@ pub struct Sweep {
     knows_first: bool,
     /// Copies get their turn between two gets.
     has_just_got: bool,
+    /// The next replay that goes straight back has been paid for.
+    has_paid: bool,
 }
 
 impl Default for Sweep {
@@ -53,6 +55,7 @@ impl Default for Sweep {
             may_peek_at: never_yet,
             knows_first: false,
             has_just_got: false,
+            has_paid: false,
         }
     }
 }
@@ -93,7 +96,17 @@ impl Lane {
         }
     }
 
+    /// Hold mode has no wait queue to pace a replay, so the search itself keeps to the budget.
+    pub(super) fn replay_route(&self) -> Route {
+        if self.plan.mode == Mode::Hold { Route::Back } else { Route::Wait }
+    }
+
     pub(super) fn sweep_step(&mut self, now: Time) -> Option<Step> {
+        if self.sweep.is_replaying() && self.replay_route() == Route::Back && !self.sweep.has_paid {
+            let paid = self.queue.state().pay_for_retry(now);
+            paid.map_err(|again_at| self.wake(again_at)).ok()?;
+            self.sweep.has_paid = true;
+        }
         if self.sweep.running.is_some() {
             let is_others_turn = std::mem::take(&mut self.sweep.has_just_got);
             if is_others_turn {
@@ -104,7 +117,7 @@ impl Lane {
         let purpose = self.due_sweep(now)?;
         let needs = [
             self.failed_queue_is_own(),
-            if purpose == Purpose::Replay { self.status(Route::Wait) } else { Status::Ready },
+            if purpose == Purpose::Replay { self.status(self.replay_route()) } else { Status::Ready },
         ];
         match needs.into_iter().find(|status| *status != Status::Ready) {
             Some(Status::Needs(step)) => return Some(step),
@@ -152,6 +165,7 @@ impl Lane {
             Some(mut envelope) => {
                 envelope.reset(side.now);
                 envelope.auto_replayed = true;
+                self.sweep.has_paid = false;
                 let lease = side.shared.windows.lease(message.frames().len() as u64);
                 let (origin, queue, body) =
                     (Origin::FailedQueue(tag), self.queue.clone(), Arc::new(Body { message, lease }));
