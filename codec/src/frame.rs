@@ -40,6 +40,11 @@ impl<'a> Frame<'a> {
         Ok(Some(Self { kind, channel, payload: &bytes[PREFIX..size - 1], bytes }))
     }
 
+    #[inline]
+    pub fn is_channel_close(&self) -> bool {
+        self.kind == Kind::Method && self.payload.starts_with(&[0, 20, 0, 40])
+    }
+
     /// The whole frames at the start of `bytes`.
     pub fn all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> + Clone {
         std::iter::from_fn(move || {

@@ -135,7 +135,7 @@ impl Mover {
                 self.lanes.get_mut(&queue.name).map(|lane| lane.leave(now)).map(|()| queue.name.clone())
             }
             Request::Purge(queue) => self.with_own_lane(&queue, |lane| lane.purge(now)),
-            Request::Delete(queue) => self.with_own_lane(&queue, Lane::delete),
+            Request::Delete(queue) => self.with_own_lane(&queue, |lane| lane.delete(now)),
             Request::Copy(copy) => {
                 let key =
                     if copy.queue.state().own_names().is_some() { &copy.queue.name } else { SHARED_LANE }.to_owned();
@@ -207,7 +207,7 @@ impl Mover {
                 self.advance_all();
             }
             Method::Unblocked => {
-                self.blocked = None;
+                self.blocked.take().into_iter().for_each(Witness::unblocked);
                 self.advance_all();
             }
             Method::ConnectionClose(close) => {

@@ -27,6 +27,7 @@ pub struct Probe {
     is_asked: bool,
     is_open: bool,
     is_out: bool,
+    sent_at: Time,
     refused_until: Time,
     /// The login may not write to the default exchange.
     needs_own_exchange: bool,
@@ -69,6 +70,7 @@ impl Probe {
             put::Publish { exchange: exchange.as_bytes(), routing_key: b"damper.probe", mandatory: false, header };
         put::publish(side.out.tail(), CHANNEL, &publish, [], side.frame_max);
         side.call(CHANNEL, &calls::roll_back());
+        self.sent_at = side.now;
         (self.is_out, self.has_asked_for_user) = (true, self.has_asked_for_user || asks_for_user);
     }
 
@@ -77,7 +79,7 @@ impl Probe {
             return Ok(());
         }
         match Method::parse(frame.payload)? {
-            Method::TxRollbackOk => {}
+            Method::TxRollbackOk => side.node.took_probe(self.sent_at),
             Method::ChannelClose(close) => {
                 put::close_ok(side.out.tail(), CHANNEL);
                 self.is_open = false;

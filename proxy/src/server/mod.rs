@@ -93,6 +93,7 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     let mut signals = Signals::new().map_err(|error| format!("cannot listen for signals: {error}"))?;
     // Each client takes two descriptors. If the limit cannot be raised, running out is survived.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
+    keep_freed_memory();
     let (admin_listener, listener) = (bind(&config.admin, "admin").await?, bind(&config.listen, "listen").await?);
     announce(&config, &listener, &admin_listener);
     let server = Arc::new(Server {
@@ -115,6 +116,12 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     }
 }
 
+/// glibc hands the top of its heap back to the kernel at once, so each large body would fault its pages in anew.
+/// Freeing one untouched block makes it keep up to twice that size instead.
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+}
+
 async fn bind(address: &str, setting: &str) -> Result<TcpListener, String> {
     let bound = async {
         let address = lookup_host(address).await?.next().ok_or(std::io::ErrorKind::AddrNotAvailable)?;
@@ -126,7 +133,7 @@ async fn bind(address: &str, setting: &str) -> Result<TcpListener, String> {
     bound.await.map_err(|error| format!("cannot listen on {address}: {error}; choose another address with --{setting}"))
 }
 
-/// The first line says whether this process takes part in retries.
+/// The first line says whether this process takes part in retries, at any log level.
 fn announce(config: &Config, listener: &TcpListener, admin: &TcpListener) {
     let address = |listener: &TcpListener| listener.local_addr().map(|address| address.to_string()).unwrap_or_default();
     let upstream = config.upstreams.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
@@ -138,7 +145,11 @@ fn announce(config: &Config, listener: &TcpListener, admin: &TcpListener) {
         Mode::Off => "active, with retries off by default: rules and shedding still apply",
     };
     let (listen, admin, version) = (address(listener), address(admin), env!("CARGO_PKG_VERSION"));
-    tracing::info!(listen, upstream, admin, version, "{text}");
+    match config.log.level {
+        tracing::Level::ERROR => tracing::error!(listen, upstream, admin, version, "{text}"),
+        tracing::Level::WARN => tracing::warn!(listen, upstream, admin, version, "{text}"),
+        _ => tracing::info!(listen, upstream, admin, version, "{text}"),
+    }
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 

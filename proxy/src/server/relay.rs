@@ -20,7 +20,7 @@ use crate::trace::{Direction, Tap};
 /// How long a finished session's last frames get to leave.
 const LAST_WORDS_GET: Duration = Duration::from_secs(3);
 /// After this many rounds of reading, other connections get their turn.
-const ROUNDS_A_TURN: usize = 8;
+const ROUNDS_A_TURN: usize = 4;
 
 pub struct Relay {
     id: SessionId,
@@ -68,7 +68,16 @@ impl Relay {
         }
     }
 
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+    pub async fn run(&mut self) {
+        while !self.session.is_finished() {
+            std::future::poll_fn(|context| self.take_turn(context)).await;
+            // Unlike waking itself, this lets the runtime see which other sockets are ready.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Ready when the session is finished, or has had its turn and has more to do.
+    fn take_turn(&mut self, context: &mut Context<'_>) -> Poll<()> {
         for _ in 0..ROUNDS_A_TURN {
             let now = clock::now();
             self.take_events(now);
@@ -88,8 +97,7 @@ impl Relay {
                 return Poll::Pending;
             }
         }
-        context.waker().wake_by_ref();
-        Poll::Pending
+        Poll::Ready(())
     }
 
     #[inline]
@@ -149,17 +157,15 @@ impl Relay {
 
     #[inline]
     fn pass_requests(&mut self, now: Time) {
-        let requests = self.session.take_requests();
-        if requests.is_empty() {
-            return;
-        }
+        // At once, since the first delivery may need its signer. It dials only when it has work.
         if self.mover.is_none()
             && let Some((vhost, login)) = self.session.identity()
         {
             let mover = self.mover.insert(super::movers::attach(&self.server, self.node, vhost, login));
             self.session.set_signer(mover.signer());
         }
-        if let Some(mover) = &self.mover {
+        let requests = self.session.take_requests();
+        if let Some(mover) = self.mover.as_ref().filter(|_| !requests.is_empty()) {
             mover.send(self.id, requests, now);
         }
     }
@@ -176,9 +182,9 @@ impl Relay {
         self.session.sent(to_client.unwrap_or(for_client.len()), to_broker, now);
         if self.session.is_done_with_client()
             && self.session.for_client().is_empty()
-            && let Some(mut client) = self.client.take()
+            && let Some(client) = self.client.take()
         {
-            tokio::spawn(async move { tokio::time::timeout(LAST_WORDS_GET, client.shutdown()).await.is_ok() });
+            linger(client);
         }
     }
 
@@ -200,6 +206,7 @@ impl Relay {
             }
             tap.end().await;
         }
+        self.client.take().into_iter().for_each(linger);
     }
 }
 
@@ -207,6 +214,14 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.server.sessions.remove(&self.id);
     }
+}
+
+/// Closing a socket that the client still writes to would reset it, and could lose the last frames sent.
+fn linger(mut client: Stream) {
+    tokio::spawn(tokio::time::timeout(LAST_WORDS_GET, async move {
+        let _ = client.shutdown().await;
+        tokio::io::copy(&mut client, &mut tokio::io::sink()).await
+    }));
 }
 
 /// Differs between sidecars, so that their jitter does.

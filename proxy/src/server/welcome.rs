@@ -44,7 +44,7 @@ pub fn begin(socket: TcpStream, server: &Arc<Server>) {
     tokio::spawn(async move {
         // Boxed, so that a connection does not carry the memory of its opening for life.
         let Some(mut relay) = Box::pin(open(socket, &seat.0)).await else { return };
-        std::future::poll_fn(|context| relay.poll(context)).await;
+        relay.run().await;
         Box::pin(relay.end()).await;
         drop(seat);
     });

@@ -20,7 +20,7 @@ impl Client {
         Self {
             connection_name: String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned(),
             hangs_when_blocked: matches!(product, b"aiormq" | b"lapin" | b"rabbitmq-client"),
-            needs_open_ok: product == b"lapin",
+            needs_open_ok: matches!(product, b"amqplib" | b"lapin"),
         }
     }
 }

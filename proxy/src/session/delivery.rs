@@ -20,6 +20,8 @@ pub struct Source {
     pub exclusive: bool,
     pub polls: bool,
     pub cancelled: AtomicBool,
+    /// The mover has been told of it.
+    pub attended: AtomicBool,
 }
 
 impl Source {

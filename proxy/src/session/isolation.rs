@@ -9,6 +9,8 @@ use super::channel::Channel;
 use super::delivery::Delivery;
 use super::link::Link;
 
+const RECALL_EVERY: Duration = Duration::from_millis(5);
+
 /// It spans the connection, because a process that dies takes all of its channels with it.
 #[derive(Default)]
 pub struct Isolation {
@@ -19,16 +21,41 @@ pub struct Isolation {
     progress_at: Time,
     /// The app does not settle one at a time, so until then suspects go through together.
     amnesty_until: Time,
+    recall_at: Time,
 }
 
 impl Isolation {
     #[inline]
     pub fn is_active(&self) -> bool {
-        self.trial.is_some() || !self.line.is_empty()
+        self.trial.is_some() || self.withholds()
+    }
+
+    /// The app has a suspect, and its time with it is not up.
+    pub fn is_trying(&self, now: Time) -> bool {
+        self.trial.is_some_and(|patience| now < self.progress_at + patience)
+    }
+
+    pub fn withheld(&self) -> usize {
+        self.line.len()
     }
 
     pub fn withholds(&self) -> bool {
-        !self.line.is_empty()
+        self.withheld() > 0
+    }
+
+    /// Whether one that found no room in the line may be requeued, or when to ask again. They go singly, so that
+    /// each finds room and spends a quorum queue's delivery limit only once.
+    pub fn recall(&mut self, now: Time) -> Result<(), Time> {
+        if self.withholds() || now < self.recall_at {
+            return Err(now + RECALL_EVERY);
+        }
+        self.recall_at = now + RECALL_EVERY;
+        Ok(())
+    }
+
+    /// A death shows that suspects must go alone after all.
+    pub fn end_amnesty(&mut self) {
+        self.amnesty_until = Time::EPOCH;
     }
 
     pub fn progressed(&mut self, now: Time) {
@@ -44,10 +71,8 @@ impl Isolation {
 
     /// Takes back those of a channel's withheld deliveries that `leaves` picks.
     pub fn withdraw(&mut self, channel: u16, leaves: impl Fn(&Delivery) -> bool) -> Vec<Delivery> {
-        let line = std::mem::take(&mut self.line).into_iter();
-        let (gone, staying): (VecDeque<_>, _) =
-            line.partition(|(number, delivery)| *number == channel && leaves(delivery));
-        self.line = staying;
+        let gone: VecDeque<_>;
+        (gone, self.line) = self.line.drain(..).partition(|(number, delivery)| *number == channel && leaves(delivery));
         gone.into_iter().map(|(_, delivery)| delivery).collect()
     }
 }

@@ -43,6 +43,8 @@ pub struct Link {
     pub frame_max: usize,
     pub heartbeats: Heartbeats,
     pub isolation: Isolation,
+    /// When a channel last closed while the app had work on another. What it had by then was not alone.
+    pub had_company_at: Time,
     /// Since when the client's next frame has been made to wait.
     pub paused_at: Option<Time>,
     pub unread_answers: u32,
@@ -68,7 +70,8 @@ pub struct Publishing {
     /// A channel was closed for want of buffer, and so is each that the client opens until there is room.
     pub refusing: bool,
     pub awaited_close_oks: u32,
-    pub last_was_confirmed: bool,
+    /// The last publish without confirms.
+    pub unconfirmed_at: Option<Time>,
     /// The publishes behind one that got no slot have waited just as long.
     pub waited_out: bool,
     /// When confirms last went unread, which is not the broker's fault.
@@ -97,6 +100,7 @@ impl Link {
             frame_max: 0,
             heartbeats: Heartbeats::default(),
             isolation: Isolation::default(),
+            had_company_at: Time::EPOCH,
             paused_at: None,
             unread_answers: 0,
             consumes: false,
@@ -213,7 +217,8 @@ impl Link {
         if Pressure::within_slack(own) {
             return true;
         }
-        let blocks = self.shared.shed.unconfirmed == Unconfirmed::Block && !self.publishing.last_was_confirmed;
+        let blocks = self.shared.shed.unconfirmed == Unconfirmed::Block
+            && self.publishing.unconfirmed_at == self.publishing.last_at;
         if blocks || self.sheds_after().is_none() {
             return false;
         }
@@ -278,6 +283,10 @@ impl Link {
             put::heartbeat(self.to_client.tail());
         }
         if self.node.in_alarm() {
+            if self.blocked.is_some() {
+                self.probe();
+                self.wake(self.now + PROBE_EVERY);
+            }
             return;
         }
         if self.to_broker.is_behind_alarm() {

@@ -17,8 +17,9 @@ const TURNS: u32 = 5;
 pub struct Pressure {
     taken: Meter,
     mean_publish_bytes: u64,
-    /// Fades with each later publish.
+    /// Remembered until a healthy broker would be well past it.
     largest_publish_bytes: u64,
+    largest_until: Time,
     backed_up: Option<BackedUp>,
 }
 
@@ -32,9 +33,12 @@ struct BackedUp {
 }
 
 impl Pressure {
-    pub fn published(&mut self, bytes: u64) {
+    pub fn published(&mut self, bytes: u64, now: Time) {
         self.mean_publish_bytes = self.mean_publish_bytes - self.mean_publish_bytes / 8 + bytes / 8;
-        self.largest_publish_bytes = bytes.max(self.largest_publish_bytes - self.largest_publish_bytes / 8);
+        if bytes > self.largest_publish_bytes || now >= self.largest_until {
+            self.largest_publish_bytes = bytes;
+            self.largest_until = now + patience_for(bytes, Duration::from_secs(1)).saturating_mul(2);
+        }
     }
 
     /// How long the broker may take over a publish on this connection.

@@ -12,7 +12,7 @@ pub enum Marks {
     None,
     /// It is a copy for this queue, or this queue has dead-lettered it.
     History,
-    /// It comes from a stream, or was parked here for another queue.
+    /// It was parked here for another queue.
     PassThrough,
 }
 
@@ -22,7 +22,6 @@ impl Marks {
         let mut marks = Self::None;
         for field in header.headers().fields().filter(|field| field.key.starts_with(b"x-")) {
             match field.key {
-                b"x-stream-offset" => return Self::PassThrough,
                 b"x-death" if deaths::rejections(Some(field.value), queue).is_some() => marks = Self::History,
                 b"x-damper-queue" if field.value.data == queue.as_bytes() => marks = Self::History,
                 b"x-damper-diagnosis" if header.headers().text("x-damper-queue") != Some(queue.as_bytes()) => {
@@ -45,6 +44,7 @@ pub struct Reading<'a> {
     envelope: Option<Envelope>,
     /// It comes straight from damper, not round the app's own dead-lettering.
     is_copy: bool,
+    expired_waiting: bool,
 }
 
 impl<'a> Reading<'a> {
@@ -57,7 +57,7 @@ impl<'a> Reading<'a> {
         let is_copy = envelope.as_ref().is_some_and(|envelope| {
             message.delivery().exchange == names.exchange.as_bytes() || expired_waiting || envelope.diagnosis.is_some()
         });
-        Self { message, header, queue, names, envelope, is_copy }
+        Self { message, header, queue, names, envelope, is_copy, expired_waiting }
     }
 
     fn was_parked(&self) -> bool {
@@ -95,6 +95,10 @@ impl<'a> Reading<'a> {
         !self.is_copy && !self.message.delivery().redelivered && self.new_rejections().is_some()
     }
 
+    pub fn left_waiting_early(&self) -> bool {
+        self.is_copy && self.expired_waiting
+    }
+
     /// A mover has just released it from the wait queue.
     pub fn is_retry(&self) -> bool {
         self.is_copy
@@ -104,7 +108,8 @@ impl<'a> Reading<'a> {
 
     /// A first reject is always forwarded, so it may have been the message's last attempt.
     pub fn is_first_return(&self) -> bool {
-        self.is_return()
+        // Even if redelivered: its first arrival may have met a closing channel or a recover.
+        !self.is_copy
             && self.earlier_rejections().is_none()
             && self.new_rejections().is_some_and(|(count, _)| count == 1)
     }

@@ -19,6 +19,23 @@ pub struct History {
 }
 
 impl History {
+    /// Whether two histories differ only by moments, and by the jitter in their due times.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let gist = |history: &Self| {
+            let second = |at: Time| at.as_millis() / 1000;
+            let failure = history
+                .failure
+                .as_ref()
+                .map(|failure| (second(failure.at), failure.reason, Arc::as_ptr(&failure.consumer)));
+            let pending = history
+                .pending
+                .map(|pending| if let Pending::Park { show_at } = pending { Some(second(show_at)) } else { None });
+            let deaths = history.suspicion.map(|suspicion| suspicion.deaths);
+            (history.attempts, history.came_round, history.first_failed_at.map(second), failure, pending, deaths)
+        };
+        gist(self) == gist(other)
+    }
+
     /// Whether it holds anything that would be lost when the message goes back to the broker as it is.
     pub fn is_worth_noting(&self) -> bool {
         self.failure.is_some() || self.pending.is_some() || self.suspicion.is_some()
@@ -40,7 +57,7 @@ pub enum Pending {
     Retry {
         due_at: Time,
     },
-    /// If no copy can be made by `show_at`, the app gets another try.
+    /// If no copy can be made by `show_at`, the app gets another try. It is `NEVER` until a copy has failed.
     Park {
         show_at: Time,
     },

@@ -24,7 +24,9 @@ impl Labels {
         } else if !self.0.contains(&pair) {
             pair = ("(other)".to_owned(), "(other)".to_owned());
         }
-        QueueMetrics::new(vec![Label::new("vhost", pair.0), Label::new("queue", pair.1)])
+        // The exporter takes a backslash for an escape that has already been made.
+        let label = |key, value: String| Label::new(key, value.replace('\\', "\\\\"));
+        QueueMetrics::new(vec![label("vhost", pair.0), label("queue", pair.1)])
     }
 }
 
@@ -46,6 +48,9 @@ impl QueueMetrics {
         // A series that first appears at 1 shows no increase, so an alert would miss the first parked message.
         for reason in Reason::ALL {
             metrics.counter_with("damper_parked_total", "reason", reason.name()).increment(0);
+        }
+        for name in ["damper_retries_total", "damper_hold_fallbacks_total"] {
+            metrics.counter(name).increment(0);
         }
         metrics
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use damper_policy::{Mode, Rules, Shed, Time};
+use damper_policy::{Mode, QueueRules, Rules, Shed, Time};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
@@ -30,7 +30,7 @@ use crate::config::Config;
 /// Past this, a queue that is not yet tracked passes through unprotected.
 pub const MAX_QUEUES: usize = 10_000;
 /// Messages that went back to the broker with something to remember, over all queues.
-const MAX_NOTES: u64 = 100_000;
+const NOTES_BYTES: u64 = 32 << 20;
 /// Wait queue entries in memory, over all queues.
 const WINDOW_BYTES: u64 = 16 << 20;
 /// How long a queue that nothing uses stays in the status and the gauges.
@@ -75,7 +75,7 @@ impl Shared {
             backlog: Pool::new(config.shed.buffer_bytes),
             journal,
             connections: AtomicU64::new(0),
-            notes: Pool::new(MAX_NOTES),
+            notes: Pool::new(NOTES_BYTES),
             labels: Arc::default(),
             rules: RwLock::new(config.rules.clone()),
             queues: DashMap::with_shard_amount(4),
@@ -108,6 +108,10 @@ impl Shared {
 
     pub fn known_queue(&self, vhost: &str, name: &str) -> Option<Arc<Queue>> {
         self.queues.get(&(vhost.to_owned(), name.to_owned())).map(|queue| queue.clone())
+    }
+
+    pub fn default_rules(&self) -> QueueRules {
+        self.rules.read().defaults.clone()
     }
 
     /// The mode that the settings give a queue of this name.

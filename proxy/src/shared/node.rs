@@ -47,6 +47,7 @@ impl Refusal {
 
 pub struct Node {
     pub address: String,
+    /// Of the present alarm.
     witnesses: AtomicU32,
     destinations: DashMap<Vec<u8>, Destination>,
     state: Mutex<NodeState>,
@@ -60,16 +61,31 @@ pub struct NodeState {
     /// When a probe last showed no alarm.
     pub clear_at: Time,
     pub alarm_reason: String,
+    /// Counts the alarms that have ended, so that a witness of an old one counts for nothing.
+    alarms_ended: u64,
+    alarm_began_at: Time,
     /// The last refusal and the count so far, while shedding.
     pub shedding: Option<(Time, u64)>,
 }
 
-/// A connection that the broker has blocked. The alarm lasts while there is one.
-pub struct Witness(Arc<Node>);
+/// A connection that the broker has blocked. The alarm lasts while there is one, or until any connection sees it end:
+/// a witness whose client has stopped reading never would.
+pub struct Witness {
+    node: Arc<Node>,
+    alarm: u64,
+}
+
+impl Witness {
+    pub fn unblocked(self) {
+        self.node.end_alarm_if(|state| state.alarms_ended == self.alarm);
+    }
+}
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        self.0.witnesses.fetch_sub(1, Relaxed);
+        if self.node.state().alarms_ended == self.alarm {
+            self.node.witnesses.fetch_sub(1, Relaxed);
+        }
     }
 }
 
@@ -92,9 +108,23 @@ impl Node {
             let reason = String::from_utf8_lossy(reason).into_owned();
             tracing::warn!(broker = self.address, reason, "the broker is in an alarm");
             self.journal.record(&self.address, format!("alarm: {reason}"), now);
-            self.state().alarm_reason = reason;
+            let mut state = self.state();
+            (state.alarm_reason, state.alarm_began_at) = (reason, now);
         }
-        Witness(self.clone())
+        Witness { node: self.clone(), alarm: self.state().alarms_ended }
+    }
+
+    /// The broker has read a publish that was sent at that time.
+    pub fn took_probe(&self, sent_at: Time) {
+        self.end_alarm_if(|state| state.alarm_began_at < sent_at);
+    }
+
+    fn end_alarm_if(&self, has_ended: impl FnOnce(&NodeState) -> bool) {
+        let mut state = self.state();
+        if has_ended(&state) {
+            state.alarms_ended += 1;
+            self.witnesses.store(0, Relaxed);
+        }
     }
 
     /// `key` names the vhost and the exchange or queue.

@@ -1,7 +1,7 @@
 //! Histories of messages that went back to the broker unchanged, found again by fingerprint.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use damper_policy::Time;
@@ -10,14 +10,20 @@ use super::{History, Lease, Pool};
 
 /// A requeued message returns at once unless another replica took it, or the app is down.
 const NOTES_LAST: Duration = Duration::from_secs(3600);
-const NOTES_LAST_WHEN_FULL: Duration = Duration::from_secs(30);
+const NOTES_LAST_WHEN_FULL: Duration = Duration::from_secs(120);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
+/// Past this many notes, messages that failed together share one history, and so one due time.
+const SHARE_PAST: usize = 1000;
+/// What a note takes, and a history of its own.
+const NOTE_BYTES: u64 = 64;
+const HISTORY_BYTES: u64 = 144;
 
 /// Equal messages have a note each, so that they are counted apart.
 pub struct Notebook {
     /// By fingerprint and serial number.
-    notes: BTreeMap<(u64, u64), (Time, Box<History>)>,
+    notes: BTreeMap<(u64, u64), (Time, Arc<History>)>,
     serial: u64,
+    last: Weak<History>,
     pool: Arc<Pool>,
     lease: Lease,
     swept_at: Time,
@@ -25,7 +31,8 @@ pub struct Notebook {
 
 impl Notebook {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { notes: BTreeMap::new(), serial: 0, pool: pool.clone(), lease: pool.lease(0), swept_at: Time::EPOCH }
+        let (notes, last, lease) = (BTreeMap::new(), Weak::new(), pool.lease(0));
+        Self { notes, serial: 0, last, pool: pool.clone(), lease, swept_at: Time::EPOCH }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -41,24 +48,35 @@ impl Notebook {
         if self.is_full() {
             return metrics::counter!("damper_limit_reached_total", "limit" => "notes").increment(1);
         }
-        self.serial += 1;
+        let shared = self.last.upgrade().filter(|last| self.notes.len() > SHARE_PAST && last.is_like(&history));
+        let history = shared.unwrap_or_else(|| history.into());
+        self.lease.resize(self.lease.amount() + cost(&history));
+        (self.serial, self.last) = (self.serial + 1, Arc::downgrade(&history));
         self.notes.insert((fingerprint, self.serial), (now, history));
-        self.lease.resize(self.notes.len() as u64);
     }
 
     pub fn take(&mut self, fingerprint: u64) -> Option<Box<History>> {
         let key = *self.notes.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next()?.0;
-        let (_, history) = self.notes.remove(&key)?;
-        self.lease.resize(self.notes.len() as u64);
-        Some(history)
+        self.remove(key).map(|history| Box::new(Arc::unwrap_or_clone(history)))
     }
 
     pub fn expire(&mut self, now: Time) {
         if now - self.swept_at >= SWEEP_EVERY {
             let lasts = if self.is_full() { NOTES_LAST_WHEN_FULL } else { NOTES_LAST };
-            self.notes.retain(|_, (written_at, _)| now - *written_at < lasts);
-            self.lease.resize(self.notes.len() as u64);
+            let old = self.notes.iter().filter(|(_, (written_at, _))| now - *written_at >= lasts);
+            old.map(|(key, _)| *key).collect::<Vec<_>>().into_iter().for_each(|key| drop(self.remove(key)));
             self.swept_at = now;
         }
     }
+
+    fn remove(&mut self, key: (u64, u64)) -> Option<Arc<History>> {
+        let (_, history) = self.notes.remove(&key)?;
+        self.lease.resize(self.lease.amount() - cost(&history));
+        Some(history)
+    }
+}
+
+/// The first note to have a history pays for it, and the last to give it up is repaid.
+fn cost(history: &Arc<History>) -> u64 {
+    NOTE_BYTES + if Arc::strong_count(history) == 1 { HISTORY_BYTES } else { 0 }
 }

@@ -106,7 +106,9 @@ impl QueueState {
     }
 
     pub fn longest_hold(&self) -> Duration {
-        self.traits.consumer_timeout.map_or(LONGEST_HOLD, |timeout| (timeout / 2).max(Duration::from_millis(500)))
+        self.traits
+            .consumer_timeout
+            .map_or(LONGEST_HOLD, |timeout| (timeout / 2).clamp(Duration::from_millis(500), LONGEST_HOLD))
     }
 
     pub fn succeeded(&mut self, now: Time) {
@@ -116,6 +118,7 @@ impl QueueState {
 
     pub fn retry_arrived(&mut self, now: Time) {
         self.budget.arrived(now);
+        self.recovered(Trouble::Policy);
     }
 
     /// Pays for one retry, or says when to ask again.

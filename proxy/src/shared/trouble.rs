@@ -15,6 +15,7 @@ pub enum Trouble {
     HeaderTooLarge,
     NoChannel,
     AutoReplay,
+    Policy,
 }
 
 impl Trouble {
@@ -33,6 +34,7 @@ impl Trouble {
             Self::HeaderTooLarge => "header-too-large",
             Self::NoChannel => "no-channel",
             Self::AutoReplay => "auto-replay",
+            Self::Policy => "policy",
         }
     }
 
@@ -85,6 +87,10 @@ impl Trouble {
             Self::NoChannel => {
                 "the side connection has no channel left for this queue, so failures are held; raise \
                  channel_max on the broker"
+            }
+            Self::Policy => {
+                "a broker policy applies to damper's queues, so retries come back early and parked messages may be \
+                 deleted; `damper check QUEUE --url URL` prints a policy that exempts them"
             }
             Self::AutoReplay => {
                 "auto_replay is off for a failed queue that damper did not declare with today's settings, \

@@ -49,7 +49,7 @@ impl Lane {
     }
 
     pub(super) fn next_step(&mut self, side: &Side) -> Option<Step> {
-        if let Some(errand) = self.setup.errands.first() {
+        if let Some(errand) = self.setup.errands.keys().next() {
             return Some(*errand);
         }
         if self.queue.state().traits.queue_type.is_some() {

@@ -7,13 +7,14 @@ use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Close, Method};
 use damper_policy::{QueueType, Time};
 
+use super::copies::Job;
 use super::setup::{Fact, Step};
 use super::{Lane, WAIT_CONSUMER};
 use crate::calls;
 use crate::mover::side::Side;
 use crate::shared::Trouble;
-use crate::stored::Route;
 use crate::stored::Names;
+use crate::stored::Route;
 
 const ACCESS_REFUSED: u16 = 403;
 const NOT_FOUND: u16 = 404;
@@ -23,7 +24,7 @@ const PRECONDITION_FAILED: u16 = 406;
 impl Lane {
     pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
         side.declaring += usize::from(step.is_heavy());
-        side.call(number, &self.call_for(step));
+        side.call(number, &self.call_for(step, side));
         self.call = Some(step);
     }
 
@@ -31,7 +32,7 @@ impl Lane {
         self.call.take().inspect(|step| side.declaring -= usize::from(step.is_heavy()))
     }
 
-    fn call_for(&mut self, step: Step) -> AMQPClass {
+    fn call_for(&mut self, step: Step, side: &Side) -> AMQPClass {
         let (names, rules) = (self.plan.names.clone(), self.plan.rules.clone());
         match step {
             Step::Purge => calls::purge_queue(&names.wait),
@@ -56,6 +57,8 @@ impl Lane {
             }
             Step::Wait | Step::WaitDepth => calls::find_queue(&names.wait),
             Step::FindFailed | Step::FailedDepth => calls::find_queue(&names.failed),
+            // One queue's retention must not delete the messages of the others.
+            Step::DeclareFailed if self.is_shared => names.declare_failed(&side.shared.default_rules()),
             Step::DeclareFailed => names.declare_failed(&rules),
             Step::Bind(route) => names.bind(route),
             Step::Prefetch => calls::prefetch(self.window.begin(self.queue.state().paused)),
@@ -96,8 +99,12 @@ impl Lane {
                     self.trouble(Trouble::Deleted, &what, side.now);
                 }
             }
-            // The consumer that it started must go.
-            Step::FindType => self.window.start_afresh(),
+            // It may be a stream. Either way, the consumer that this started must go.
+            Step::FindType => {
+                let has_offset = |job: &Job| job.body.message.header().headers().get("x-stream-offset").is_some();
+                self.queue.state().traits.passes_through |= self.jobs.iter().any(has_offset);
+                self.window.start_afresh();
+            }
             Step::Wait | Step::WaitDepth => {
                 self.queue.state().waiting = Some(depth + self.window.len() as u64);
                 // Once the failures stop, no copy comes to show that there is room again.
@@ -114,7 +121,11 @@ impl Lane {
 
     fn on_refusal(&mut self, step: Step, close: Close<'_>, now: Time) -> Option<Fact> {
         let text = String::from_utf8_lossy(close.text);
+        // A queue whose node is down draws a 404 too, in other words.
+        let is_unavailable = close.code == NOT_FOUND && !text.starts_with("NOT_FOUND - no ");
         let trouble = match (step, close.code) {
+            (Step::FindQueue, _) if is_unavailable => return Some(Fact::Done),
+            _ if is_unavailable => Trouble::Declare,
             (Step::FindOwner, _) | (Step::Purge | Step::FindFailed, NOT_FOUND) => return Some(Fact::Absent),
             (Step::FindQueue, NOT_FOUND) => {
                 self.setup.missing = None;

@@ -34,6 +34,7 @@ const LINGER: Duration = Duration::from_secs(60);
 /// Settings, the queue's traits and alarms change without a word to the lane.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
+const ERRAND_LASTS: Duration = Duration::from_secs(3);
 const WAIT_CONSUMER: &str = "damper";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,11 +115,11 @@ impl Lane {
 
     pub fn purge(&mut self, now: Time) {
         self.window.purged_at = now;
-        self.setup.errands.insert(Step::Purge);
+        self.setup.errands.insert(Step::Purge, now);
     }
 
-    pub fn delete(&mut self) {
-        self.setup.errands.insert(Step::Delete);
+    pub fn delete(&mut self, now: Time) {
+        self.setup.errands.insert(Step::Delete, now);
     }
 
     pub fn copy(&mut self, session: SessionId, copy: Box<Copy>, now: Time) {
@@ -155,10 +156,12 @@ impl Lane {
     /// Does whatever can be done now.
     pub fn advance(&mut self, side: &mut Side) {
         let now = side.now;
-        self.wake_at = now + LOOK_EVERY;
+        // On the whole second, so that all quiet lanes share one wake.
+        self.wake_at = Time::from_millis(now.as_millis() / 1000 * 1000) + LOOK_EVERY;
         if now >= self.serves_until || side.is_stopping {
             self.serves_until = Time::EPOCH;
         }
+        self.drop_late_errands(now);
         let plan = Plan::of(&self.queue, self.is_shared);
         if plan != self.plan && self.call.is_none() && self.flights.is_empty() {
             self.plan = plan;
@@ -180,6 +183,20 @@ impl Lane {
             state.troubles().collect::<Vec<_>>().into_iter().for_each(|trouble| state.recovered(trouble));
         }
         side.wake(self.wake_at);
+    }
+
+    /// By now the wait queue may hold failures that came after the app's purge or delete.
+    fn drop_late_errands(&mut self, now: Time) {
+        let errands = self.setup.errands.len();
+        self.setup.errands.retain(|_, asked_at| now - *asked_at < ERRAND_LASTS);
+        if self.setup.errands.len() < errands {
+            let (vhost, queue) = (&self.queue.vhost, &self.queue.name);
+            tracing::warn!(
+                vhost,
+                queue,
+                "a purge or delete did not reach the wait queue in time, so its messages are kept"
+            );
+        }
     }
 
     fn obstacle(&self, side: &Side) -> Option<(Trouble, String)> {
@@ -297,7 +314,7 @@ impl Lane {
 impl Plan {
     fn of(queue: &Queue, is_shared: bool) -> Self {
         let state = queue.state();
-        let rules = state.rules.clone();
+        let rules = if is_shared { Arc::default() } else { state.rules.clone() };
         match state.own_names() {
             Some(names) if !is_shared => Self { mode: state.mode(), rules, names: names.clone() },
             _ => Self { mode: if is_shared { Mode::Hold } else { Mode::Off }, rules, names: Arc::new(Names::shared()) },

@@ -1,6 +1,6 @@
 //! What a lane has asked of the broker, and what it has learnt.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use damper_codec::Close;
@@ -68,8 +68,8 @@ impl Status {
 
 #[derive(Default)]
 pub struct Setup {
-    /// Calls that the app's own have made necessary.
-    pub errands: BTreeSet<Step>,
+    /// Calls that the app's own have made necessary, and when.
+    pub errands: BTreeMap<Step, Time>,
     pub facts: BTreeMap<Step, (Fact, Time)>,
     /// The bound of a wait queue that was declared under other settings.
     pub wait_bound: Option<u64>,

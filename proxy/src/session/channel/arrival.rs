@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use amq_protocol::protocol::{AMQPClass, basic};
 use damper_codec::{Outcome, put};
-use damper_policy::Mode;
+use damper_policy::{Mode, Time};
 
 use super::Channel;
 use super::calls::Call;
@@ -13,7 +13,7 @@ use crate::calls;
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
 use crate::session::link::Link;
 use crate::session::restore::{Reading, write_unedited};
-use crate::shared::{Body, History, Pending, Queue};
+use crate::shared::{Body, History, Pending, Queue, Trouble};
 
 /// After this many hidden messages in a row, a `basic.get` is told that the queue is empty.
 const MAX_GET_REPEATS: u32 = 1000;
@@ -34,13 +34,14 @@ impl Channel {
         if intervenes && !has_expired {
             history.pending = pending_on_arrival(&history, &reading, &queue, link);
         }
-        if intervenes && reading.is_retry() {
+        if intervenes && reading.left_waiting_early() {
+            queue.report(Trouble::Policy, "a copy was dead-lettered out of the wait queue", link.now);
+        } else if intervenes && reading.is_retry() {
             queue.state().retry_arrived(link.now);
         }
         let is_pending = intervenes && history.pending.is_some();
         let waits_its_turn = intervenes
-            && (history.suspicion.is_some() || link.isolation.is_active())
-            && !source.polls
+            && (history.suspicion.is_some() || (link.isolation.is_active() && !source.polls))
             && !source.is_cancelled();
         let content = Content::Whole(body.clone());
         let delivery = Delivery { broker_tag: announced.tag, source, at: link.now, content, history: Some(history) };
@@ -52,6 +53,12 @@ impl Channel {
             self.settle_own(delivery.broker_tag, Outcome::Discard, link);
         } else if is_pending {
             self.set_aside(delivery, link);
+        } else if waits_its_turn
+            && !delivery.source.polls
+            && link.isolation.withholds()
+            && link.shared.bodies.is_spent()
+        {
+            self.hold_for_its_turn(delivery, link);
         } else if waits_its_turn {
             self.reordered = true;
             link.isolation.withhold(self.number, delivery, link.now);
@@ -82,12 +89,16 @@ impl Channel {
         self.ledger.insert(tag, delivery);
     }
 
+    pub(super) fn answer_get_empty(&mut self, link: &mut Link) {
+        let number = self.number;
+        put::method(self.client_out(link), number, &AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
+    }
+
     /// The app asked for a message, and the one that came is not for its eyes.
     pub(super) fn repeat_get(&mut self, subscription: Subscription, repeats: u32, link: &mut Link) {
         let number = self.number;
         if repeats >= MAX_GET_REPEATS {
-            let empty = AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {}));
-            return put::method(self.client_out(link), number, &empty);
+            return self.answer_get_empty(link);
         }
         put::method(self.broker_out(link), number, &calls::get(&subscription.queue));
         self.calls.push(Call::Get { subscription, repeats: repeats + 1 }, link.now);
@@ -101,7 +112,7 @@ fn pending_on_arrival(history: &History, reading: &Reading<'_>, queue: &Queue, l
         Some(Pending::Park { show_at }) if now >= show_at => None,
         Some(pending) => Some(pending),
         None if reading.awaits_parking() || (at_cap && reading.is_first_return()) => {
-            Some(Pending::Park { show_at: now + state.rules.retry.max_backoff })
+            Some(Pending::Park { show_at: Time::NEVER })
         }
         // Those that have waited longer go first.
         None if reading.is_return() && (now < state.retries_due_until || state.pay_for_retry(now).is_err()) => {

@@ -18,7 +18,7 @@ use super::hold::Holds;
 use super::settle::{charge, count_reject};
 use crate::request::{Copy, Request};
 use crate::session::delivery::{Delivery, Source};
-use crate::session::link::Link;
+use crate::session::link::{Link, POLL};
 use crate::session::restore::Reading;
 use crate::shared::{Body, Pending, Queue};
 use crate::stored::Envelope;
@@ -27,6 +27,8 @@ use crate::stored::Envelope;
 const GRACE: Duration = Duration::from_millis(50);
 /// After this the message is held instead. The copy may still arrive, as a duplicate.
 const COPY_TIMEOUT: Duration = Duration::from_secs(30);
+const MASS: usize = 1000;
+const MOST_COPIES_TO_PASS: usize = 16;
 
 #[derive(Default)]
 pub struct Aside {
@@ -133,7 +135,13 @@ impl Channel {
     }
 
     pub(super) fn tick_aside(&mut self, link: &mut Link) {
-        while let Some((at, _)) = self.aside.grace.front() {
+        while let Some((at, next)) = self.aside.grace.front() {
+            // For each settlement the broker walks past all lower tags that are unacked, so a mass of them goes in order.
+            if next.body().is_none() && self.aside.grace.len() > MASS && self.aside.copying.len() > MOST_COPIES_TO_PASS
+            {
+                link.wake(link.now + POLL);
+                break;
+            }
             if link.now < *at + GRACE {
                 link.wake(*at + GRACE);
                 break;

@@ -1,6 +1,7 @@
 //! The client's calls that damper follows, and the broker's answers to them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use amq_protocol::protocol::{AMQPClass, channel, confirm};
 use damper_codec::{Flow, Frame, Method, put};
@@ -11,9 +12,10 @@ use super::{Channel, Removal, State};
 use crate::request::Request;
 use crate::session::fault::Fault;
 use crate::session::link::Link;
-use crate::shared::Traits;
+use crate::shared::{Queue, Traits};
 
 const MAX_CALLS: usize = 10_000;
+const MAX_PRESUMED: usize = 64;
 
 pub enum Call {
     Open,
@@ -47,6 +49,8 @@ pub struct Calls {
     asked: VecDeque<Asked>,
     /// What an empty queue name stands for.
     last_declared: String,
+    /// Queues declared with `nowait`, each with what was known before, in case the broker refuses.
+    presumed: VecDeque<(Arc<Queue>, Traits)>,
 }
 
 impl Calls {
@@ -70,6 +74,20 @@ impl Calls {
 
     fn take_asked(&mut self, is_it: impl Fn(&Call) -> bool) -> Option<Asked> {
         self.asked.remove(self.asked.iter().position(|asked| is_it(&asked.call))?)
+    }
+
+    /// The broker has closed the channel with this text.
+    pub fn unlearn(&mut self, refusal: &[u8]) {
+        let refusal = String::from_utf8_lossy(refusal);
+        for (queue, before) in
+            self.presumed.drain(..).filter(|(queue, _)| refusal.contains(&format!("'{}'", queue.name)))
+        {
+            queue.state().traits = before;
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.asked.is_empty()
     }
 
     pub fn queue_name(&self, name: &[u8]) -> String {
@@ -120,6 +138,10 @@ impl Channel {
             Method::TxSelect => drop(self.transaction.get_or_insert_default()),
             Method::TxRollback => self.roll_back(),
             Method::Cancel { tag } => self.on_cancel(tag, link),
+            Method::Get { no_ack: false, .. } if link.isolation.is_trying(link.now) && self.calls.is_idle() => {
+                self.answer_get_empty(link);
+                return Ok(Flow::Continue);
+            }
             Method::Get { queue, no_ack } => {
                 let subscription = Subscription::polling(self.calls.queue_name(queue), no_ack);
                 self.calls.push(Call::Get { subscription, repeats: 0 }, link.now);
@@ -130,7 +152,14 @@ impl Channel {
                 let name = if declare.queue.is_empty() { b"amq.gen".as_slice() } else { declare.queue };
                 self.calls.last_declared = self.calls.queue_name(name);
                 if declare.nowait {
-                    learn(&self.calls.last_declared, traits, link);
+                    // Nothing unconfirmed may switch a queue's protection off.
+                    let presumed = learn(
+                        &self.calls.last_declared,
+                        traits.map(|traits| Traits { passes_through: false, ..traits }),
+                        link,
+                    );
+                    self.calls.presumed.truncate(MAX_PRESUMED);
+                    presumed.into_iter().for_each(|presumed| self.calls.presumed.push_front(presumed));
                 } else {
                     self.calls.push(Call::Declare(traits), link.now);
                 }
@@ -225,27 +254,26 @@ impl Channel {
     }
 }
 
-fn learn(name: &str, declared: Option<Traits>, link: &Link) {
-    let Some(declared) = declared.filter(|_| !name.starts_with("amq.")) else { return };
-    let (shared, vhost) = (&link.shared, &link.vhost);
-    let tells_nothing = declared == Traits::default();
-    if let Some(queue) =
-        if tells_nothing { shared.known_queue(vhost, name) } else { shared.queue(vhost, name, link.now) }
-    {
-        let traits = &mut queue.state().traits;
-        *traits = Traits {
-            queue_type: declared.queue_type.or(traits.queue_type),
-            consumer_timeout: declared.consumer_timeout.or(traits.consumer_timeout),
-            ..declared
-        };
-    }
-}
-
-fn follow(name: &str, request: fn(std::sync::Arc<crate::shared::Queue>) -> Request, link: &mut Link) {
+fn follow(name: &str, request: fn(Arc<Queue>) -> Request, link: &mut Link) {
     if link.shared.mode_of(name) == Mode::Wait
         && let Some(queue) = link.shared.queue(&link.vhost, name, link.now)
         && queue.state().mode() == Mode::Wait
     {
         link.request(request(queue));
     }
+}
+
+/// Returns the queue, if it is tracked, and what was known of it before.
+fn learn(name: &str, declared: Option<Traits>, link: &Link) -> Option<(Arc<Queue>, Traits)> {
+    let (declared, shared) = (declared.filter(|_| !name.starts_with("amq."))?, &link.shared);
+    let tells_nothing = declared == Traits::default();
+    let queue =
+        if tells_nothing { shared.known_queue(&link.vhost, name) } else { shared.queue(&link.vhost, name, link.now) }?;
+    let before = queue.state().traits;
+    queue.state().traits = Traits {
+        queue_type: declared.queue_type.or(before.queue_type),
+        consumer_timeout: declared.consumer_timeout.or(before.consumer_timeout),
+        ..declared
+    };
+    Some((queue, before))
 }

@@ -58,6 +58,7 @@ impl Channel {
     }
 
     pub(super) fn on_broker_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) {
+        self.calls.unlearn(close.text);
         self.lose(&Death::closed_by_broker(close), link);
         self.drop_aside(link);
         if let State::Refusing(_) = self.state {
@@ -92,7 +93,7 @@ impl Channel {
         self.abandon(death, self.suspects(death, link.now) == 1, link);
     }
 
-    fn drop_aside(&mut self, link: &mut Link) {
+    pub fn drop_aside(&mut self, link: &mut Link) {
         self.note_grace(link);
         self.aside.take_all().for_each(|delivery| delivery.leave_note(link.now));
     }

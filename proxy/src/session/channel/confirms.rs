@@ -15,6 +15,7 @@ use crate::shared::{Destination, Refusal};
 const MAX_UNCONFIRMED: usize = 1_000_000;
 /// Slots come free on other connections, which announce nothing.
 const SLOT_POLL: Duration = Duration::from_millis(5);
+const UNCONFIRMED_MAY_QUEUE_FOR: Duration = Duration::from_secs(30);
 const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 
 pub enum Admitted {
@@ -88,7 +89,8 @@ impl Confirms {
         // Behind publishes to another destination, its latency would say nothing about its own.
         let address = self.destination.as_ref().map(|destination| Arc::as_ptr(destination).addr());
         let publishing = &mut link.publishing;
-        let is_sole = publishing.limit.in_flight() == 0 || publishing.sole_destination == address;
+        let is_sole = (publishing.limit.in_flight() == 0 || publishing.sole_destination == address)
+            && publishing.unconfirmed_at.is_none_or(|at| link.now - at > UNCONFIRMED_MAY_QUEUE_FOR);
         publishing.sole_destination = address.filter(|_| is_sole);
         let slot = self
             .destination
@@ -129,7 +131,9 @@ impl Confirms {
         let mut destination = self.destination.as_ref().map(|destination| destination.lock());
         let shared =
             destination.as_mut().map_or(Admission::Open, |limit| limit.admit(own.in_flight() == 0, now, after));
-        let refusal = match own.admit(false, now, after).max(shared) {
+        // What is stuck on this connection may be bound for another destination.
+        let may_try = destination.as_ref().is_some_and(|limit| limit.in_flight() == 0) && link.blocked.is_none();
+        let refusal = match own.admit(may_try, now, after).max(shared) {
             Admission::Open if !link.publishing.pressure.is_stuck(now) => return None,
             Admission::Open | Admission::Full => Refusal::Limit,
             Admission::Stalled => Refusal::Stall,

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use damper_codec::{Consume, Frame, put};
+use damper_policy::Time;
 
 use super::calls::Call;
 use super::{Channel, State};
@@ -17,6 +19,8 @@ use crate::shared::Queue;
 const MAX_CONSUMERS: usize = 10_000;
 /// Past this the first is forgotten, and found again when it is next polled.
 const MAX_POLLED: usize = 1024;
+/// A consume with `nowait` is answered only if it is refused.
+const NOWAIT_IS_ALLOWED_AFTER: Duration = Duration::from_millis(500);
 
 /// What a consume or a get asked for.
 #[derive(Clone)]
@@ -26,31 +30,44 @@ pub struct Subscription {
     exclusive: bool,
     polls: bool,
     reads_stream: bool,
+    nowait: bool,
 }
 
 impl Subscription {
     pub fn polling(queue: String, no_ack: bool) -> Self {
-        Self { queue, no_ack, exclusive: false, polls: true, reads_stream: false }
+        Self { queue, no_ack, exclusive: false, polls: true, reads_stream: false, nowait: false }
     }
 
-    /// The broker has allowed it, so the mover may now attend to the queue.
     fn begin(&self, tag: &[u8], link: &mut Link) -> Arc<Source> {
         let queue = if self.reads_stream { None } else { link.shared.queue(&link.vhost, &self.queue, link.now) };
         if let Some(queue) = queue.as_ref().filter(|_| !self.no_ack) {
             link.consumes = true;
             queue.state().exclusive_consumers += u32::from(self.exclusive);
-            link.request(Request::Attend(queue.clone()));
         }
         let (service, connection, tag) =
             (&link.shared.service, &link.client.connection_name, String::from_utf8_lossy(tag));
-        Arc::new(Source {
+        let source = Arc::new(Source {
             queue,
             description: Arc::new(format!("service={service} connection={connection} tag={tag}")),
             no_ack: self.no_ack,
             exclusive: self.exclusive,
             polls: self.polls,
             cancelled: AtomicBool::new(false),
-        })
+            attended: AtomicBool::new(false),
+        });
+        if !self.nowait {
+            attend(&source, link);
+        }
+        source
+    }
+}
+
+/// Only once the broker has allowed the app to read the queue, since the mover may have more rights than the app.
+fn attend(source: &Source, link: &mut Link) {
+    if let Some(queue) = source.queue.as_ref().filter(|_| !source.no_ack && !source.is_cancelled())
+        && !source.attended.swap(true, Relaxed)
+    {
+        link.request(Request::Attend(queue.clone()));
     }
 }
 
@@ -59,7 +76,9 @@ fn retire(source: &Source, link: &mut Link) {
         && let Some(queue) = source.queue.as_ref().filter(|_| !source.no_ack)
     {
         queue.state().exclusive_consumers -= u32::from(source.exclusive);
-        link.request(Request::Leave(queue.clone()));
+        if source.attended.load(Relaxed) {
+            link.request(Request::Leave(queue.clone()));
+        }
     }
 }
 
@@ -69,6 +88,7 @@ pub struct Consumers {
     /// With `nowait`, a generated tag first appears in a delivery.
     unnamed: Option<Arc<Source>>,
     polled: BTreeMap<(String, bool), Arc<Source>>,
+    last_nowait_at: Option<Time>,
 }
 
 impl Consumers {
@@ -90,6 +110,15 @@ impl Consumers {
         self.all().filter_map(|source| source.queue.as_ref())
     }
 
+    pub fn tick(&mut self, link: &mut Link) {
+        let Some(allowed_at) = self.last_nowait_at.map(|at| at + NOWAIT_IS_ALLOWED_AFTER) else { return };
+        if link.now < allowed_at {
+            return link.wake(allowed_at);
+        }
+        self.last_nowait_at = None;
+        self.all().for_each(|source| attend(source, link));
+    }
+
     pub fn retire_all(&self, link: &mut Link) {
         self.all().for_each(|source| retire(source, link));
     }
@@ -109,8 +138,13 @@ impl Channel {
             no_ack: consume.no_ack,
             exclusive: consume.exclusive,
             polls: false,
+            nowait: consume.nowait,
             reads_stream: consume.arguments.get("x-stream-offset").is_some(),
         };
+        if consume.nowait {
+            self.consumers.last_nowait_at = Some(link.now);
+            link.wake(link.now + NOWAIT_IS_ALLOWED_AFTER);
+        }
         if !consume.nowait {
             self.calls.push(Call::Consume(subscription), link.now);
         } else if !consume.tag.is_empty() {
@@ -121,7 +155,7 @@ impl Channel {
             // Two unnamed consumers cannot be told apart, and a guess would mislead.
             self.consumers.unnamed = None;
         } else {
-            self.calls.push_own(Call::Consume(subscription), link.now);
+            self.calls.push_own(Call::Consume(Subscription { nowait: false, ..subscription }), link.now);
             put::awaiting_answer(link.to_broker.tail(), frame);
             return Ok(());
         }

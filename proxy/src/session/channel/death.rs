@@ -108,6 +108,7 @@ impl Channel {
     }
 
     fn suspect(&self, delivery: &mut Delivery, death: &Death, alone: bool, link: &mut Link) {
+        link.isolation.end_amnesty();
         let held = link.now - delivery.at;
         // The app went on to later messages for a whole window, so this one was waiting, not running.
         let passed_over =
@@ -115,7 +116,7 @@ impl Channel {
         let suspicion = &mut delivery.history.get_or_insert_default().suspicion;
         let deaths = suspicion.map_or(0, |suspicion| suspicion.deaths).saturating_add(1);
         *suspicion = Some(Suspicion { deaths, held_millis: held.as_millis().try_into().unwrap_or(u32::MAX) });
-        if alone && !passed_over {
+        if alone && !passed_over && link.had_company_at < delivery.at {
             let error = if let Death::Crash(error) = death { error.clone() } else { None };
             charge(delivery, Reason::CrashLoop, error, link.now, link);
         }

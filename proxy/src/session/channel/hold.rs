@@ -79,6 +79,8 @@ impl Line {
             Err(link.now + POLL)
         } else if self.paced {
             state.pay_for_retry(link.now).inspect_err(|again_at| state.retries_due_until = *again_at + POLL)
+        } else if self.held.values().next()?.history.as_ref().is_none_or(|history| history.pending.is_none()) {
+            link.isolation.recall(link.now)
         } else {
             Ok(())
         };
@@ -88,7 +90,11 @@ impl Line {
 }
 
 impl Channel {
-    pub(super) fn hold(&mut self, mut delivery: Delivery, pending: Pending, link: &mut Link) {
+    pub(super) fn hold(&mut self, mut delivery: Delivery, mut pending: Pending, link: &mut Link) {
+        if let (Pending::Park { show_at: Time::NEVER }, Some(queue)) = (pending, delivery.queue()) {
+            pending = Pending::Park { show_at: link.now + queue.state().rules.retry.max_backoff };
+            delivery.history.get_or_insert_default().pending = Some(pending);
+        }
         if matches!(pending, Pending::Retry { .. }) || link.shared.bodies.is_spent() {
             delivery.forget_body();
         }
@@ -98,6 +104,12 @@ impl Channel {
             Pending::Park { show_at } => (false, show_at),
         };
         self.aside.holds.push(delivery, paced, until, link);
+    }
+
+    /// There is no room to withhold its body. Not reading instead would keep the broker's answers from the app.
+    pub(super) fn hold_for_its_turn(&mut self, mut delivery: Delivery, link: &mut Link) {
+        delivery.forget_body();
+        self.aside.holds.push(delivery, false, link.now, link);
     }
 
     /// Requeues a delivery as soon as there is room for its note.

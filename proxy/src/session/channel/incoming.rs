@@ -117,7 +117,7 @@ impl Channel {
         if missing > MAX_MESSAGE_BYTES {
             return Err(Fault::Limit("a message is over 512 MiB"));
         }
-        if self.ledger.len() + self.aside.len() + self.uncommitted() >= MAX_UNACKED {
+        if self.ledger.len() + self.aside.len() + self.uncommitted() + link.isolation.withheld() >= MAX_UNACKED {
             return Err(Fault::Limit("1,000,000 deliveries on one channel are unacked; set a prefetch with basic.qos"));
         }
         if matches!(self.state, State::Refusing(_)) {

@@ -105,9 +105,8 @@ impl Channel {
             settled_through: link.now,
             reordered: false,
         };
-        let is_refused = link.refuses_channels() && link.refuse(Refusal::BufferFull);
-        // With an open-ok first the client can publish before it sees the close, and so overfill the buffer.
-        if is_refused && !link.client.needs_open_ok {
+        // A client that cannot take this is refused at its next publish instead.
+        if link.refuses_channels() && !link.client.needs_open_ok && link.refuse(Refusal::BufferFull) {
             channel.refuse(Removal::Nothing, BUFFER_FULL, link);
             return channel;
         }
@@ -117,9 +116,7 @@ impl Channel {
         link.to_broker.tail().extend_from_slice(frame.bytes);
         channel.calls.push(Call::Open, link.now);
         channel.answer_if_stuck(link);
-        if is_refused {
-            channel.refuse(Removal::Ghost { owed_close_ok: false }, BUFFER_FULL, link);
-        }
+
         channel
     }
 
@@ -169,6 +166,7 @@ impl Channel {
     }
 
     pub fn tick(&mut self, link: &mut Link) {
+        self.consumers.tick(link);
         self.tick_aside(link);
         self.time_out_publishes(link);
         self.answer_if_stuck(link);

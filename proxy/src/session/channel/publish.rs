@@ -66,7 +66,9 @@ impl Channel {
             transaction.is_dirty = true;
         }
         link.publishing.last_at = Some(link.now);
-        link.publishing.last_was_confirmed = self.confirms.is_some();
+        if self.confirms.is_none() {
+            link.publishing.unconfirmed_at = Some(link.now);
+        }
         if fate == Fate::Forward {
             link.to_broker.tail().extend_from_slice(frame.bytes);
         }
@@ -94,7 +96,11 @@ impl Channel {
         if in_alarm {
             link.to_broker.fence(Fence::Alarm);
         }
-        if may_close && link.shared.backlog.is_spent() && link.is_stuck() && link.refuse(Refusal::BufferFull) {
+        if may_close
+            && link.shared.backlog.is_spent()
+            && (in_alarm || link.is_stuck())
+            && link.refuse(Refusal::BufferFull)
+        {
             link.publishing.refusing = true;
             self.refuse(ghost, BUFFER_FULL, link);
         }
@@ -106,7 +112,7 @@ impl Channel {
         let (fate, size, missing) = match (self.outgoing, frame.kind) {
             (Outgoing::Header(fate), Kind::Header) => {
                 let size = Header::body_size(frame.payload)?;
-                link.publishing.pressure.published(size.saturating_add(frame.bytes.len() as u64));
+                link.publishing.pressure.published(size.saturating_add(frame.bytes.len() as u64), link.now);
                 (fate, size, size)
             }
             (Outgoing::Body { fate, size, missing }, Kind::Body) => {

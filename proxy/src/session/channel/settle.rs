@@ -31,7 +31,9 @@ impl Channel {
         let outcome = settle.outcome;
         let takes_over = outcome != Outcome::Ack && settling.iter().any(|(_, delivery)| takes_over(delivery, outcome));
         let as_one = !takes_over && !(settle.multiple && (owns_tags || self.reordered));
-        if as_one && !self.ledger.is_renumbered() {
+        // Tag 0 also covers deliveries that are still on their way, which damper might then settle a second time.
+        let needs_own_tag = self.ledger.is_renumbered() || (settle.tag == 0 && self.may_take_over());
+        if as_one && !needs_own_tag {
             link.to_broker.tail().extend_from_slice(frame.bytes);
         } else if let Some((_, last)) = settling.last().filter(|_| as_one) {
             put::retagged(link.to_broker.tail(), frame, last.broker_tag);
@@ -42,6 +44,9 @@ impl Channel {
                 put::settle(link.to_broker.tail(), self.number, Settle::one(delivery.broker_tag, outcome));
             }
             self.settled_through = self.settled_through.max(delivery.at);
+            if delivery.queue().is_some() && !delivery.source.polls {
+                link.isolation.progressed(link.now);
+            }
             match &mut self.transaction {
                 Some(transaction) => transaction.record(tag, delivery, outcome, taken_over),
                 None => self.apply(delivery, outcome, taken_over, link),
@@ -50,7 +55,13 @@ impl Channel {
         settling.shrink_to(64);
         self.settling = settling;
         self.reordered &= self.ledger.len() > 0 || link.isolation.withholds();
-        link.isolation.progressed(link.now);
+    }
+
+    fn may_take_over(&self) -> bool {
+        self.consumers
+            .queues()
+            .map(|queue| queue.state())
+            .any(|state| state.health.has_failed() && matches!(state.mode(), Mode::Wait | Mode::Hold))
     }
 
     /// A settlement takes effect. One that damper has `taken_over` has not reached the broker.
@@ -156,7 +167,7 @@ pub fn charge(delivery: &mut Delivery, reason: Reason, error: Option<Arc<String>
     });
     history.pending = Some(match judge(&rules.retry, history.attempts, &mut link.random) {
         Verdict::RetryAfter(delay) => Pending::Retry { due_at: at + delay },
-        Verdict::Park => Pending::Park { show_at: at + rules.retry.max_backoff },
+        Verdict::Park => Pending::Park { show_at: Time::NEVER },
     });
     let kind = match reason {
         Reason::RequeueLoop => "requeue",

@@ -25,12 +25,12 @@ impl Connection {
             Stage::Open if lost => self.leave(&Death::Crash(None)),
             Stage::Open => isolation::release(&mut self.channels, &mut self.link),
             Stage::Handshake | Stage::BrokerClosing if lost => self.finish(),
-            Stage::ClientClosing { .. } if lost => self.stage = Stage::Left,
+            Stage::ClientClosing { .. } if lost => self.stay_for_the_broker(),
             Stage::ClientClosing { since } => {
                 let patience = self.link.sheds_after().unwrap_or_default().saturating_mul(CLOSE_PATIENCE);
                 if self.link.gives_up_on(since, patience) {
                     put::close_ok(self.link.to_client.tail(), 0);
-                    self.stage = Stage::Left;
+                    self.stay_for_the_broker();
                 }
             }
             Stage::Dismissed { until } if !client_frames_wait && (lost || now >= until) => self.leave(&Death::ByDamper),
@@ -43,8 +43,13 @@ impl Connection {
             }
             // The broker may drop what it has not read from a socket that just ends.
             put::close(self.link.to_broker.tail(), 0, constants::REPLY_SUCCESS, "damper: the client has gone");
-            self.stage = Stage::Left;
+            self.stay_for_the_broker();
         }
+    }
+
+    fn stay_for_the_broker(&mut self) {
+        self.drop_channels();
+        self.stage = Stage::Left;
     }
 
     pub fn client_lost(&mut self) {
@@ -82,7 +87,7 @@ impl Connection {
 
     pub fn dismiss(&mut self) {
         match self.stage {
-            Stage::Handshake => self.finish(),
+            Stage::Handshake | Stage::BrokerClosing => self.finish(),
             Stage::Open => {
                 let code = AMQPHardError::CONNECTIONFORCED.get_id();
                 put::close(self.link.to_client.tail(), 0, code, "CONNECTION_FORCED - damper is shutting down");
@@ -103,12 +108,12 @@ impl Connection {
         self.channels.values_mut().for_each(|channel| channel.abandon(death, alone, &mut self.link));
     }
 
-    /// True once the channels have no copy in flight, or it has taken too long. They are then dropped.
+    /// True once the channels have no copy in flight, or it has taken too long.
     pub(super) fn finish_copies(&mut self) -> bool {
         self.channels.values_mut().for_each(|channel| channel.end_grace(&mut self.link));
         let waiting = self.channels.values().any(|channel| channel.is_copying()) && self.link.pause_within(COPIES_GET);
         if !waiting {
-            self.drop_channels();
+            self.channels.values_mut().for_each(|channel| channel.drop_aside(&mut self.link));
         }
         !waiting
     }

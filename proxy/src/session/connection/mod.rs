@@ -19,10 +19,11 @@ use damper_policy::Time;
 use super::channel::{Channel, Death, Removal};
 use super::client::Client;
 use super::fault::Fault;
-use super::link::Link;
+use super::link::{Link, POLL};
 use super::uplink::Fence;
 use crate::login::Login;
 use crate::request::{Reply, Request};
+use crate::shared::Witness;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -94,8 +95,8 @@ impl Connection {
     }
 
     pub fn reads_broker(&self) -> bool {
-        let overdrawn = self.link.shared.bodies.is_spent()
-            && (self.link.isolation.withholds() || self.channels.values().any(|channel| channel.is_copying()));
+        let overdrawn =
+            self.link.shared.bodies.is_spent() && self.channels.values().any(|channel| channel.is_copying());
         !self.is_finished() && (self.is_done_with_client() || self.link.takes_broker_bytes()) && !overdrawn
     }
 
@@ -104,6 +105,7 @@ impl Connection {
         if self.is_done_with_client() {
             return Ok(Flow::Continue);
         }
+        self.look_around(frame);
         let flow = match self.channels.get_mut(&frame.channel) {
             Some(channel) => {
                 let flow = channel.on_client_frame(frame, &mut self.link)?;
@@ -118,6 +120,17 @@ impl Connection {
             self.link.paused_at = None;
         }
         Ok(flow)
+    }
+
+    /// Before a channel closes: its message is not alone if the app has work on other channels.
+    #[inline]
+    fn look_around(&mut self, frame: Frame<'_>) {
+        if frame.is_channel_close() {
+            let mut others = self.channels.iter().filter(|(number, _)| **number != frame.channel);
+            if others.any(|(_, channel)| channel.suspects(&Death::CleanClose, self.link.now) > 0) {
+                self.link.had_company_at = self.link.now;
+            }
+        }
     }
 
     fn on_client_frame_outside_channels(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
@@ -182,6 +195,7 @@ impl Connection {
             return Ok(Flow::Continue);
         }
         self.link.publishing.unresponsive &= frame.channel == 0;
+        self.look_around(frame);
         let is_method = frame.kind == Kind::Method;
         if frame.channel == 0 && is_method {
             self.on_broker_method(Method::parse(frame.payload)?, frame);
@@ -216,9 +230,10 @@ impl Connection {
                 self.link.blocked = Some(self.link.node.blocked(reason, self.link.now));
                 // The side connection keeps watch over the alarm, should this one end first.
                 self.link.probe();
+                self.link.wake(self.link.now + POLL);
             }
             Method::Unblocked => {
-                self.link.blocked = None;
+                self.link.blocked.take().into_iter().for_each(Witness::unblocked);
                 self.link.publishing.pressure.forgive();
             }
             Method::UpdateSecretOk => {

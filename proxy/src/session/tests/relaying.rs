@@ -7,7 +7,7 @@ fn healthy_traffic_is_forwarded_byte_for_byte_however_it_is_split() {
     let from_broker =
         [deliver(1, "a"), frames(put::heartbeat), redeliver(2, "b"), deliver(3, "c"), deliver(4, "d")].concat();
     let from_client =
-        [settle(Ack, 2, true), settle(Discard, 3, false), frames(put::heartbeat), settle(Ack, 0, true)].concat();
+        [settle(Ack, 2, true), settle(Ack, 3, false), frames(put::heartbeat), settle(Discard, 0, true)].concat();
     for size in [1, 7, 50, 10_000] {
         let mut script = Script::new(|_| {}).consuming();
         from_broker.chunks(size).for_each(|chunk| script.broker(chunk));

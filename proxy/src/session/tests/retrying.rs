@@ -194,3 +194,47 @@ fn dampers_own_commit_never_commits_the_apps_work() {
     assert_eq!(script.broker_got(), ["TxSelect", "TxCommit", "Ack 2", "TxRollback", "Requeue 1", "TxCommit"]);
     assert_eq!(script.client_got(), ["TxCommitOk"]);
 }
+
+#[test]
+fn a_crash_loop_is_parked_however_long_the_app_takes_to_restart() {
+    let mut script = Script::new(|config| config.rules.defaults.retry.max_attempts = 1).consuming();
+    script.broker(&deliver(1, "a"));
+    script.lose_client();
+    script.wait(600_000);
+    let mut script = script.reconnect();
+    script.broker(&redeliver(1, "a"));
+    assert_eq!(script.client_got(), NOTHING);
+    assert!(script.mover(true).envelope.diagnosis.is_some());
+}
+
+#[test]
+fn tag_zero_is_spelt_out_on_a_queue_that_has_had_a_failure() {
+    let mut script = with_three_delivered(|_| {});
+    script.client(&[settle(Discard, 1, false), settle(Ack, 0, true), settle(Ack, 0, true)].concat());
+    assert_eq!(script.broker_got(), ["Discard 1", "Ack ..=3"]);
+}
+
+#[test]
+fn a_mass_of_failures_past_the_budget_is_all_counted() {
+    let mut script = Script::new(|config| config.limits.body_memory_bytes = 1).consuming();
+    (1..=3000).for_each(|tag| script.broker(&deliver(tag, &tag.to_string())));
+    script.client(&settle(Requeue, 0, true));
+    script.wait(50);
+    let mut script = script.forget();
+    (1..=3000).for_each(|tag| script.broker(&redeliver(3000 + tag, &tag.to_string())));
+    assert_eq!(script.client_got(), NOTHING);
+    assert_eq!(script.copies.iter().filter(|copy| copy.envelope.attempts == 1).count(), 3000);
+}
+
+#[test]
+fn suspects_past_the_budget_do_not_stop_damper_reading_the_broker() {
+    let mut script = with_three_delivered(|config| config.limits.body_memory_bytes = 1);
+    script.lose_client();
+    let mut script = script.reconnect();
+    script.broker(&[redeliver(1, "a"), redeliver(2, "b"), redeliver(3, "c")].concat());
+    assert!(script.session.reads_broker());
+    script.client(&settle(Ack, 1, false));
+    script.wait(100);
+    assert_eq!(script.client_got(), ["deliver 1 a"]);
+    assert_eq!(script.broker_got(), ["Ack 1", "Requeue 2", "Requeue 3"]);
+}

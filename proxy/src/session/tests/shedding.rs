@@ -106,3 +106,26 @@ fn the_broker_hears_heartbeats_while_the_clients_bytes_are_kept_from_it() {
     script.wait(31_000);
     assert_eq!(script.broker_got(), ["heartbeat"]);
 }
+
+#[test]
+fn an_alarm_ends_for_all_when_any_connection_sees_it_end() {
+    let script = Script::new(|_| {});
+    let node = &script.shared.nodes[0];
+    let (deaf, attentive) = (node.blocked(b"memory", script.now), node.blocked(b"memory", script.now));
+    attentive.unblocked();
+    assert!(!node.in_alarm());
+    let _next = node.blocked(b"disk", script.now);
+    deaf.unblocked();
+    assert!(node.in_alarm());
+}
+
+#[test]
+fn confirms_keep_their_numbers_after_the_client_has_closed() {
+    let mut script = confirming();
+    let alarm = script.shared.nodes[0].blocked(b"memory", script.now);
+    script.client(&publish("refused"));
+    drop(alarm);
+    script.client(&[publish("a"), close(0, 200, "")].concat());
+    script.broker(&settle(Ack, 1, false));
+    assert_eq!(script.client_got(), ["Discard 1", "Ack 2"]);
+}
