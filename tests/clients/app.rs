@@ -13,17 +13,17 @@ pub struct Client {
     command: Vec<String>,
     /// A part of what it prints for a nack.
     pub nack: &'static str,
-    /// A part of what it prints when the opening of a channel is refused.
-    pub refused_open: &'static str,
+    /// A part of what it prints when its channel is closed with 311.
+    pub close: &'static str,
 }
 
 impl Client {
     fn new(command: &[&str]) -> Self {
-        Self { command: command.iter().map(ToString::to_string).collect(), nack: "", refused_open: "" }
+        Self { command: command.iter().map(ToString::to_string).collect(), nack: "", close: "" }
     }
 
-    fn raising(self, nack: &'static str, refused_open: &'static str) -> Self {
-        Self { nack, refused_open, ..self }
+    fn raising(self, nack: &'static str, close: &'static str) -> Self {
+        Self { nack, close, ..self }
     }
 
     fn python(script: &str) -> Self {
@@ -53,7 +53,7 @@ pub fn pika() -> Client {
 }
 
 pub fn aio_pika() -> Client {
-    Client::python("aio_pika_app.py").raising("DeliveryError", "ChannelClosed")
+    Client::python("aio_pika_app.py").raising("DeliveryError", "closed (311)")
 }
 
 pub fn celery() -> Client {
@@ -61,7 +61,7 @@ pub fn celery() -> Client {
 }
 
 pub fn amqplib() -> Client {
-    Client::new(&["node", &format!("{SOURCES}/node/app.js")]).raising("message nacked", "311")
+    Client::new(&["node", &format!("{SOURCES}/node/app.js")]).raising("message nacked", "311 (CONTENT-TOO-LARGE)")
 }
 
 pub fn java() -> Client {
@@ -74,7 +74,7 @@ pub fn php_amqplib() -> Client {
 
 pub fn lapin() -> Client {
     let examples = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples");
-    Client::new(&[examples.join("lapin-app").to_str().unwrap()]).raising("Nack", "CONTENT-TOO-LARGE")
+    Client::new(&[examples.join("lapin-app").to_str().unwrap()]).raising("Nack", "invalid channel state: Clos")
 }
 
 /// A running app. A failing test prints the end of its output.

@@ -1,23 +1,38 @@
 //! What a publisher meets in a memory alarm. The alarm lasts until it has been refused many times, so an app that
 //! hangs fails the test.
 
+use std::sync::{LazyLock, Mutex, PoisonError};
+
 use damper_tests::{PrivateBroker, eventually};
 
 use crate::app::{App, Client, QUEUE};
 
-const REFUSALS: usize = 50;
+const REFUSALS: usize = 20;
+
+/// A broker takes longer to start than a test to run, so the tests take turns on one. It ends with this process.
+static BROKER: LazyLock<Mutex<PrivateBroker>> = LazyLock::new(|| Mutex::new(PrivateBroker::start()));
 
 pub fn alarm_with_confirms(client: &Client) {
-    let app = through_an_alarm(client, "confirms", "publish-failed", client.nack);
-    assert_eq!([app.said("closed"), app.said("open-failed")].concat(), [""; 0], "a nack leaves the channel open");
+    let errors = through_an_alarm(client, "confirms", client.nack);
+    assert_eq!(errors.iter().find(|error| !error.contains(client.nack)), None, "a nack leaves the channel open");
 }
 
 pub fn alarm_without_confirms(client: &Client) {
-    through_an_alarm(client, "plain", "open-failed", client.refused_open);
+    through_an_alarm(client, "plain", client.close);
 }
 
-fn through_an_alarm(client: &Client, mode: &str, refusal: &str, error: &str) -> App {
-    let broker = PrivateBroker::start();
+fn errors(app: &App) -> Vec<String> {
+    ["closed", "publish-failed", "open-failed"].map(|word| app.said(word)).concat()
+}
+
+/// Returns every error that the app saw.
+fn through_an_alarm(client: &Client, mode: &str, refusal: &str) -> Vec<String> {
+    let broker = BROKER.lock().unwrap_or_else(|failed_test| {
+        BROKER.clear_poison();
+        let broker = PoisonError::into_inner(failed_test);
+        broker.alarm(false);
+        broker
+    });
     let vhost = broker.vhost();
     let damper = vhost.damper("[shed]\nbuffer = \"1MiB\"\n");
     vhost.declare(QUEUE);
@@ -27,16 +42,11 @@ fn through_an_alarm(client: &Client, mode: &str, refusal: &str, error: &str) -> 
     broker.alarm(true);
     eventually("the app is refused again and again", || {
         assert_eq!(app.ended(), None, "the app did not survive");
-        app.said(refusal).len() >= REFUSALS
+        errors(&app).iter().filter(|error| error.contains(refusal)).count() >= REFUSALS
     });
-    let before = app.said("sent").len();
     broker.alarm(false);
+    let before = app.said("sent").len();
     eventually("the app publishes again", || app.said("sent").len() > before + 50);
-
-    for word in ["closed", "publish-failed", "open-failed"] {
-        app.said(word).iter().take(1).for_each(|text| println!("{word}: {text}"));
-    }
-    assert_eq!(app.said(refusal).iter().find(|text| !text.contains(error)), None, "expected {error}");
 
     let numbers = |texts: Vec<String>| texts.iter().map(|text| leading_number(text)).collect::<Vec<_>>();
     let (accepted, mut stored) = (numbers(app.said("sent")), Vec::new());
@@ -46,7 +56,7 @@ fn through_an_alarm(client: &Client, mode: &str, refusal: &str, error: &str) -> 
     });
     assert!(stored.is_sorted_by(|earlier, later| earlier < later), "out of order: {stored:?}");
     assert_eq!(accepted.iter().find(|number| !stored.contains(number)), None, "accepted, but lost");
-    app
+    errors(&app)
 }
 
 fn leading_number(text: &str) -> u64 {

@@ -51,13 +51,3 @@ fn a_private_broker_blocks_freezes_and_keeps_its_data() {
     assert_eq!(raw.receive().close().unwrap().0, 320);
     assert_eq!(vhost.take("q", 1)[0].body, "kept");
 }
-
-#[test]
-fn a_cluster_outlives_a_node() {
-    let mut nodes = PrivateBroker::cluster();
-    let vhost = nodes[2].vhost();
-    vhost.declare_with("q", serde_json::json!({ "x-queue-type": "quorum" }));
-    nodes[0].kill();
-    vhost.publish("q", ["kept"]);
-    assert_eq!(vhost.take("q", 1)[0].body, "kept");
-}

@@ -1,5 +1,7 @@
 //! Several brokers, and a broker that goes away.
 
+use std::net::TcpListener;
+
 use damper_tests::{Damper, Launch, Port, QUICK, Raw, Relay, Vhost, bodies, eventually_eq, sorted};
 
 use crate::alarms::disruptable_broker;
@@ -23,6 +25,25 @@ fn clients_and_the_side_connection_fail_over() {
     drop(first);
     client.until_end();
     assert_parks(&vhost, &damper.endpoint, "after");
+}
+
+/// As a frozen node does, whose kernel still accepts.
+#[test]
+fn an_upstream_that_accepts_and_says_nothing_is_passed_over() {
+    let (vhost, silent) = (Vhost::fresh(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let addresses = [silent.local_addr().unwrap().to_string(), vhost.direct.address()];
+    let damper = in_front_of(&vhost, &addresses, "connect_timeout = \"2s\"");
+    Raw::connect(&damper.endpoint).close();
+    assert_parks(&vhost, &damper.endpoint, "q");
+}
+
+/// As a load balancer or a published container port does, with no broker behind it.
+#[test]
+fn an_upstream_that_accepts_and_hangs_up_is_passed_over() {
+    let (vhost, dead) = (Vhost::fresh(), Port::reserve());
+    let balancer = Relay::to(&vhost.direct.via(dead.number));
+    let damper = in_front_of(&vhost, &[balancer.endpoint.address(), vhost.direct.address()], "");
+    Raw::connect(&damper.endpoint).close();
 }
 
 #[test]
