@@ -1,0 +1,173 @@
+//! One channel of an app: its life, its calls, and the checks on what it is told.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use damper_codec::{Assembler, Error, Frame, Kind, Method, put};
+use damper_policy::Time;
+use damper_tests::Args;
+
+use super::consuming::Work;
+use crate::audit::{Id, Stream};
+use crate::env::{Env, text};
+use crate::scenario::{Assurance, Death, JOBS, Role, Scenario};
+
+pub const CONSUMER_TAG: &str = "worker";
+
+pub struct Context<'a> {
+    pub scenario: &'a Scenario,
+    pub env: &'a mut Env,
+    pub out: &'a mut Vec<u8>,
+    pub stream: Stream,
+    pub sidecar: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Closed {
+        open_at: Time,
+    },
+    Opening,
+    Open,
+    Cancelling,
+    /// It has drawn a channel error.
+    Doomed,
+    Closing,
+}
+
+pub struct Worker {
+    pub channel: u16,
+    pub role: Role,
+    pub phase: Phase,
+    /// The class and method of each call that awaits its answer.
+    pub calls: VecDeque<[u8; 4]>,
+    assembler: Assembler,
+    pub work: Work,
+    pub wants_recover: bool,
+    pub left_to_publish: u32,
+    pub publish_at: Time,
+    pub published: u64,
+    pub unconfirmed: BTreeMap<u64, (Id, Time)>,
+    pub uncommitted: Vec<Id>,
+}
+
+impl Worker {
+    pub fn new(channel: u16, role: Role) -> Self {
+        Self {
+            channel,
+            role,
+            phase: Phase::Closed { open_at: Time::EPOCH },
+            calls: VecDeque::new(),
+            assembler: Assembler::default(),
+            work: Work::default(),
+            wants_recover: false,
+            left_to_publish: role.publishing.map_or(0, |publishing| publishing.count),
+            publish_at: Time::EPOCH,
+            published: 0,
+            unconfirmed: BTreeMap::new(),
+            uncommitted: Vec::new(),
+        }
+    }
+
+    pub fn reset(&mut self, open_at: Time) {
+        let (phase, left_to_publish) = (Phase::Closed { open_at }, self.left_to_publish);
+        *self = Self { phase, left_to_publish, ..Self::new(self.channel, self.role) };
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase, Phase::Closed { .. })
+    }
+
+    pub fn has_published_all(&self) -> bool {
+        self.left_to_publish == 0 && self.unconfirmed.is_empty()
+    }
+
+    pub fn is_transacted(&self) -> bool {
+        self.role.assurance == Assurance::Transactions
+    }
+
+    pub fn call(&mut self, call: Args, cx: &mut Context<'_>) {
+        self.calls.push_back(*call.0.first_chunk().unwrap());
+        cx.out.extend(call.frame(self.channel));
+        cx.env.stirred = true;
+    }
+
+    /// Returns how the app dies, if a message kills it.
+    pub fn step(&mut self, is_draining: bool, cx: &mut Context<'_>) -> Option<Death> {
+        let phase = self.phase;
+        match phase {
+            _ if !self.calls.is_empty() => {}
+            Phase::Closed { open_at } if !is_draining && cx.env.is_due(open_at) => {
+                self.call(Args::method(20, 10).short(""), cx);
+                self.phase = Phase::Opening;
+            }
+            Phase::Opening => self.set_up(cx),
+            Phase::Open if is_draining => self.cancel(cx),
+            Phase::Open => {
+                self.publish_burst(cx);
+                return self.consume(cx);
+            }
+            Phase::Cancelling if self.hand_back(cx) => {
+                put::close(cx.out, self.channel, 200, "");
+                self.phase = Phase::Closing;
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn set_up(&mut self, cx: &mut Context<'_>) {
+        match self.role.assurance {
+            Assurance::None => {}
+            Assurance::Confirms => self.call(Args::method(85, 10).u8(0), cx),
+            Assurance::Transactions => self.call(Args::method(90, 10), cx),
+        }
+        if let Some(consuming) = self.role.consuming.filter(|consuming| !consuming.polls) {
+            self.call(Args::method(60, 10).u32(0).u16(consuming.prefetch).u8(0), cx);
+            self.call(Args::consume(JOBS, CONSUMER_TAG, false), cx);
+        }
+        (self.phase, cx.env.stirred) = (Phase::Open, true);
+    }
+
+    pub fn on_frame(&mut self, frame: Frame<'_>, app: usize, cx: &mut Context<'_>) -> Result<(), Error> {
+        let method = (frame.kind == Kind::Method).then(|| Method::parse(frame.payload)).transpose()?;
+        cx.env.audit.require(!self.is_closed(), 0, "an app got a frame on a closed channel");
+        let Some(method) = method.filter(|method| !matches!(method, Method::Delivery(_))) else {
+            if let Some(message) = self.assembler.push(frame)? {
+                cx.env.trace_message(format_args!("app{app}.{}", cx.stream), self.channel, &message);
+                self.on_delivery(&message, cx);
+            }
+            return Ok(());
+        };
+        if !matches!(self.assembler, Assembler::Idle) {
+            return Err(Error::ContentOrder);
+        }
+        cx.env.trace_method(format_args!("app{app}.{}", cx.stream), self.channel, method);
+        match method {
+            Method::Settle(answer) => self.on_confirm(answer, cx),
+            Method::ChannelClose(close) => {
+                match close.code {
+                    311 => cx.env.audit.refused_channel(),
+                    404 if self.phase == Phase::Doomed => {}
+                    code => cx.env.audit.fail(format!("an app's channel was closed: {code} {}", text(close.text))),
+                }
+                put::close_ok(cx.out, self.channel);
+                // After closes that crossed, the answer to its own is still to come.
+                if self.phase != Phase::Closing {
+                    self.reset(cx.env.after_millis(0..=300));
+                }
+            }
+            Method::ChannelCloseOk if self.phase == Phase::Closing => self.reset(Time::EPOCH),
+            _ => {
+                let [_, class, _, answer] = *frame.payload.first_chunk().unwrap();
+                self.on_answer([0, class, 0, answer / 10 * 10], cx);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_answer(&mut self, call: [u8; 4], cx: &mut Context<'_>) {
+        if self.calls.pop_front() != Some(call) {
+            cx.env.audit.fail(format!("an app got an answer to a call that it had not made: {call:?}"));
+        }
+    }
+}
