@@ -1,12 +1,14 @@
 //! A consumer that knows nothing of retries, and records what it is given.
 
 use std::collections::{BTreeMap, HashMap};
+use std::error::Error;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use futures_lite::StreamExt;
+use lapin::Connection;
 use lapin::options::{BasicNackOptions, BasicRejectOptions};
 
 use crate::{Endpoint, Received, Relay, block_on};
@@ -125,28 +127,30 @@ impl<H: FnMut(&Received) -> Answer> Worker<H> {
         }
     }
 
-    fn consume(&mut self) -> Result<(), Box<dyn std::error::Error>> {
+    fn consume(&mut self) -> Result<(), Box<dyn Error>> {
         let connection = self.relay.endpoint.connect()?;
-        let channel = block_on(connection.create_channel())?;
-        block_on(channel.basic_qos(self.prefetch, <_>::default()))?;
+        let channel = call(&connection, connection.create_channel())?;
+        call(&connection, channel.basic_qos(self.prefetch, <_>::default()))?;
         let queue = self.queue.as_str().into();
-        let mut consumer = block_on(channel.basic_consume(queue, "".into(), <_>::default(), <_>::default()))?;
+        let mut consumer = call(&connection, channel.basic_consume(queue, "".into(), <_>::default(), <_>::default()))?;
         while !self.shared.stopping.load(Ordering::Relaxed) {
             let Ok(next) = block_on(async { tokio::time::timeout(TICK, consumer.next()).await }) else { continue };
             let delivery = next.ok_or("the consumer was cancelled")??;
             let message = self.record(Received::from(&delivery));
             match (self.handler)(&message) {
                 Answer::Ack => {
-                    if block_on(delivery.ack(<_>::default()))? {
+                    if call(&connection, delivery.ack(<_>::default()))? {
                         self.shared.record.lock().unwrap().acked.push(message.body);
                     }
                 }
-                Answer::Requeue => _ = block_on(delivery.nack(BasicNackOptions { multiple: false, requeue: true }))?,
-                Answer::Reject => _ = block_on(delivery.reject(BasicRejectOptions { requeue: false }))?,
+                Answer::Requeue => {
+                    _ = call(&connection, delivery.nack(BasicNackOptions { multiple: false, requeue: true }))?
+                }
+                Answer::Reject => _ = call(&connection, delivery.reject(BasicRejectOptions { requeue: false }))?,
                 Answer::Keep => {}
                 Answer::Crash => {
                     // A round trip, so that the answers to earlier messages are not lost with the socket.
-                    block_on(channel.basic_qos(self.prefetch, <_>::default()))?;
+                    call(&connection, channel.basic_qos(self.prefetch, <_>::default()))?;
                     self.relay.cut();
                     // Dropping the connection before lapin sees the cut could still get a clean close through.
                     while let Some(Ok(_)) = block_on(consumer.next()) {}
@@ -163,4 +167,15 @@ impl<H: FnMut(&Received) -> Answer> Worker<H> {
         record.seen.push(message.clone());
         message
     }
+}
+
+/// lapin may never answer a call that is made as its connection fails.
+fn call<T>(connection: &Connection, call: impl Future<Output = lapin::Result<T>>) -> Result<T, Box<dyn Error>> {
+    let lost = async {
+        while connection.status().connected() {
+            tokio::time::sleep(TICK).await;
+        }
+        Err("the connection was lost".into())
+    };
+    block_on(futures_lite::future::or(async { Ok(call.await?) }, lost))
 }
