@@ -1,0 +1,106 @@
+//! What the tests of outages, crashes and troubles have in common. The app's queue is always `q`.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use damper_tests::{Answer, Client, Damper, Endpoint, PrivateBroker, Raw, Received, Vhost, eventually, sorted};
+use lapin::BasicProperties;
+use serde_json::json;
+
+pub const WAIT: &str = "q.damper-wait";
+pub const FAILED: &str = "q.failed";
+/// Several rounds of `QUICK`'s backoff, so that a delivery too many would show.
+pub const A_WHILE: Duration = Duration::from_millis(800);
+
+/// A `[retry]` table with rates that never bite. More keys can be appended.
+pub fn retry(max_attempts: u32, backoff: &str) -> String {
+    format!("[retry]\nmax_attempts = {max_attempts}\nbackoff = \"{backoff}\"\nrate = 1000\noutage_rate = 1000\n")
+}
+
+pub fn scene(config: &str) -> (Vhost, Damper) {
+    scene_on(Vhost::fresh(), config)
+}
+
+pub fn scene_on(vhost: Vhost, config: &str) -> (Vhost, Damper) {
+    vhost.declare("q");
+    let damper = vhost.damper(config);
+    (vhost, damper)
+}
+
+/// The app's own loop: what `q` rejects comes back after `ttl_millis` in `retry`.
+pub fn declare_dead_letter_loop(client: &Client, ttl_millis: u32) {
+    client.declare_with("q", json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "retry" }));
+    client.declare_with(
+        "retry",
+        json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "q", "x-message-ttl": ttl_millis }),
+    );
+}
+
+/// One private broker for the tests that disrupt it, one at a time. After a failure the next test gets a new one.
+pub fn disruptable_broker() -> MutexGuard<'static, PrivateBroker> {
+    static BROKER: std::sync::LazyLock<Mutex<PrivateBroker>> =
+        std::sync::LazyLock::new(|| Mutex::new(PrivateBroker::start()));
+    BROKER.lock().unwrap_or_else(|poisoned| {
+        let mut broker = poisoned.into_inner();
+        *broker = PrivateBroker::start();
+        BROKER.clear_poison();
+        broker
+    })
+}
+
+/// Something that the app needs for every message. It starts down.
+#[derive(Clone, Default)]
+pub struct Dependency(Arc<AtomicBool>);
+
+impl Dependency {
+    pub fn set_up(&self, is_up: bool) {
+        self.0.store(is_up, Relaxed);
+    }
+
+    /// Gives `failure` to poison, and to everything while the dependency is down.
+    pub fn handler(&self, failure: Answer) -> impl Fn(&Received) -> Answer + use<> {
+        let is_up = self.0.clone();
+        move |message| if is_up.load(Relaxed) && !message.body.starts_with("poison") { Answer::Ack } else { failure }
+    }
+}
+
+pub fn fails_once(message: &Received) -> Answer {
+    if message.sighting == 1 { Answer::Requeue } else { Answer::Ack }
+}
+
+pub fn consumer(endpoint: &Endpoint, prefetch: u16) -> Raw {
+    let mut raw = Raw::connect(endpoint);
+    raw.qos(prefetch);
+    raw.consume("q");
+    raw
+}
+
+pub fn persistent() -> BasicProperties {
+    BasicProperties::default().with_delivery_mode(2)
+}
+
+pub fn texts(messages: &[Received]) -> Vec<String> {
+    sorted(messages.iter().map(|message| message.body.clone()))
+}
+
+/// Damper consumes the wait queue last, or nearly so, of all that it sets up.
+#[track_caller]
+pub fn await_topology(vhost: &Vhost) {
+    eventually("damper serves the wait queue", || vhost.consumers(WAIT) > 0 && vhost.exists(FAILED));
+}
+
+/// Waits until `count` failures are in the wait queue, in a window or not, and their originals are gone.
+#[track_caller]
+pub fn await_waiting(vhost: &Vhost, count: usize) {
+    damper_tests::eventually_eq("messages in q and in its wait queue", (Some(0), Some(count as u64)), || {
+        (vhost.queue_info("q")["messages"].as_u64(), vhost.queue_info(WAIT)["messages"].as_u64())
+    });
+}
+
+/// Asserts that no more `times` than `per_second` allows have passed since `start`, however slow the machine.
+#[track_caller]
+pub fn assert_paced(times: usize, per_second: f64, start: Instant) {
+    let allowed = start.elapsed().as_secs_f64() * per_second + 2.0;
+    assert!(times as f64 <= allowed, "{times} retries in {:?}", start.elapsed());
+}

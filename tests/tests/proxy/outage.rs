@@ -1,0 +1,105 @@
+//! The retry budget, the diagnosis and a queue's state.
+
+use std::time::{Duration, Instant};
+
+use damper_tests::{Answer, App, QUICK, Vhost, bodies, eventually, eventually_eq, poison_gets, sorted};
+
+use crate::incident::{Dependency, FAILED, assert_paced, declare_dead_letter_loop, retry, scene};
+
+/// At this trickle the backlog would take longer than any test waits, so only a ramp clears it.
+const TRICKLE: &str = "[retry]\nmax_attempts = 50\nbackoff = \"100ms\"\nrate = 200\noutage_rate = 4\n";
+const BACKLOG: usize = 400;
+
+fn trickles_then_ramps_up(vhost: &Vhost, config: &str, failure: Answer) -> App {
+    let (damper, dependency) = (vhost.damper(config), Dependency::default());
+    vhost.publish("q", bodies("job", BACKLOG));
+    let start = Instant::now();
+    let mut app = App::start(&damper.endpoint, "q", 0, dependency.handler(failure));
+
+    eventually_eq("first deliveries", BACKLOG, || app.attempts("job").len());
+    eventually("retries trickle", || app.seen().len() >= BACKLOG + 8);
+    assert_paced(app.seen().len() - BACKLOG, 4.0, start);
+
+    let (recovered_at, before) = (Instant::now(), app.seen().len());
+    dependency.set_up(true);
+    eventually_eq("successes", BACKLOG, || app.acked().len());
+    // Less what was on its way, and the limiter's small burst.
+    assert_paced(app.seen().len() - before - 30, 200.0, recovered_at);
+    assert_eq!(sorted(app.acked()), sorted(bodies("job", BACKLOG)));
+    assert_eq!((vhost.depth(FAILED), app.errors()), (0, vec![]));
+    app.stop();
+    app
+}
+
+#[test]
+fn requeues_trickle_then_ramp_up() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    trickles_then_ramps_up(&vhost, TRICKLE, Answer::Requeue);
+}
+
+#[test]
+fn held_requeues_trickle_then_ramp_up() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    trickles_then_ramps_up(&vhost, &format!("{TRICKLE}mode = \"hold\""), Answer::Requeue);
+}
+
+#[test]
+fn a_dead_letter_loop_trickles_then_ramps_up() {
+    let vhost = Vhost::fresh();
+    declare_dead_letter_loop(&vhost, 50);
+    let app = trickles_then_ramps_up(&vhost, TRICKLE, Answer::Reject);
+    // A diversion through the wait queue is no attempt.
+    for message in app.seen().iter().filter(|message| message.sighting > 1) {
+        let deaths = message.headers["x-death"].as_array().unwrap();
+        let own = deaths.iter().find(|death| death["queue"] == "q").unwrap();
+        assert_eq!(own["count"], message.sighting - 1, "{message:?}");
+    }
+}
+
+#[test]
+fn a_backlog_does_not_burn_its_attempts() {
+    let (vhost, damper) = scene("[retry]\nmax_attempts = 3\nbackoff = \"50ms\"\noutage_rate = 20");
+    vhost.publish("q", bodies("job", 200));
+    let app = App::start(&damper.endpoint, "q", 0, |_| Answer::Requeue);
+    eventually("40 retries", || app.seen().len() >= 240);
+    let retries = app.seen().into_iter().filter(|message| message.sighting > 1).take(40);
+    assert!(retries.map(|message| message.sighting).all(|sighting| sighting == 2), "the longest-waiting go first");
+}
+
+#[test]
+fn the_diagnosis_says_whether_others_succeeded_meanwhile() {
+    for failure in [Answer::Requeue, Answer::Reject] {
+        let vhost = Vhost::fresh();
+        declare_dead_letter_loop(&vhost, 50);
+        let damper = vhost.damper(QUICK);
+        vhost.publish("q", ["success-before", "poison-alone"]);
+        let _app = App::start(&damper.endpoint, "q", 1, poison_gets(failure));
+        assert_eq!(vhost.take(FAILED, 1)[0].headers["x-damper-diagnosis"], "outage", "{failure:?}");
+
+        vhost.publish("q", ["poison-in-company".to_owned()].into_iter().chain(bodies("job", 50)));
+        assert_eq!(vhost.take(FAILED, 1)[0].headers["x-damper-diagnosis"], "poison", "{failure:?}");
+    }
+}
+
+#[test]
+fn each_change_of_state_shows_and_is_logged_once() {
+    let ((vhost, damper), dependency) =
+        (scene(&format!("{}max_backoff = \"200ms\"", retry(1000, "200ms"))), Dependency::default());
+    vhost.publish("q", bodies("job", 20));
+    let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
+    let lines = ["nothing succeeds", "many messages are failing", "healthy again"];
+    damper.await_log(lines[0]);
+    let (before, state) = (damper.log().len(), |name| damper.metric("damper_queue_state", &[("state", name)]));
+    assert_eq!(["healthy", "storm", "outage"].map(state), [0.0, 0.0, 1.0]);
+
+    dependency.set_up(true);
+    damper.await_log(lines[2]);
+    assert_eq!(app.acked().len(), 20);
+    assert_eq!(["healthy", "storm", "outage"].map(state), [1.0, 0.0, 0.0]);
+    std::thread::sleep(Duration::from_millis(1200));
+    let log = damper.log();
+    assert_eq!(log.matches(lines[0]).count(), 1);
+    assert_eq!([lines[1], lines[2]].map(|line| log[before..].matches(line).count()), [1, 1], "{log}");
+}

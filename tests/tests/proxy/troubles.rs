@@ -1,0 +1,380 @@
+//! Damper's own path fails. Nothing is lost, nothing storms, the app stays connected, and damper recovers.
+
+use std::time::Instant;
+
+use damper_tests::{
+    Answer, App, Damper, QUICK, Vhost, block_on, bodies, eventually, eventually_eq, poison_gets, sorted, stays, table,
+};
+use lapin::ExchangeKind;
+use serde_json::{Value, json};
+
+use crate::incident::{
+    A_WHILE, Dependency, FAILED, WAIT, assert_paced, await_topology, disruptable_broker, fails_once, persistent, retry,
+    scene, scene_on, texts,
+};
+
+#[track_caller]
+fn await_trouble(damper: &Damper, cause: &str) {
+    eventually(&format!("the trouble {cause}"), || damper.metric("damper_troubles_total", &[("cause", cause)]) > 0.0);
+}
+
+#[track_caller]
+fn await_no_trouble(damper: &Damper) {
+    eventually_eq("troubles that show", 0.0, || damper.metric("damper_trouble", &[]));
+}
+
+#[track_caller]
+fn assert_one_warning(damper: &Damper, cause: &str) {
+    await_trouble(damper, cause);
+    let log = damper.log().replace('"', "");
+    let lines = log.lines().filter(|line| line.contains("WARN") && line.contains(&format!("cause={cause} ")));
+    assert_eq!(lines.count(), 1, "warnings of {cause}");
+}
+
+/// While the trouble lasts, the poison is capped and unseen, and healthy messages move.
+#[track_caller]
+fn assert_contained(vhost: &Vhost, app: &App) {
+    vhost.publish("q", ["poison", "healthy"]);
+    eventually_eq("attempts", [3], || app.attempts("poison"));
+    stays(A_WHILE, "the cap holds", || app.attempts("poison") == [3]);
+    eventually("the healthy message is done", || app.acked().contains(&"healthy".to_owned()));
+}
+
+#[track_caller]
+fn assert_parked(vhost: &Vhost, app: &App) {
+    assert_eq!(texts(&vhost.take(FAILED, 1)), ["poison"]);
+    assert_eq!((app.attempts("poison"), app.errors()), (vec![3], vec![]));
+}
+
+/// A new failure goes through the wait queue again.
+#[track_caller]
+fn assert_copies_again(vhost: &Vhost, damper: &Damper, app: &App) {
+    let (before, mut round) = (damper.metric("damper_retries_total", &[]), 0);
+    eventually("a retry comes from the wait queue", || {
+        round += 1;
+        let body = format!("flaky-{round}");
+        vhost.publish("q", [&body]);
+        eventually("the retry succeeds", || app.acked().contains(&body));
+        damper.metric("damper_retries_total", &[]) > before
+    });
+    assert_eq!(app.errors(), [""; 0]);
+}
+
+fn handler(message: &damper_tests::Received) -> Answer {
+    if message.body.starts_with("flaky") { fails_once(message) } else { poison_gets(Answer::Requeue)(message) }
+}
+
+fn delete_exchange(vhost: &Vhost) {
+    block_on(vhost.channel().exchange_delete("q.damper".into(), <_>::default())).unwrap();
+}
+
+#[test]
+fn a_login_that_may_only_read() {
+    let (vhost, damper) = scene(QUICK);
+    let login = vhost.user("", "", "^q$");
+    let app = App::start(&damper.endpoint_for(&login), "q", 10, handler);
+    assert_contained(&vhost, &app);
+    assert!(damper.metric("damper_hold_fallbacks_total", &[]) >= 3.0);
+    assert_eq!(vhost.queues(), ["q"]);
+    assert_eq!(damper.metric("damper_trouble", &[("queue", "q"), ("cause", "permission")]), 1.0);
+
+    vhost.permit(&login, ".*", ".*", ".*");
+    assert_parked(&vhost, &app);
+    assert_copies_again(&vhost, &damper, &app);
+    assert_one_warning(&damper, "permission");
+}
+
+#[test]
+fn a_login_that_may_use_only_names_like_its_queue() {
+    let (vhost, damper) = scene(QUICK);
+    let app = App::start(&damper.endpoint_for(&vhost.user("^q", "^q", "^q")), "q", 10, handler);
+    vhost.publish("q", ["poison"]);
+    assert_parked(&vhost, &app);
+    assert_eq!(damper.metric("damper_retries_total", &[]), 2.0);
+}
+
+#[test]
+fn a_permission_that_is_taken_away() {
+    let (vhost, damper) = scene(QUICK);
+    let login = vhost.user(".*", ".*", ".*");
+    let app = App::start(&damper.endpoint_for(&login), "q", 10, handler);
+    await_topology(&vhost);
+    vhost.permit(&login, ".*", "", ".*");
+    assert_contained(&vhost, &app);
+    vhost.permit(&login, ".*", ".*", ".*");
+    assert_parked(&vhost, &app);
+    assert_one_warning(&damper, "permission");
+}
+
+#[test]
+fn what_can_never_be_copied_is_shown_once_in_each_max_backoff() {
+    let (vhost, damper) = scene(&format!("{QUICK}max_backoff = \"500ms\""));
+    vhost.publish("q", ["poison"]);
+    let start = Instant::now();
+    let mut app = App::start(&damper.endpoint_for(&vhost.user("", "", "^q$")), "q", 10, handler);
+    eventually("three more showings", || app.seen().len() >= 6);
+    assert_paced(app.seen().len() - 1, 2.0, start);
+    app.stop();
+    assert_eq!(texts(&vhost.take("q", 1)), ["poison"]);
+}
+
+#[test]
+fn a_full_failed_queue() {
+    let (vhost, damper) = scene(&format!("{QUICK}[failed]\nmax_messages = 2"));
+    vhost.publish("q", bodies("poison", 30));
+    let app = App::start(&damper.endpoint, "q", 1, handler);
+    await_trouble(&damper, "failed-queue-full");
+    eventually_eq("attempts", [3; 30], || app.attempts("poison"));
+    // At prefetch 1 a held message would block these.
+    assert_copies_again(&vhost, &damper, &app);
+
+    assert_eq!(texts(&vhost.take(FAILED, 30)), sorted(bodies("poison", 30)));
+    assert_eq!(app.attempts("poison"), [3; 30]);
+    assert_one_warning(&damper, "failed-queue-full");
+    await_no_trouble(&damper);
+}
+
+#[test]
+fn a_full_failed_queue_in_hold_mode() {
+    let (vhost, damper) = scene(&format!("{QUICK}mode = \"hold\"\n[failed]\nmax_messages = 2"));
+    vhost.publish("q", bodies("poison", 20));
+    let app = App::start(&damper.endpoint, "q", 0, handler);
+    await_trouble(&damper, "failed-queue-full");
+    assert_eq!(texts(&vhost.take(FAILED, 20)), sorted(bodies("poison", 20)));
+    assert_eq!(app.attempts("poison"), [3; 20]);
+}
+
+#[test]
+fn a_full_wait_queue() {
+    let config = format!("{}max_backoff = \"2s\"\nmax_waiting = \"1KiB\"", retry(1000, "2s"));
+    let ((vhost, damper), dependency) = (scene(&config), Dependency::default());
+    let start = Instant::now();
+    let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
+    await_topology(&vhost);
+    // The broker's limit leaves out what is in damper's window, so these are more than a window.
+    let jobs = bodies(&"x".repeat(600_000), 12);
+    jobs.iter().for_each(|job| vhost.publish("q", [job]));
+    await_trouble(&damper, "wait-queue-full");
+    eventually("failures are held", || damper.metric("damper_hold_fallbacks_total", &[]) > 0.0);
+    assert_paced(app.attempts("x").into_iter().max().unwrap(), 1.0, start);
+
+    dependency.set_up(true);
+    eventually_eq("successes", 12, || app.acked().len());
+    assert!(sorted(app.acked()) == sorted(jobs) && app.errors().is_empty());
+    assert_one_warning(&damper, "wait-queue-full");
+    await_no_trouble(&damper);
+}
+
+#[test]
+fn a_full_queue_of_the_apps_keeps_its_retries_waiting() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("q", json!({ "x-max-length": 1, "x-overflow": "reject-publish" }));
+    let damper = vhost.damper(&retry(3, "4s"));
+    let mut worker = crate::incident::consumer(&damper.endpoint, 1);
+    vhost.publish("q", ["job"]);
+    let job = worker.delivery();
+    worker.requeue(job.tag());
+    vhost.publish("q", ["in hand"]);
+    worker.delivery();
+    vhost.publish("q", ["filler"]);
+    assert_one_warning(&damper, "queue-full");
+    assert_eq!(texts(&vhost.take("q", 2)), ["filler", "job"]);
+}
+
+#[test]
+fn what_is_deleted_is_declared_again() {
+    let deletions: [fn(&Vhost); 3] = [|vhost| vhost.delete(WAIT), |vhost| vhost.delete(FAILED), delete_exchange];
+    for delete in deletions {
+        let (vhost, damper) = scene(QUICK);
+        let app = App::start(&damper.endpoint, "q", 10, handler);
+        assert_copies_again(&vhost, &damper, &app);
+        await_topology(&vhost);
+        delete(&vhost);
+        vhost.publish("q", ["poison"]);
+        assert_parked(&vhost, &app);
+        assert_copies_again(&vhost, &damper, &app);
+        assert_one_warning(&damper, "deleted");
+    }
+}
+
+#[test]
+fn deleting_the_exchange_in_a_storm_loses_nothing() {
+    let (vhost, damper) = scene(QUICK);
+    vhost.publish("q", bodies("poison", 300));
+    let app = App::start(&damper.endpoint, "q", 20, handler);
+    for deliveries in [100, 400, 700] {
+        eventually("the storm goes on", || app.seen().len() >= deliveries);
+        delete_exchange(&vhost);
+    }
+    let mut parked = std::collections::BTreeSet::new();
+    eventually_eq("different messages parked", 300, || {
+        parked.extend(texts(&vhost.drain(FAILED)));
+        parked.len()
+    });
+    assert_eq!(app.errors(), [""; 0]);
+}
+
+#[test]
+fn a_wait_queue_with_other_arguments() {
+    let (vhost, damper) = scene(QUICK);
+    vhost.declare_with(WAIT, json!({ "x-message-ttl": 1 }));
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    assert_contained(&vhost, &app);
+    assert_parked(&vhost, &app);
+    vhost.delete(WAIT);
+    assert_copies_again(&vhost, &damper, &app);
+    assert_one_warning(&damper, "other-arguments");
+}
+
+#[test]
+fn an_exchange_with_other_arguments() {
+    let (vhost, damper) = scene(QUICK);
+    vhost.declare_exchange("q.damper", ExchangeKind::Fanout);
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    assert_contained(&vhost, &app);
+    delete_exchange(&vhost);
+    assert_parked(&vhost, &app);
+    assert_one_warning(&damper, "other-arguments");
+}
+
+#[test]
+fn a_failed_queue_with_other_arguments_is_used_as_it_is() {
+    let (vhost, damper) = scene(QUICK);
+    vhost.declare_with(FAILED, json!({ "x-max-priority": 3 }));
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    vhost.publish("q", ["poison"]);
+    assert_parked(&vhost, &app);
+    assert_eq!(damper.metric("damper_troubles_total", &[]), 0.0);
+}
+
+#[test]
+fn a_vhost_at_its_queue_limit() {
+    let (vhost, damper) = scene(QUICK);
+    let limit = format!("vhost-limits/{}/max-queues", vhost.name());
+    vhost.broker.api("PUT", &limit, json!({ "value": 1 }));
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    assert_contained(&vhost, &app);
+    vhost.broker.api("DELETE", &limit, Value::Null);
+    assert_parked(&vhost, &app);
+    assert_one_warning(&damper, "declare");
+    await_no_trouble(&damper);
+}
+
+#[test]
+fn a_policy_for_everything_hides_no_unroutable_copy() {
+    let (vhost, damper) = scene(QUICK);
+    vhost.declare("sink");
+    vhost.declare_exchange("catch-all", ExchangeKind::Fanout);
+    vhost.bind("sink", "catch-all", "");
+    vhost.policy("all", ".*", json!({ "alternate-exchange": "catch-all", "dead-letter-exchange": "catch-all" }));
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    assert_copies_again(&vhost, &damper, &app);
+    await_topology(&vhost);
+    vhost.delete(FAILED);
+    vhost.publish("q", ["poison"]);
+    assert_parked(&vhost, &app);
+    assert_eq!(vhost.depth("sink"), 0);
+}
+
+#[test]
+fn a_policy_that_expires_the_wait_queue_sends_its_messages_back() {
+    let (vhost, damper) = scene(&retry(3, "10m"));
+    vhost.policy("short", "wait", json!({ "message-ttl": 2000 }));
+    let mut app = App::start(&damper.endpoint, "q", 0, |_| Answer::Requeue);
+    await_topology(&vhost);
+    vhost.publish("q", bodies("job", 20));
+    crate::incident::await_waiting(&vhost, 20);
+    app.stop();
+    // With no window to hold them, they expire.
+    drop(damper);
+    eventually_eq("messages back in q", 20, || vhost.depth("q"));
+    let damper = vhost.damper(QUICK);
+    let app = App::start(&damper.endpoint, "q", 0, |_| Answer::Ack);
+    eventually_eq("successes", sorted(bodies("job", 20)), || sorted(app.acked()));
+    app.seen().iter().for_each(|message| assert_eq!(message.headers, json!({ "x-damper-attempts": 1 })));
+}
+
+#[test]
+fn a_policy_with_a_length_limit_loses_nothing() {
+    let (vhost, damper) = scene(&retry(2, "100ms"));
+    vhost.policy("all", "^q\\.", json!({ "max-length": 5 }));
+    vhost.publish("q", bodies("poison", 40));
+    let app = App::start(&damper.endpoint, "q", 0, handler);
+    eventually_eq("attempts", [2; 40], || app.attempts("poison"));
+    await_trouble(&damper, "failed-queue-full");
+    assert_eq!(texts(&vhost.take(FAILED, 40)), sorted(bodies("poison", 40)));
+}
+
+#[test]
+fn a_lost_side_connection() {
+    let vhost = Vhost::fresh();
+    let side = vhost.user(".*", ".*", ".*");
+    let config = format!("{QUICK}[login]\nuser = \"{}\"\npassword = \"{}\"", side.user, side.password);
+    let (vhost, damper) = scene_on(vhost, &config);
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    await_topology(&vhost);
+    // The broker closes a deleted user's connections.
+    let user = format!("users/{}", side.user);
+    vhost.broker.api("DELETE", &user, Value::Null);
+    await_trouble(&damper, "side-connection");
+    assert_contained(&vhost, &app);
+
+    vhost.broker.api("PUT", &user, json!({ "password": side.password, "tags": "" }));
+    vhost.permit(&side, ".*", ".*", ".*");
+    assert_parked(&vhost, &app);
+    assert_copies_again(&vhost, &damper, &app);
+    assert_one_warning(&damper, "side-connection");
+    await_no_trouble(&damper);
+    assert!(!damper.log().contains(&side.password));
+}
+
+#[test]
+fn a_side_connection_blocked_by_an_alarm() {
+    let broker = disruptable_broker();
+    let (vhost, damper) = scene_on(broker.vhost(), QUICK);
+    vhost.publish("q", ["gate", "flaky", "poison", "healthy"]);
+    let mut gate = crate::incident::consumer(&damper.endpoint, 4);
+    (0..4).for_each(|_| drop(gate.delivery()));
+    await_topology(&vhost);
+    broker.alarm(true);
+    gate.expect(damper_tests::Args::cancel("q"));
+    gate.settle(0, true, damper_codec::Outcome::Requeue);
+    gate.close();
+
+    let app = App::start(&damper.endpoint, "q", 10, handler);
+    await_trouble(&damper, "alarm");
+    eventually("healthy messages move", || app.acked().contains(&"healthy".to_owned()));
+    stays(A_WHILE, "nothing storms", || app.attempts("").iter().all(|attempts| *attempts <= 3));
+    broker.alarm(false);
+    assert_parked(&vhost, &app);
+    eventually_eq("successes", ["flaky", "gate", "healthy"], || sorted(app.acked()));
+    assert_one_warning(&damper, "alarm");
+    await_no_trouble(&damper);
+}
+
+#[test]
+fn a_name_too_long_for_the_suffixes() {
+    let (vhost, queue) = (Vhost::fresh(), "q".repeat(250));
+    let damper = vhost.damper(QUICK);
+    vhost.declare(&queue);
+    vhost.publish(&queue, ["poison"]);
+    let app = App::start(&damper.endpoint, &queue, 10, handler);
+    assert_eq!(vhost.take("damper.failed", 1)[0].headers["x-damper-queue"], queue);
+    assert_eq!((app.attempts("poison"), app.errors()), (vec![3], vec![]));
+    assert_one_warning(&damper, "name-too-long");
+}
+
+#[test]
+fn a_header_that_leaves_no_room_under_frame_max() {
+    let (vhost, damper) = scene(QUICK);
+    let headers = table(&json!({ "trace": "x".repeat(131_072 - 100) }));
+    vhost.publish_with("", "q", &persistent().with_headers(headers), ["poison"]);
+    let mut app = App::start(&damper.endpoint, "q", 10, handler);
+    eventually_eq("attempts", [3], || app.attempts("poison"));
+    assert_copies_again(&vhost, &damper, &app);
+    stays(A_WHILE, "the cap holds", || app.attempts("poison") == [3]);
+    assert_one_warning(&damper, "header-too-large");
+    assert_eq!(damper.metric("damper_troubles_total", &[("cause", "side-connection")]), 0.0);
+    app.stop();
+    assert_eq!(texts(&vhost.take("q", 1)), ["poison"]);
+}
