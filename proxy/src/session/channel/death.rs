@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPHardError, constants};
 use damper_codec::Close;
-use damper_policy::{Reason, Time};
+use damper_policy::{Mode, Reason, Time};
 
 use super::settle::charge;
 use super::{Channel, State};
@@ -92,10 +92,14 @@ impl Channel {
             metrics::counter!("damper_abandoned_channels_total", "cause" => death.name()).increment(1);
         }
         for mut delivery in self.ledger.take_all() {
-            if death.suspects(&delivery, now) {
-                self.suspect(&mut delivery, death, alone, link);
+            let was_suspect = delivery.history.as_ref().is_some_and(|history| history.suspicion.is_some());
+            let is_charged = death.suspects(&delivery, now) && self.suspect(&mut delivery, death, alone, link);
+            // A note would not follow it to another replica.
+            if is_charged && was_suspect && self.can_copy_after(death, &delivery) {
+                self.set_aside(delivery, link);
+            } else {
+                delivery.leave_note(now);
             }
-            delivery.leave_note(now);
         }
         link.isolation.withdraw(self.number, |_| true).into_iter().for_each(|delivery| delivery.leave_note(now));
         if let Death::ConsumerTimeout(Some(timeout)) = death {
@@ -107,7 +111,17 @@ impl Channel {
         }
     }
 
-    fn suspect(&self, delivery: &mut Delivery, death: &Death, alone: bool, link: &mut Link) {
+    /// Whether the broker's end of the channel can still take an ack.
+    fn can_copy_after(&self, death: &Death, delivery: &Delivery) -> bool {
+        matches!(death, Death::Crash(None) | Death::CleanClose)
+            && self.state == State::Open
+            && self.transaction.is_none()
+            && !self.outgoing.is_half_forwarded()
+            && delivery.queue().is_some_and(|queue| queue.state().mode() == Mode::Wait)
+    }
+
+    /// Returns whether it was charged.
+    fn suspect(&self, delivery: &mut Delivery, death: &Death, alone: bool, link: &mut Link) -> bool {
         link.isolation.end_amnesty();
         let held = link.now - delivery.at;
         // The app went on to later messages for a whole window, so this one was waiting, not running.
@@ -116,9 +130,11 @@ impl Channel {
         let suspicion = &mut delivery.history.get_or_insert_default().suspicion;
         let deaths = suspicion.map_or(0, |suspicion| suspicion.deaths).saturating_add(1);
         *suspicion = Some(Suspicion { deaths, held_millis: held.as_millis().try_into().unwrap_or(u32::MAX) });
-        if alone && !passed_over && link.had_company_at < delivery.at {
+        let is_charged = alone && !passed_over && link.had_company_at < delivery.at;
+        if is_charged {
             let error = if let Death::Crash(error) = death { error.clone() } else { None };
             charge(delivery, Reason::CrashLoop, error, link.now, link);
         }
+        is_charged
     }
 }

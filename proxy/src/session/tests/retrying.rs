@@ -134,10 +134,8 @@ fn suspects_go_alone_and_only_one_that_dies_alone_is_charged() {
     script.client(&settle(Ack, 1, false));
     assert_eq!(script.client_got(), ["deliver 2 b"]);
     script.lose_client();
-    let mut script = script.reconnect();
-    script.broker(&[redeliver(1, "b"), redeliver(2, "c")].concat());
-    assert_eq!(script.client_got(), ["deliver 1 c"]);
     let envelope = script.mover(true).envelope;
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "ConnectionClose 200"]);
     assert_eq!((envelope.attempts, envelope.reason, script.copies.len()), (1, Reason::CrashLoop, 0));
 }
 
