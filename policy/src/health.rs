@@ -90,10 +90,6 @@ impl Health {
         self.failing_since.get_or_insert(now);
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.failing_since.is_some() || self.last_recovery.is_some()
-    }
-
     pub fn last_success(&self) -> Option<Time> {
         self.last_success
     }

@@ -81,7 +81,8 @@ impl Isolation {
 pub fn release(channels: &mut BTreeMap<u16, Box<Channel>>, link: &mut Link) {
     let now = link.now;
     while link.isolation.is_active() {
-        let busy = channels.values().any(|channel| channel.has_work_in_hand(now));
+        // A suspect that kills its channel would also turn the copies in flight into duplicates.
+        let busy = channels.values().any(|channel| channel.has_work_in_hand(now) || channel.has_copies_to_finish());
         let isolation = &mut link.isolation;
         if !busy {
             isolation.trial = None;

@@ -73,6 +73,7 @@ pub struct QueueState {
     /// Such a consumer is there for the order, which a copy at the tail would break.
     pub exclusive_consumers: u32,
     pub health: Health,
+    pub has_had_retries: bool,
     pub notebook: Notebook,
     pub paused: bool,
     /// Retries in the wait queue that are due and wait only for the budget.
@@ -145,6 +146,7 @@ impl Queue {
             exclusive_consumers: 0,
             health: Health::default(),
             notebook: Notebook::new(&shared.notes),
+            has_had_retries: false,
             paused: false,
             retries_due_until: Time::EPOCH,
             waiting: None,

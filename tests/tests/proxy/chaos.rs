@@ -109,6 +109,12 @@ fn no_kill_loses_a_message() {
         .map(|(damper, queue)| start_app(damper.endpoint.clone(), queue, ends.clone(), must_die.clone()))
         .collect();
 
+    // A broker that is killed while it declares a quorum queue can leave that queue without a leader for good.
+    eventually("damper's queues are declared", || {
+        QUEUES.iter().all(|queue| vhost.consumers(&format!("{queue}.damper-wait")) == 2)
+    });
+    std::thread::sleep(Duration::from_secs(2));
+
     let (mut killed, mut deck) = (BTreeMap::<Victim, u64>::new(), Vec::new());
     for round in 0..kills {
         if deck.is_empty() {

@@ -25,7 +25,7 @@ impl Lane {
     pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
         side.declaring += usize::from(step.is_heavy());
         side.call(number, &self.call_for(step, side));
-        self.call = Some(step);
+        (self.call, self.called_at) = (Some(step), side.now);
     }
 
     pub(super) fn take_call(&mut self, side: &mut Side) -> Option<Step> {

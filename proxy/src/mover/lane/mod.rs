@@ -35,6 +35,7 @@ const LINGER: Duration = Duration::from_secs(60);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 const ERRAND_LASTS: Duration = Duration::from_secs(3);
+const CALL_IS_STUCK_AFTER: Duration = Duration::from_secs(10);
 const WAIT_CONSUMER: &str = "damper";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +67,7 @@ pub struct Lane {
     setup: Setup,
     /// The call whose answer is awaited.
     call: Option<Step>,
+    called_at: Time,
     assembler: Assembler,
     jobs: VecDeque<Job>,
     /// By publish number.
@@ -90,6 +92,7 @@ impl Lane {
             is_over: false,
             setup: Setup::default(),
             call: None,
+            called_at: Time::EPOCH,
             assembler: Assembler::default(),
             jobs: VecDeque::new(),
             flights: BTreeMap::new(),
@@ -214,7 +217,16 @@ impl Lane {
             Channel::None { open_at } if side.now < open_at => self.wake(open_at),
             Channel::None { .. } => self.open(side),
             Channel::Opening(_) | Channel::Closing(_) => {}
-            Channel::Open(_) if self.call.is_some() => {}
+            Channel::Open(_) if self.call.is_some() => {
+                if side.now - self.called_at >= CALL_IS_STUCK_AFTER && !self.jobs.is_empty() {
+                    self.setup.troubled_at = side.now;
+                    self.refuse_jobs(
+                        Trouble::Declare,
+                        "the broker does not answer; one of damper's queues may have no leader",
+                        side,
+                    );
+                }
+            }
             Channel::Open(number) => {
                 let must_close = !self.needs_broker() || self.must_renew_window(side.now);
                 match self.next_step(side) {

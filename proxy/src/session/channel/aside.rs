@@ -61,6 +61,10 @@ impl Channel {
         !self.aside.copying.is_empty()
     }
 
+    pub fn has_copies_to_finish(&self) -> bool {
+        self.is_copying() || !self.aside.grace.is_empty() || self.has_own_to_commit()
+    }
+
     pub(super) fn begin_grace(&mut self, delivery: Delivery, link: &mut Link) {
         if delivery.source.polls {
             return self.fail(link.now, delivery, link);

@@ -61,7 +61,7 @@ impl Channel {
         self.consumers
             .queues()
             .map(|queue| queue.state())
-            .any(|state| state.health.has_failed() && matches!(state.mode(), Mode::Wait | Mode::Hold))
+            .any(|state| state.has_had_retries && matches!(state.mode(), Mode::Wait | Mode::Hold))
     }
 
     /// A settlement takes effect. One that damper has `taken_over` has not reached the broker.
@@ -102,7 +102,7 @@ impl Channel {
     /// `basic.recover` hands everything back. It is no failure of any one message.
     pub(super) fn on_recover(&mut self, asynchronous: bool, requeue: bool, frame: Frame<'_>, link: &mut Link) -> Flow {
         self.end_grace(link);
-        if self.is_copying() && link.pause_within(COPIES_GET) {
+        if self.has_copies_to_finish() && link.pause_within(COPIES_GET) {
             return Flow::Pause;
         }
         let (withheld, now) = (link.isolation.withdraw(self.number, |_| true), link.now);
@@ -152,6 +152,7 @@ pub fn charge(delivery: &mut Delivery, reason: Reason, error: Option<Arc<String>
     let (rules, mode) = {
         let mut state = queue.state();
         state.health.failed(at);
+        state.has_had_retries = true;
         (state.rules.clone(), state.mode())
     };
     let history = delivery.history.get_or_insert_default();

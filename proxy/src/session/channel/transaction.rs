@@ -50,6 +50,11 @@ impl Channel {
         self.transaction.as_ref().is_some_and(|transaction| transaction.taken_over > 0 || !transaction.own.is_empty())
     }
 
+    /// Damper's settlements wait only for a commit that is under way.
+    pub(super) fn has_own_to_commit(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| !transaction.is_dirty && !transaction.own.is_empty())
+    }
+
     /// Makes the copies that the app's rejects call for, so that their acks go in its commit. False until they are made.
     pub(super) fn prepare_commit(&mut self, link: &mut Link) -> bool {
         let Some(transaction) = &mut self.transaction else { return true };
@@ -98,9 +103,7 @@ impl Channel {
     }
 
     pub(super) fn commit_own_settlements(&mut self, link: &mut Link) {
-        let is_free =
-            self.transaction.as_ref().is_some_and(|transaction| !transaction.is_dirty && !transaction.own.is_empty());
-        if is_free && !self.calls.awaits(|call| matches!(call, Call::Commit | Call::Close)) {
+        if self.has_own_to_commit() && !self.calls.awaits(|call| matches!(call, Call::Commit | Call::Close)) {
             self.send_own_settlements(link);
             put::method(link.to_broker.tail(), self.number, &calls::commit());
             self.calls.push_own(Call::Commit, link.now);

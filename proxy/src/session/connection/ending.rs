@@ -33,7 +33,12 @@ impl Connection {
                     self.stay_for_the_broker();
                 }
             }
-            Stage::Dismissed { until } if !client_frames_wait && (lost || now >= until) => self.leave(&Death::ByDamper),
+            // Its time runs only while damper reads it, since its socket may hold publishes.
+            Stage::Dismissed { .. } if client_frames_wait || !(lost || self.link.takes_client_bytes()) => {
+                self.stage = Stage::Dismissed { until: now + DISMISSAL_LASTS };
+                self.link.wake(now + POLL);
+            }
+            Stage::Dismissed { until } if lost || now >= until => self.leave(&Death::ByDamper),
             Stage::Dismissed { until } => self.link.wake(until.max(now + POLL)),
             _ => {}
         }

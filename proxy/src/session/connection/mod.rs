@@ -125,11 +125,12 @@ impl Connection {
     /// Before a channel closes: its message is not alone if the app has work on other channels.
     #[inline]
     fn look_around(&mut self, frame: Frame<'_>) {
-        if frame.is_channel_close() {
-            let mut others = self.channels.iter().filter(|(number, _)| **number != frame.channel);
-            if others.any(|(_, channel)| channel.suspects(&Death::CleanClose, self.link.now) > 0) {
-                self.link.had_company_at = self.link.now;
-            }
+        let has_work = |channel: &Channel| channel.suspects(&Death::CleanClose, self.link.now) > 0;
+        if frame.is_channel_close()
+            && self.channels.get(&frame.channel).is_some_and(|channel| has_work(channel))
+            && self.channels.values().filter(|channel| has_work(channel)).count() > 1
+        {
+            self.link.had_company_at = self.link.now;
         }
     }
 

@@ -206,10 +206,13 @@ fn a_crash_loop_is_parked_however_long_the_app_takes_to_restart() {
 }
 
 #[test]
-fn tag_zero_is_spelt_out_on_a_queue_that_has_had_a_failure() {
+fn tag_zero_is_spelt_out_on_a_queue_that_has_had_a_retry() {
     let mut script = with_three_delivered(|_| {});
-    script.client(&[settle(Discard, 1, false), settle(Ack, 0, true), settle(Ack, 0, true)].concat());
-    assert_eq!(script.broker_got(), ["Discard 1", "Ack ..=3"]);
+    script.client(&settle(Requeue, 1, false));
+    script.wait(50);
+    script.mover(true);
+    script.client(&[settle(Ack, 0, true), settle(Ack, 0, true)].concat());
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack ..=3"]);
 }
 
 #[test]
