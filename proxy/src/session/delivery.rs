@@ -42,6 +42,8 @@ pub struct Delivery {
     pub broker_tag: u64,
     pub source: Arc<Source>,
     pub at: Time,
+    /// It came after its consumer was cancelled, so the app will hand it back unhandled.
+    pub is_late: bool,
     pub content: Content,
     pub history: Option<Box<History>>,
 }

@@ -145,7 +145,7 @@ impl Scenario {
         }
         let mut natures = vec![Nature::Healthy; random.usize(1..6)];
         natures.extend([Nature::Failing(random.u32(1..4)), Nature::Failing(u32::MAX)]);
-        // Damper does not isolate what is polled, so it cannot name a killer that is polled beside a consumer.
+        // Only a polled suspect is isolated, so a poller beside a consumer can keep a killer from being alone.
         let can_name_killer = !apps.iter().any(|roles| polls_in_company(roles));
         natures.extend((random.u8(..4) == 0 && can_name_killer).then_some(Nature::Killer));
         let retry = Retry {

@@ -44,7 +44,14 @@ impl Channel {
             && (history.suspicion.is_some() || (link.isolation.is_active() && !source.polls))
             && !source.is_cancelled();
         let content = Content::Whole(body.clone());
-        let delivery = Delivery { broker_tag: announced.tag, source, at: link.now, content, history: Some(history) };
+        let delivery = Delivery {
+            broker_tag: announced.tag,
+            is_late: source.is_cancelled(),
+            source,
+            at: link.now,
+            content,
+            history: Some(history),
+        };
         if has_expired || is_pending || waits_its_turn {
             self.ledger.renumber();
         }

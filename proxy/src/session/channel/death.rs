@@ -58,7 +58,7 @@ impl Death {
     }
 
     fn suspects(&self, delivery: &Delivery, now: Time) -> bool {
-        let Some(window) = crash_window(delivery) else { return false };
+        let Some(window) = crash_window(delivery).filter(|_| !delivery.is_late) else { return false };
         match self {
             Self::Crash(_) if !delivery.source.is_cancelled() => {
                 now - delivery.at < window.saturating_mul(SCHEDULED_AFTER_WINDOWS)
@@ -80,19 +80,26 @@ impl Channel {
         newest.is_some_and(|delivery| Death::Crash(None).suspects(delivery, now))
     }
 
+    /// What the app has settled in an open transaction did not kill it, unless it has nothing else.
     pub fn suspects(&self, death: &Death, now: Time) -> usize {
-        self.ledger.iter().chain(self.uncommitted_deliveries()).filter(|delivery| death.suspects(delivery, now)).count()
+        let is_suspect = |delivery: &&Delivery| death.suspects(delivery, now);
+        match self.ledger.iter().filter(is_suspect).count() {
+            0 => self.uncommitted_deliveries().filter(is_suspect).count(),
+            in_hand => in_hand,
+        }
     }
 
     /// The app will settle nothing more. `alone` says that it had just one suspect.
     pub fn abandon(&mut self, death: &Death, alone: bool, link: &mut Link) {
         let now = link.now;
+        let in_hand = self.ledger.iter().find(|delivery| death.suspects(delivery, now)).map(|first| first.broker_tag);
         self.forget_uncommitted();
         if self.ledger.len() + self.aside.len() > 0 && self.state == State::Open {
             metrics::counter!("damper_abandoned_channels_total", "cause" => death.name()).increment(1);
         }
         for mut delivery in self.ledger.take_all() {
             let was_suspect = delivery.history.as_ref().is_some_and(|history| history.suspicion.is_some());
+            let alone = alone && in_hand.is_none_or(|tag| tag == delivery.broker_tag);
             let is_charged = death.suspects(&delivery, now) && self.suspect(&mut delivery, death, alone, link);
             // A note would not follow it to another replica.
             if is_charged && was_suspect && self.can_copy_after(death, &delivery) {

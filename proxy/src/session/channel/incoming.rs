@@ -159,8 +159,14 @@ impl Channel {
         if source.no_ack || self.is_void() {
             return Ok(Incoming::Body { missing, sink: Sink::Forward });
         }
-        let delivery =
-            Delivery { broker_tag: announced.tag, source, at: link.now, content: Content::Passive, history: None };
+        let delivery = Delivery {
+            broker_tag: announced.tag,
+            is_late: source.is_cancelled(),
+            source,
+            at: link.now,
+            content: Content::Passive,
+            history: None,
+        };
         Ok(Incoming::Body { missing, sink: Sink::Track { tag, delivery, keeping } })
     }
 
