@@ -35,6 +35,7 @@ pub enum Call {
     },
     Recover,
     Commit,
+    Rollback,
 }
 
 struct Asked {
@@ -107,6 +108,7 @@ fn answers(method: Method<'_>, call: &Call) -> bool {
             | (Method::GetEmpty, Call::Get { .. })
             | (Method::RecoverOk, Call::Recover)
             | (Method::TxCommitOk, Call::Commit)
+            | (Method::TxRollbackOk, Call::Rollback)
     )
 }
 
@@ -136,7 +138,7 @@ impl Channel {
             Method::TxCommit if !self.prepare_commit(link) => return Ok(Flow::Pause),
             Method::TxCommit => self.calls.push(Call::Commit, link.now),
             Method::TxSelect => drop(self.transaction.get_or_insert_default()),
-            Method::TxRollback => self.roll_back(),
+            Method::TxRollback => self.roll_back(link.now),
             Method::Cancel { tag } => self.on_cancel(tag, link),
             Method::Get { no_ack: false, .. } if link.isolation.is_trying(link.now) && self.calls.is_idle() => {
                 self.answer_get_empty(link);

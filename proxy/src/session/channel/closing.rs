@@ -82,7 +82,8 @@ impl Channel {
     fn wind_up(&mut self, death: &Death, link: &mut Link) -> bool {
         self.lose(death, link);
         self.end_grace(link);
-        if self.is_copying() && link.pause_within(COPIES_GET) {
+        self.roll_back_for_close(link);
+        if (self.is_copying() || self.awaits_turn_to_commit()) && link.pause_within(COPIES_GET) {
             return false;
         }
         self.drop_aside(link);

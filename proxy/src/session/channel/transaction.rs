@@ -3,9 +3,9 @@
 use damper_codec::{Outcome, Settle, put};
 use damper_policy::Time;
 
-use super::Channel;
 use super::calls::Call;
 use super::closing::COPIES_GET;
+use super::{Channel, State};
 use crate::calls;
 use crate::session::delivery::Delivery;
 use crate::session::link::Link;
@@ -75,9 +75,31 @@ impl Channel {
         self.transaction.iter().flat_map(|transaction| &transaction.settled).map(|settled| &settled.delivery)
     }
 
-    pub(super) fn roll_back(&mut self) {
+    pub(super) fn roll_back(&mut self, now: Time) {
         self.forget_uncommitted();
+        self.calls.push(Call::Rollback, now);
         self.transaction.iter_mut().for_each(|transaction| transaction.is_dirty = false);
+    }
+
+    /// A close rolls the app's work back anyway. Doing that first lets damper commit the acks of what it has copied.
+    pub fn roll_back_for_close(&mut self, link: &mut Link) {
+        let may_call = !self.outgoing.is_half_forwarded()
+            && !self.calls.awaits(|call| matches!(call, Call::Commit | Call::Close))
+            && self.state != State::ClosedByBroker;
+        let is_copying = self.is_copying();
+        let Some(transaction) = &mut self.transaction else { return };
+        if may_call && transaction.is_dirty && (is_copying || !transaction.own.is_empty()) {
+            transaction.is_dirty = false;
+            put::method(link.to_broker.tail(), self.number, &calls::roll_back());
+            self.calls.push_own(Call::Rollback, link.now);
+            self.commit_own_settlements(link);
+        }
+    }
+
+    /// Only the answer to a commit under way stands between damper's settlements and the broker.
+    pub fn awaits_turn_to_commit(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|transaction| !transaction.own.is_empty())
+            && self.calls.awaits(|call| matches!(call, Call::Commit))
     }
 
     /// What the app settled since its last commit is outstanding again.

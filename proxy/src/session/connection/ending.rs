@@ -115,8 +115,13 @@ impl Connection {
 
     /// True once the channels have no copy in flight, or it has taken too long.
     pub(super) fn finish_copies(&mut self) -> bool {
-        self.channels.values_mut().for_each(|channel| channel.end_grace(&mut self.link));
-        let waiting = self.channels.values().any(|channel| channel.is_copying()) && self.link.pause_within(COPIES_GET);
+        let (hears_answers, mut is_busy) = (self.stage == Stage::Open, false);
+        for channel in self.channels.values_mut() {
+            channel.end_grace(&mut self.link);
+            channel.roll_back_for_close(&mut self.link);
+            is_busy |= channel.is_copying() || (hears_answers && channel.awaits_turn_to_commit());
+        }
+        let waiting = is_busy && self.link.pause_within(COPIES_GET);
         if !waiting {
             self.channels.values_mut().for_each(|channel| channel.drop_aside(&mut self.link));
         }

@@ -194,6 +194,23 @@ fn dampers_own_commit_never_commits_the_apps_work() {
 }
 
 #[test]
+fn a_close_with_work_uncommitted_still_commits_dampers_own_settlements() {
+    let answer = |method| call(1, AMQPClass::Tx(method));
+    let mut script = with_three_delivered(|config| config.rules.defaults.retry.mode = Mode::Hold);
+    script
+        .client(&[call(1, calls::select_transactions()), settle(Requeue, 1, false), call(1, calls::commit())].concat());
+    script.broker(&answer(tx::AMQPMethod::CommitOk(tx::CommitOk {})));
+    script.client(&settle(Ack, 2, false));
+    script.wait(2000);
+    script.client(&close(1, 200, ""));
+    script.broker(&answer(tx::AMQPMethod::RollbackOk(tx::RollbackOk {})));
+    script.broker(&[answer(tx::AMQPMethod::CommitOk(tx::CommitOk {})), close_ok(1)].concat());
+    let sent = ["TxSelect", "TxCommit", "Ack 2", "TxRollback", "Requeue 1", "TxCommit", "ChannelClose 200"];
+    assert_eq!(script.broker_got(), sent);
+    assert_eq!(script.client_got(), ["TxCommitOk", "ChannelCloseOk"]);
+}
+
+#[test]
 fn a_crash_loop_is_parked_however_long_the_app_takes_to_restart() {
     let mut script = Script::new(|config| config.rules.defaults.retry.max_attempts = 1).consuming();
     script.broker(&deliver(1, "a"));
