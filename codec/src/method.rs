@@ -87,7 +87,7 @@ impl Settle {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method<'a> {
-    Start { mechanisms: &'a [u8] },
+    Start { properties: Table<'a>, mechanisms: &'a [u8] },
     StartOk { properties: Table<'a>, mechanism: &'a [u8], response: &'a [u8] },
     Secure,
     Tune(Tune),
@@ -210,8 +210,8 @@ impl<'a> Method<'a> {
             |r: &mut Reader| Ok(Tune { channel_max: r.u16()?, frame_max: r.u32()?, heartbeat_seconds: r.u16()? });
         Ok(match method {
             10 => {
-                let (_version, _properties) = (r.u16()?, r.long()?);
-                Self::Start { mechanisms: r.long()? }
+                let _version = r.u16()?;
+                Self::Start { properties: Table::parse(r.long()?)?, mechanisms: r.long()? }
             }
             11 => Self::StartOk { properties: Table::parse(r.long()?)?, mechanism: r.short()?, response: r.long()? },
             20 => Self::Secure,

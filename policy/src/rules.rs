@@ -19,6 +19,22 @@ pub enum Mode {
     Off,
 }
 
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Wait => "wait",
+            Self::Hold => "hold",
+            Self::Observe => "observe",
+            Self::Off => "off",
+        }
+    }
+
+    /// Whether damper takes failures over.
+    pub fn intervenes(self) -> bool {
+        matches!(self, Self::Wait | Self::Hold)
+    }
+}
+
 /// The type of the queues that damper declares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueType {

@@ -148,7 +148,7 @@ fn print(output: &[u8]) -> Result<(), String> {
 }
 
 fn complain(severity: &str, message: &str) {
-    let lines: Vec<_> = message.lines().map(logging::escape_controls).collect();
+    let lines: Vec<_> = message.lines().map(crate::text::escape_controls).collect();
     // There is nowhere left to report a failure to write here.
     let _ = writeln!(io::stderr(), "{severity}: {}", lines.join("\n"));
 }

@@ -1,18 +1,21 @@
-//! The `damper` binary's code. This library carries no compatibility promise.
+//! The `damper` binary's code. What is public is so only for the simulation and the tests, and promises nothing.
 #![doc(hidden)]
 
 mod admin;
-pub mod calls;
+#[deny(clippy::disallowed_methods)]
+mod calls;
 mod cli;
-pub mod clock;
+mod clock;
 mod commands;
 pub mod config;
-pub mod logging;
+mod logging;
+#[deny(clippy::disallowed_methods)]
 pub mod login;
 #[deny(clippy::disallowed_methods)]
 pub mod mover;
 pub mod net;
-pub mod outbox;
+mod outbox;
+mod refusal;
 pub mod request;
 mod server;
 #[deny(clippy::disallowed_methods)]
@@ -21,6 +24,7 @@ pub mod session;
 pub mod shared;
 #[deny(clippy::disallowed_methods)]
 pub mod stored;
+mod text;
 mod trace;
 
 pub use cli::run;

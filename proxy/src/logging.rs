@@ -9,6 +9,7 @@ use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::{self, Writer};
 
 use crate::config::{Config, Log};
+use crate::text::escape_controls;
 
 /// The first call decides, for the life of the process.
 pub fn init(config: &Config) {
@@ -31,26 +32,6 @@ fn text_field(writer: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) ->
     if field.name() == "message" { writer.write_str(&value) } else { write!(writer, "{field}={value}") }
 }
 
-/// Characters that break a line, drive a terminal or reorder the text around them.
-fn is_control(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Writes them as JSON and TOML do, so that the result is valid inside a string of either.
-pub fn escape_controls(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c {
-            '\n' => escaped.push_str("\\n"),
-            '\r' => escaped.push_str("\\r"),
-            '\t' => escaped.push_str("\\t"),
-            c if is_control(c) => escaped.push_str(&format!("\\u{:04x}", u32::from(c))),
-            c => escaped.push(c),
-        }
-    }
-    escaped
-}
-
 /// JSON allows DEL and the C1 controls in strings, but terminals act on them. Each write is one whole event.
 struct JsonLine<W>(W);
 
@@ -70,6 +51,7 @@ mod tests {
     use std::io::{Read, Seek};
 
     use super::*;
+    use crate::text::is_control;
 
     const HOSTILE: &str = "a\nb\r\u{1b}[2J\u{9b}\u{7f}\u{202e}é";
 

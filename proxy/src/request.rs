@@ -12,7 +12,7 @@ pub enum Request {
     Attend(Arc<Queue>),
     Leave(Arc<Queue>),
     /// Park the message if its envelope has a diagnosis, and otherwise put it in the wait queue.
-    Copy(Box<Copy>),
+    Copy(Box<CopyOrder>),
     /// The broker has purged or deleted this queue for the app.
     Purge(Arc<Queue>),
     Delete(Arc<Queue>),
@@ -21,7 +21,7 @@ pub enum Request {
     UpdateSecret(Vec<u8>),
 }
 
-pub struct Copy {
+pub struct CopyOrder {
     pub ticket: Ticket,
     pub queue: Arc<Queue>,
     pub body: Arc<Body>,

@@ -77,7 +77,9 @@ async fn bytes_cross_tls_and_a_dropped_peer_is_a_plain_end() {
     let authority = Authority::new("ours");
     let (mut client, mut server) =
         connect(&authority.trusted(Identity::default()), authority.issue("127.0.0.1")).await.unwrap();
-    for socket in [client.tcp(), server.tcp()] {
+    for stream in [&client, &server] {
+        let Stream::Tls(stream) = stream else { panic!("not TLS") };
+        let (socket, _) = stream.get_ref();
         assert!(socket.nodelay().unwrap() && socket2::SockRef::from(socket).keepalive().unwrap());
     }
     let sent: Vec<u8> = (0..1_000_000u32).map(|index| index as u8).collect();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use damper_policy::{Condition, Mode, Time};
+use damper_policy::{Condition, Time};
 use metrics::Label;
 use metrics_exporter_prometheus::PrometheusBuilder;
 
@@ -32,15 +32,6 @@ pub fn render(server: &Server, brokers: &[Broker], now: Time) -> String {
     recorder.handle().render()
 }
 
-pub fn mode_name(mode: Mode) -> &'static str {
-    match mode {
-        Mode::Wait => "wait",
-        Mode::Hold => "hold",
-        Mode::Observe => "observe",
-        Mode::Off => "off",
-    }
-}
-
 fn set(name: &'static str, help: &'static str, labels: &[Label], value: impl Into<f64>) {
     metrics::describe_gauge!(name, help);
     metrics::gauge!(name, labels.iter()).set(value.into());
@@ -55,7 +46,7 @@ fn process(server: &Server, queues: usize) {
     set("damper_build_info", "Always 1; the label gives damper's version.", &version, 1);
     let gauges = [
         ("damper_observing", "1 under --observe.", shared.observe.into()),
-        ("damper_draining", "1 once damper has been told to stop.", server.is_draining.load(Relaxed).into()),
+        ("damper_draining", "1 once damper has been told to stop.", server.is_draining().into()),
         ("damper_connections", "Open client connections.", shared.connections.load(Relaxed)),
         ("damper_connections_limit", "limits.connections.", server.config.limits.connections as u64),
         ("damper_tracked_queues", "Queues that damper keeps track of.", queues as u64),
@@ -87,7 +78,7 @@ fn health(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
         worst = worst.max(state.health.condition());
         reject_ratio = reject_ratio.max(state.health.reject_ratio(now));
         paused |= state.paused;
-        set("damper_queue_mode", "1 for the retry mode in force.", &and(labels, "mode", mode_name(state.mode())), 1);
+        set("damper_queue_mode", "1 for the retry mode in force.", &and(labels, "mode", state.mode().name()), 1);
         for trouble in state.troubles() {
             set("damper_trouble", "1 while damper's own path fails.", &and(labels, "cause", trouble.name()), 1);
         }

@@ -9,10 +9,8 @@ mod http;
 pub mod status;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use damper_policy::Time;
 use hyper::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
@@ -46,10 +44,6 @@ pub fn start(listener: TcpListener, server: Arc<Server>) -> Result<(), String> {
     Ok(())
 }
 
-pub fn timestamp(time: Time) -> String {
-    humantime::format_rfc3339_millis(UNIX_EPOCH + (time - Time::EPOCH)).to_string()
-}
-
 impl Admin {
     async fn page(&self, path: &str) -> Page {
         match path {
@@ -74,7 +68,7 @@ impl Admin {
     }
 
     async fn readiness(&self) -> Page {
-        let is_draining = self.server.is_draining.load(Relaxed);
+        let is_draining = self.server.is_draining();
         match if is_draining { Err("draining".to_owned()) } else { self.dials.any(PROBE_WAITS).await } {
             Ok(()) => Page::plain(StatusCode::OK, "ready"),
             Err(cause) => Page::plain(StatusCode::SERVICE_UNAVAILABLE, &cause),

@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 
 pub use super::broker::Broker;
 use super::charts::{self, Charts};
-use super::gauges::mode_name;
-use super::timestamp;
 use crate::server::Server;
 use crate::shared;
+use crate::text::timestamp;
 
 pub const VERSION: u64 = 1;
 const MAX_QUEUES: usize = 200;
@@ -103,7 +102,7 @@ impl Status {
             service: shared.service.clone(),
             at: timestamp(now),
             mode: if shared.observe { "observe" } else { "active" }.to_owned(),
-            draining: server.is_draining.load(Relaxed),
+            draining: server.is_draining(),
             connections: shared.connections.load(Relaxed),
             buffered_bytes: shared.backlog.used(),
             brokers,
@@ -143,7 +142,7 @@ impl Queue {
             vhost: queue.vhost.clone(),
             name: queue.name.clone(),
             state: state.health.condition().name().to_owned(),
-            mode: mode_name(state.mode()).to_owned(),
+            mode: state.mode().name().to_owned(),
             paused: state.paused,
             max_attempts: state.rules.retry.max_attempts,
             troubles: state.troubles().map(trouble).collect(),

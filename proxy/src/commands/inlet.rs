@@ -10,14 +10,7 @@ use damper_policy::QueueRules;
 use super::Result;
 use super::client::{Broker, Client, Publisher};
 use crate::calls;
-use crate::stored::{DELIVERY_COUNT, Names, Route};
-
-const USER_ID: &str = "x-damper-user-id";
-
-/// Whether a header tells of the message's stay in a queue, and not of the message.
-pub fn is_transient(key: &[u8]) -> bool {
-    [DELIVERY_COUNT, "x-acquired-count", Route::HEADER].map(str::as_bytes).contains(&key)
-}
+use crate::stored::{Names, Route, USER_ID, is_transient};
 
 pub struct Inlet<T> {
     pub publisher: Publisher<T>,

@@ -7,6 +7,7 @@ mod check;
 mod client;
 mod failed;
 mod inlet;
+mod input;
 mod interrupt;
 mod pause;
 pub mod ready;

@@ -4,10 +4,11 @@ use amq_protocol::protocol::{AMQPClass, exchange};
 use amq_protocol::types::FieldTable;
 use damper_codec::put::short_string;
 
-use super::client::{Client, NOT_FOUND};
+use super::client::Client;
 use super::terminal::{say, shell_word};
 use super::{Job, Result};
 use crate::calls;
+use crate::refusal::NOT_FOUND;
 use crate::stored::Names;
 
 /// Sidecars delete the exchange whenever it is unbound, which can happen between the declare and the bind.

@@ -14,7 +14,7 @@ pub async fn run(admin: &str) -> Result {
     match client::get(admin, "/readyz").await? {
         (StatusCode::OK, body) if body.trim_ascii() == b"ready" => terminal::say("ready"),
         (StatusCode::SERVICE_UNAVAILABLE, cause) => {
-            return Err(format!("damper is not ready: {}", terminal::text(cause.trim_ascii())));
+            return Err(format!("damper is not ready: {}", String::from_utf8_lossy(cause.trim_ascii())));
         }
         _ => return Err(client::is_not_damper(admin)),
     }

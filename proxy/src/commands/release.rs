@@ -127,21 +127,21 @@ fn delete(client: &mut Client, wait: &str) -> Result {
 }
 
 fn empty(scan: &mut Scan<'_>, client: &mut Client, job: &Job, names: &Names, moved: &mut Moved) -> Result {
-    let mut mover = Mover { job, names, back: None, strays: None, failed: None };
+    let mut ways = Ways { job, names, back: None, strays: None, failed: None };
     let queue_exists = client.has_queue(&names.queue)?;
     let outcome = (|| {
         while let Some(taken) = scan.next(u64::MAX)? {
-            if mover.send(client, taken, queue_exists)? {
-                mover.confirm(scan, moved)?;
+            if ways.send(client, taken, queue_exists)? {
+                ways.confirm(scan, moved)?;
             }
         }
         Ok(())
     })();
-    outcome.and(mover.confirm(scan, moved))
+    outcome.and(ways.confirm(scan, moved))
 }
 
 /// Each way is opened when first needed.
-struct Mover<'a> {
+struct Ways<'a> {
     job: &'a Job,
     names: &'a Names,
     back: Option<Publisher<Taken>>,
@@ -150,7 +150,7 @@ struct Mover<'a> {
     failed: Option<Inlet<Taken>>,
 }
 
-impl Mover<'_> {
+impl Ways<'_> {
     /// Returns whether a batch is full.
     fn send(&mut self, client: &mut Client, taken: Taken, queue_exists: bool) -> Result<bool> {
         let (Job { broker, rules, .. }, names) = (self.job, self.names);

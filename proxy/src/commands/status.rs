@@ -11,7 +11,7 @@ use super::Result;
 use super::terminal::{say, table};
 use crate::admin::client;
 use crate::admin::status::{self, Broker, Queue};
-use crate::logging::escape_controls;
+use crate::text::escape_controls;
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -1,15 +1,10 @@
-//! What the operator sees and types. Every line goes through here, so no control character gets out.
+//! What the operator sees. Every line goes through here, so no control character gets out.
 
-use std::io::{self, BufRead, IsTerminal, Read, Write};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use super::{Result, interrupt};
-use crate::logging::escape_controls;
+use crate::text::escape_controls;
 
-/// RabbitMQ's largest message, 512 MiB, fits as base64.
-const MAX_LINE_BYTES: u64 = 1 << 30;
-const LINES_AHEAD: usize = 2;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// One line of the result. A reader that has left, such as `head`, is no failure.
@@ -21,11 +16,6 @@ pub fn say(line: impl AsRef<str>) {
 pub fn note(line: impl AsRef<str>) {
     let clear = if io::stderr().is_terminal() { CLEAR_LINE } else { "" };
     let _ = writeln!(io::stderr(), "{clear}{}", escape_controls(line.as_ref()));
-}
-
-/// Bytes that are not UTF-8 are shown as `\xNN`.
-pub fn text(bytes: &[u8]) -> String {
-    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 pub fn messages(count: u64) -> String {
@@ -78,60 +68,4 @@ impl Drop for Progress {
             let _ = write!(io::stderr(), "{CLEAR_LINE}");
         }
     }
-}
-
-pub enum Input {
-    Line(Vec<u8>),
-    /// Nothing has come for a moment.
-    Idle,
-    End,
-}
-
-/// Standard input, read on a thread of its own so that a command can be interrupted while it waits.
-pub struct Lines(Receiver<io::Result<Vec<u8>>>);
-
-impl Lines {
-    pub fn start() -> Self {
-        let (sender, receiver) = mpsc::sync_channel(LINES_AHEAD);
-        std::thread::spawn(move || {
-            let mut input = io::stdin().lock();
-            loop {
-                let mut line = Vec::new();
-                let line = match input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
-                    Ok(0) => return,
-                    read => read.map(|_| line),
-                };
-                if sender.send(line).is_err() {
-                    return;
-                }
-            }
-        });
-        Self(receiver)
-    }
-
-    pub fn next(&self) -> Result<Input> {
-        interrupt::check()?;
-        match self.0.recv_timeout(interrupt::TICK) {
-            Ok(line) => line.map(Input::Line).map_err(|error| format!("cannot read standard input: {error}")),
-            Err(RecvTimeoutError::Timeout) => Ok(Input::Idle),
-            Err(RecvTimeoutError::Disconnected) => Ok(Input::End),
-        }
-    }
-}
-
-/// Whether the answer is yes.
-pub fn ask(question: &str) -> Result<bool> {
-    let _ = write!(io::stderr(), "{} [y/N] ", escape_controls(question));
-    let lines = Lines::start();
-    let answer = loop {
-        match lines.next()? {
-            Input::Line(line) => break line,
-            Input::End => break Vec::new(),
-            Input::Idle => {}
-        }
-    };
-    if !io::stdin().is_terminal() {
-        note("");
-    }
-    Ok(matches!(answer.trim_ascii().to_ascii_lowercase().as_slice(), b"y" | b"yes"))
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::names::nearest;
-use crate::logging::escape_controls;
+use crate::text::escape_controls;
 
 pub enum Value {
     /// From a flag or a variable, where everything is text.

@@ -51,7 +51,7 @@ pub struct ConfigError(String);
 
 impl ConfigError {
     pub(super) fn at(place: &str, problem: impl fmt::Display) -> Self {
-        Self(crate::logging::escape_controls(&format!("{place}: {problem}")))
+        Self(crate::text::escape_controls(&format!("{place}: {problem}")))
     }
 }
 

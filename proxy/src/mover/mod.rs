@@ -15,7 +15,7 @@ use damper_policy::{Mode, Time};
 
 use self::lane::Lane;
 use self::probe::Probe;
-use self::side::{Health, Side};
+use self::side::{Reach, Side};
 use crate::calls;
 use crate::login::{Handshake, Login};
 use crate::request::{Reply, Request, Signer};
@@ -112,7 +112,7 @@ impl Mover {
         self.failed_dials += 1;
         self.stage = Stage::Down { dial_at: if was_wanted { now } else { now + delay } };
         (self.frames, self.blocked) = (Deframer::default(), None);
-        self.side.reset(if was_wanted { Health::Connecting } else { Health::Down(cause.to_owned()) }, now);
+        self.side.reset(if was_wanted { Reach::Connecting } else { Reach::Down(cause.to_owned()) }, now);
         self.probe.on_disconnected(&mut self.side);
         self.lanes.values_mut().for_each(|lane| lane.on_disconnected(&mut self.side));
         self.advance_all();
@@ -293,7 +293,7 @@ impl Mover {
                 if self.blocked.is_none() && !self.has_work() && !self.lanes.values().any(Lane::has_channel) =>
             {
                 put::close(self.side.out.tail(), 0, constants::REPLY_SUCCESS, "no longer needed");
-                (self.stage, self.side.health) = (Stage::Closing, Health::Connecting);
+                (self.stage, self.side.reach) = (Stage::Closing, Reach::Connecting);
                 self.side.wake(now + HEARTBEAT_EVERY);
             }
             Stage::Open | Stage::Closing => {

@@ -10,7 +10,7 @@ use damper_codec::{Error, Frame, Header, Kind, Method, Property, put};
 use damper_policy::Time;
 
 use super::SessionId;
-use super::side::{Health, Side};
+use super::side::{Reach, Side};
 use crate::calls;
 use crate::request::Reply;
 
@@ -20,14 +20,22 @@ const LINGER: Duration = Duration::from_secs(60);
 /// Each refusal is an error in the broker's log.
 const RETRY_REFUSED_AFTER: Duration = Duration::from_secs(600);
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Channel {
+    #[default]
+    Closed,
+    Idle,
+    Probing {
+        since: Time,
+    },
+}
+
 #[derive(Default)]
 pub struct Probe {
     askers: BTreeSet<SessionId>,
     wanted_until: Time,
     is_asked: bool,
-    is_open: bool,
-    is_out: bool,
-    sent_at: Time,
+    channel: Channel,
     refused_until: Time,
     /// The login may not write to the default exchange.
     needs_own_exchange: bool,
@@ -45,7 +53,7 @@ impl Probe {
     }
 
     pub fn on_disconnected(&mut self, side: &mut Side) {
-        (self.is_open, self.is_out) = (false, false);
+        self.channel = Channel::Closed;
         self.answer(side);
     }
 
@@ -53,15 +61,18 @@ impl Probe {
         if side.node.in_alarm() {
             self.release_askers(side);
         }
-        let asks_for_user = !self.has_asked_for_user && side.health == Health::Open && side.signer.read().is_empty();
-        if self.is_out || !(self.is_asked || asks_for_user) || side.health == Health::Connecting {
+        let asks_for_user = !self.has_asked_for_user && side.reach == Reach::Open && side.signer.read().is_empty();
+        if matches!(self.channel, Channel::Probing { .. })
+            || !(self.is_asked || asks_for_user)
+            || side.reach == Reach::Connecting
+        {
             return;
         }
         let exchange = if self.needs_own_exchange { own_exchange() } else { Some("") };
-        let Some(exchange) = exchange.filter(|_| side.health == Health::Open && side.now >= self.refused_until) else {
+        let Some(exchange) = exchange.filter(|_| side.reach == Reach::Open && side.now >= self.refused_until) else {
             return self.answer(side);
         };
-        if !std::mem::replace(&mut self.is_open, true) {
+        if self.channel == Channel::Closed {
             side.call(CHANNEL, &calls::open_channel());
             side.call(CHANNEL, &calls::select_transactions());
         }
@@ -70,19 +81,22 @@ impl Probe {
             put::Publish { exchange: exchange.as_bytes(), routing_key: b"damper.probe", mandatory: false, header };
         put::publish(side.out.tail(), CHANNEL, &publish, [], side.frame_max);
         side.call(CHANNEL, &calls::roll_back());
-        self.sent_at = side.now;
-        (self.is_out, self.has_asked_for_user) = (true, self.has_asked_for_user || asks_for_user);
+        self.channel = Channel::Probing { since: side.now };
+        self.has_asked_for_user |= asks_for_user;
     }
 
     pub fn on_frame(&mut self, frame: Frame<'_>, side: &mut Side) -> Result<(), Error> {
         if frame.kind != Kind::Method {
             return Ok(());
         }
-        match Method::parse(frame.payload)? {
-            Method::TxRollbackOk => side.node.took_probe(self.sent_at),
-            Method::ChannelClose(close) => {
+        match (Method::parse(frame.payload)?, self.channel) {
+            (Method::TxRollbackOk, Channel::Probing { since }) => {
+                side.node.took_probe(since);
+                self.channel = Channel::Idle;
+            }
+            (Method::ChannelClose(close), _) => {
                 put::close_ok(side.out.tail(), CHANNEL);
-                self.is_open = false;
+                self.channel = Channel::Closed;
                 if !side.learn_signer(close) {
                     self.has_asked_for_user = false;
                     if std::mem::replace(&mut self.needs_own_exchange, true) {
@@ -93,7 +107,6 @@ impl Probe {
             _ => return Ok(()),
         }
         // Even a refusal shows that the broker still reads publishes.
-        self.is_out = false;
         self.answer(side);
         Ok(())
     }

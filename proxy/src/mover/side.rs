@@ -10,6 +10,7 @@ use parking_lot::RwLock;
 
 use super::{SessionId, probe};
 use crate::outbox::Outbox;
+use crate::refusal;
 use crate::request::{Reply, Signer};
 use crate::shared::{Node, Shared};
 
@@ -17,7 +18,7 @@ use crate::shared::{Node, Shared};
 const OUTBOX_SLACK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, PartialEq, Eq)]
-pub enum Health {
+pub enum Reach {
     /// Work waits, since nothing has gone wrong yet.
     Connecting,
     Open,
@@ -33,7 +34,7 @@ pub struct Side {
     pub out: Outbox,
     pub replies: Vec<(SessionId, Reply)>,
     pub signer: Signer,
-    pub health: Health,
+    pub reach: Reach,
     pub is_stopping: bool,
     pub frame_max: usize,
     pub lane_count: usize,
@@ -54,7 +55,7 @@ impl Side {
             out: Outbox::default(),
             replies: Vec::new(),
             signer: Arc::new(RwLock::new(user.to_vec())),
-            health: Health::Connecting,
+            reach: Reach::Connecting,
             is_stopping: false,
             frame_max: 0,
             lane_count: 0,
@@ -65,11 +66,11 @@ impl Side {
     }
 
     pub fn open(&mut self, tune: Tune) {
-        (self.health, self.frame_max, self.channel_max) = (Health::Open, tune.frame_max as usize, tune.channel_max);
+        (self.reach, self.frame_max, self.channel_max) = (Reach::Open, tune.frame_max as usize, tune.channel_max);
     }
 
-    pub fn reset(&mut self, health: Health, now: Time) {
-        (self.health, self.now, self.out) = (health, now, Outbox::default());
+    pub fn reset(&mut self, reach: Reach, now: Time) {
+        (self.reach, self.now, self.out) = (reach, now, Outbox::default());
     }
 
     pub fn wake(&mut self, at: Time) {
@@ -101,9 +102,8 @@ impl Side {
     }
 
     /// A certificate or a token does not say which user it stands for, but the broker's refusal of another does.
-    pub fn learn_signer(&mut self, refusal: Close<'_>) -> bool {
-        let text = String::from_utf8_lossy(refusal.text);
-        let user = text.split_once("but authenticated user was '").and_then(|(_, rest)| rest.strip_suffix('\''));
-        user.map(|user| *self.signer.write() = user.into()).is_some()
+    pub fn learn_signer(&mut self, close: Close<'_>) -> bool {
+        let text = String::from_utf8_lossy(close.text);
+        refusal::authenticated_user(&text).map(|user| *self.signer.write() = user.into()).is_some()
     }
 }

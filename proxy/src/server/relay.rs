@@ -8,6 +8,7 @@ use std::time::Duration;
 use damper_policy::Time;
 use tokio::io::AsyncWriteExt;
 
+use super::drain::Phase;
 use super::movers::Attachment;
 use super::pump::{self, Mailbox, Read, Timer};
 use super::{Server, welcome};
@@ -115,7 +116,7 @@ impl Relay {
             welcome::timed_out(&self.server);
             self.session.shut_down(now);
         }
-        if self.server.is_dismissing.load(Relaxed) {
+        if *self.server.phase.read() == Phase::Dismissing {
             self.session.shut_down(now);
             self.mailbox.has_unsent_publishes.store(self.session.has_published(), Relaxed);
         }

@@ -11,6 +11,8 @@ mod isolation;
 mod ledger;
 mod link;
 mod pressure;
+mod publishing;
+mod reading;
 mod restore;
 #[cfg(test)]
 mod tests;

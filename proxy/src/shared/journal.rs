@@ -66,7 +66,8 @@ impl Journal {
         let listed = offenders.len();
         // A message that goes on looping has one row.
         offenders.retain(|old| {
-            (&old.queue, &old.id, &old.routing_key) != (&offender.queue, &offender.id, &offender.routing_key)
+            [&old.vhost, &old.queue, &old.id, &old.routing_key]
+                != [&offender.vhost, &offender.queue, &offender.id, &offender.routing_key]
         });
         let is_new = offenders.len() == listed;
         if offenders.len() == MAX_OFFENDERS {

@@ -1,6 +1,7 @@
 //! One of the app's queues, as this sidecar knows it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -59,6 +60,7 @@ pub struct Queue {
     pub name: String,
     state: Mutex<QueueState>,
     metrics: OnceLock<QueueMetrics>,
+    is_idle: AtomicBool,
     labels: Arc<Labels>,
     journal: Arc<Journal>,
 }
@@ -83,6 +85,8 @@ pub struct QueueState {
     pub parked: Option<u64>,
     /// When the first message in the failed queue last failed. Looked up only where a retention is set.
     pub oldest_parked_at: Option<Time>,
+    /// Side connections that serve it. There can be one for each login and broker node.
+    lanes: u32,
     budget: Budget,
     /// Whether each is active, and when it was last logged.
     troubles: BTreeMap<Trouble, (bool, Time)>,
@@ -90,7 +94,7 @@ pub struct QueueState {
 }
 
 impl QueueState {
-    /// The mode in force: the setting, or the design's automatic choice.
+    /// The mode in force: the setting, or hold where a copy would do harm.
     pub fn mode(&self) -> Mode {
         match self.rules.retry.mode {
             _ if self.traits.passes_through || self.is_dampers => Mode::Off,
@@ -127,6 +131,19 @@ impl QueueState {
         if self.paused { Err(now + PAUSE_RECHECK) } else { self.budget.spend(now) }
     }
 
+    pub fn lane_began(&mut self) {
+        self.lanes += 1;
+    }
+
+    /// What only a lane can find out goes with the last one.
+    pub fn lane_ended(&mut self) {
+        self.lanes -= 1;
+        if self.lanes == 0 {
+            (self.waiting, self.parked, self.paused) = (None, None, false);
+            self.troubles.values_mut().for_each(|(active, _)| *active = false);
+        }
+    }
+
     pub fn troubles(&self) -> impl Iterator<Item = Trouble> {
         self.troubles.iter().filter(|(_, (active, _))| *active).map(|(trouble, _)| *trouble)
     }
@@ -152,6 +169,7 @@ impl Queue {
             waiting: None,
             parked: None,
             oldest_parked_at: None,
+            lanes: 0,
             budget: Budget::new(&rules.retry, now),
             troubles: BTreeMap::new(),
             used_at: now,
@@ -161,6 +179,7 @@ impl Queue {
             name: name.to_owned(),
             state: Mutex::new(state),
             metrics: OnceLock::new(),
+            is_idle: AtomicBool::new(false),
             labels: shared.labels.clone(),
             journal: shared.journal.clone(),
         }
@@ -175,9 +194,9 @@ impl Queue {
         self.metrics.get_or_init(|| self.labels.metrics_for(&self.vhost, &self.name, self.state().traits.temporary))
     }
 
-    /// `None` for a queue that no app has consumed.
+    /// `None` for a queue that no app has consumed, or that is only remembered.
     pub fn metrics_if_used(&self) -> Option<&QueueMetrics> {
-        self.metrics.get()
+        self.metrics.get().filter(|_| !self.is_idle.load(Relaxed))
     }
 
     pub fn report(&self, trouble: Trouble, detail: &str, now: Time) {
@@ -214,6 +233,7 @@ impl Queue {
         let mut state = self.state();
         if *state.rules != *rules {
             state.names = Names::of(&self.name, &rules.failed).map(Arc::new);
+            state.is_dampers |= Names::is_dampers(&self.name, &rules.failed);
             state.budget = Budget::new(&rules.retry, now);
             state.rules = Arc::new(rules.clone());
         }
@@ -240,6 +260,8 @@ impl Queue {
         }
         // What a declare showed of a lasting queue cannot be learnt again until the app restarts.
         let remembered = state.traits.needs_hold && !state.traits.temporary;
-        now - state.used_at < lasts || remembered
+        let is_idle = now - state.used_at >= lasts;
+        self.is_idle.store(is_idle, Relaxed);
+        !is_idle || remembered
     }
 }

@@ -1,49 +1,15 @@
-//! The headers that damper puts on a copy. `docs/formats.md` describes each.
+//! What damper writes on a copy, and reads back from one.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use damper_codec::{Header, Property, Table, TableBuilder, Value};
 use damper_policy::{Diagnosis, Reason, Time};
 
+use super::headers::*;
 use super::{Route, deaths};
+use crate::text::timestamp;
 
 const FORMAT_VERSION: u64 = 1;
-
-const PREFIX: &[u8] = b"x-damper-";
-const VERSION: &str = "x-damper-version";
-pub const ATTEMPTS: &str = "x-damper-attempts";
-const QUEUE: &str = "x-damper-queue";
-const REASON: &str = "x-damper-reason";
-const EXCHANGE: &str = "x-damper-exchange";
-const ROUTING_KEY: &str = "x-damper-routing-key";
-const FIRST_FAILED_AT: &str = "x-damper-first-failed-at";
-const LAST_FAILED_AT: &str = "x-damper-last-failed-at";
-const CONSUMER: &str = "x-damper-consumer";
-const HANDLING_MS: &str = "x-damper-handling-ms";
-const ERROR: &str = "x-damper-error";
-const DIAGNOSIS: &str = "x-damper-diagnosis";
-const DUE_AT: &str = "x-damper-due-at";
-const EXPIRATION: &str = "x-damper-expiration";
-const EXPIRES_AT: &str = "x-damper-expires-at";
-const USER_ID: &str = "x-damper-user-id";
-const DELIVERIES: &str = "x-damper-delivery-count";
-const DEATHS: &str = "x-damper-deaths";
-const AUTO_REPLAYED: &str = "x-damper-auto-replayed";
-
-pub const DELIVERY_COUNT: &str = "x-delivery-count";
-
-/// The last instant that RFC 3339 can spell.
-const LAST_PRINTABLE_MILLIS: u64 = 253_402_300_799_999;
-
-/// Whether a header is one that damper writes.
-pub fn is_ours(key: &[u8]) -> bool {
-    key.starts_with(PREFIX) || key == Route::HEADER.as_bytes()
-}
-
-/// Whether a header is one of a quorum queue's own counts, which change with each delivery.
-pub fn is_queue_count(key: &[u8]) -> bool {
-    key == DELIVERY_COUNT.as_bytes() || key == b"x-acquired-count"
-}
 
 /// A message's `expiration`, which must not run out in damper's own queues.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -190,8 +156,8 @@ impl Envelope {
             .text(REASON, self.reason.name())
             .text(EXCHANGE, &self.exchange)
             .text(ROUTING_KEY, &self.routing_key)
-            .text(FIRST_FAILED_AT, print_time(self.first_failed_at))
-            .text(LAST_FAILED_AT, print_time(self.last_failed_at))
+            .text(FIRST_FAILED_AT, timestamp(self.first_failed_at))
+            .text(LAST_FAILED_AT, timestamp(self.last_failed_at))
             .text(CONSUMER, &self.consumer)
             .integer(HANDLING_MS, self.handling.as_millis() as u64);
         if let Some(error) = &self.error {
@@ -224,11 +190,6 @@ impl Envelope {
 
 fn history(value: Option<Value<'_>>) -> Vec<u8> {
     value.filter(|value| value.kind == b'A').map(|value| value.data.to_vec()).unwrap_or_default()
-}
-
-fn print_time(time: Time) -> String {
-    let since_epoch = Duration::from_millis(time.as_millis().min(LAST_PRINTABLE_MILLIS));
-    humantime::format_rfc3339_millis(UNIX_EPOCH + since_epoch).to_string()
 }
 
 fn read_time(headers: Table<'_>, key: &str) -> Option<Time> {

@@ -4,7 +4,9 @@
 
 pub mod deaths;
 mod envelope;
+mod headers;
 mod topology;
 
-pub use envelope::{ATTEMPTS, DELIVERY_COUNT, Envelope, Expiry, UserClaim, is_ours, is_queue_count};
+pub use envelope::Envelope;
+pub use headers::{ATTEMPTS, DELIVERY_COUNT, DIAGNOSIS, QUEUE, USER_ID, is_ours, is_queue_count, is_transient};
 pub use topology::{Names, Route, SHARED_FAILED_QUEUE};

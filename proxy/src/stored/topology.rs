@@ -140,3 +140,49 @@ fn text(text: &str) -> AMQPValue {
 fn number(number: u64) -> AMQPValue {
     AMQPValue::LongLongInt(number.try_into().unwrap_or(i64::MAX))
 }
+
+#[cfg(test)]
+mod tests {
+    use amq_protocol::protocol::queue;
+
+    use super::*;
+
+    fn arguments(declare: AMQPClass) -> FieldTable {
+        let AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) = declare else { panic!("{declare:?}") };
+        assert!(declare.durable);
+        declare.arguments
+    }
+
+    #[test]
+    fn format_1_has_these_names() {
+        let failed = QueueRules::default().failed;
+        let Names { exchange, wait, failed: parked, pause, .. } = Names::of("q", &failed).unwrap();
+        assert_eq!([exchange, wait, parked, pause], ["q.damper", "q.damper-wait", "q.failed", "q.damper-pause"]);
+        assert_eq!([242, 243].map(|length| Names::of(&"q".repeat(length), &failed).is_some()), [true, false]);
+    }
+
+    /// The broker refuses a declare whose arguments differ from those of an earlier release.
+    #[test]
+    fn format_1_has_these_arguments() {
+        let rules = QueueRules::default();
+        let names = Names::of("q", &rules.failed).unwrap();
+        let wait = table([
+            ("x-queue-type", text("quorum")),
+            ("x-delivery-limit", number(2_000_000_000)),
+            ("x-overflow", text("reject-publish")),
+            ("x-max-length-bytes", number(7)),
+            ("x-dead-letter-exchange", text("")),
+            ("x-dead-letter-routing-key", text("q")),
+            ("x-dead-letter-strategy", text("at-least-once")),
+        ]);
+        assert_eq!(arguments(names.declare_wait(QueueType::Quorum, 7, true)), wait);
+        let failed = table([
+            ("x-queue-type", text("quorum")),
+            ("x-delivery-limit", number(2_000_000_000)),
+            ("x-overflow", text("reject-publish")),
+            ("x-max-length-bytes", number(1 << 30)),
+            ("x-max-length", number(100_000)),
+        ]);
+        assert_eq!(arguments(names.declare_failed(&rules)), failed);
+    }
+}

@@ -8,6 +8,7 @@ use super::Direction;
 use super::follow::{Name, Subject};
 use super::line::Line;
 use crate::shared::message_id;
+use crate::stored::{ATTEMPTS, DELIVERY_COUNT};
 
 const MAX_DEPTH: usize = 4;
 const MAX_QUEUES_SHOWN: usize = 10;
@@ -26,7 +27,7 @@ pub fn subject(queue: Option<&Name>, subject: &Subject, line: &mut Line) {
 
 pub fn method(method: &Method<'_>, name: &str, direction: Direction, payload: &[u8], line: &mut Line) {
     match *method {
-        Method::Start { mechanisms } => line.text("mechanisms", mechanisms),
+        Method::Start { mechanisms, .. } => line.text("mechanisms", mechanisms),
         Method::StartOk { properties, mechanism, .. } => {
             ["product", "connection_name"].into_iter().fold(line.text("mechanism", mechanism), |line, key| {
                 line.text_if_any(key, properties.text(key).unwrap_or_default())
@@ -121,7 +122,7 @@ fn other<'a>(payload: &[u8], line: &'a mut Line) -> &'a mut Line {
 /// Apps put tokens and personal data in headers, so these are shown only with the bodies.
 pub fn header(header: &Header<'_>, shows_bodies: bool, line: &mut Line) {
     line.text_if_any("id", message_id(header).as_bytes()).value("bytes", header.body_size);
-    for (key, counter) in [("attempts", "x-damper-attempts"), ("delivery_count", "x-delivery-count")] {
+    for (key, counter) in [("attempts", ATTEMPTS), ("delivery_count", DELIVERY_COUNT)] {
         header.headers().unsigned(counter).map(|count| line.value(key, count));
     }
     if shows_bodies {

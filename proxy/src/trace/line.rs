@@ -4,8 +4,7 @@ use damper_policy::Time;
 use serde_json::{Map, Value};
 
 use super::Direction;
-use crate::admin::timestamp;
-use crate::logging::escape_controls;
+use crate::text::{escape_controls, timestamp};
 
 pub struct Line {
     at: Time,

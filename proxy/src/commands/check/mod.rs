@@ -5,7 +5,7 @@ mod remedy;
 
 use self::probes::{Need, Resource, Right};
 use super::client::Client;
-use super::terminal::{say, table, text};
+use super::terminal::{say, table};
 use super::{Job, Result};
 use crate::stored::Names;
 
@@ -18,7 +18,7 @@ With a queue, the exit status is 1 if anything is missing. Nothing is declared, 
 
 pub fn run(job: &Job) -> Result {
     let names = Names::of(&job.queue, &job.rules.failed).unwrap_or_else(Names::shared);
-    let (user, vhost) = (text(job.broker.login.user()), &job.broker.vhost);
+    let (user, vhost) = (String::from_utf8_lossy(job.broker.login.user()), &job.broker.vhost);
     let mut client = Client::connect(&job.broker)?;
     let needs = needs(&names, job.rules.failed.auto_replay);
     let granted = probes::try_all(&mut client, &names, &needs)?;

@@ -7,7 +7,8 @@ use amq_protocol::types::{AMQPValue, FieldTable};
 
 use crate::calls;
 use crate::commands::Result;
-use crate::commands::client::{ACCESS_REFUSED, Client, Refusal, unbind};
+use crate::commands::client::{Client, Refusal, unbind};
+use crate::refusal::ACCESS_REFUSED;
 use crate::stored::Names;
 
 /// What permissions call the exchange with the empty name.

@@ -7,13 +7,9 @@ use damper_codec::{Header, Method, put};
 
 use super::{Broker, CONTROL, Client, Publisher, Refusal};
 use crate::commands::Result;
+use crate::refusal::{NOT_FOUND, RESOURCE_LOCKED};
 use crate::stored::{Names, Route};
 use crate::{calls, clock};
-
-pub const ACCESS_REFUSED: u16 = 403;
-pub const NOT_FOUND: u16 = 404;
-const RESOURCE_LOCKED: u16 = 405;
-pub const PRECONDITION_FAILED: u16 = 406;
 
 /// A quorum queue that takes 250 ms to count its messages is reported as empty and unused.
 const DOUBTFUL_DELAY: Duration = Duration::from_millis(240);

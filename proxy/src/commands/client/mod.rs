@@ -2,8 +2,8 @@
 
 mod broker;
 mod calls;
-mod link;
 mod publisher;
+mod socket;
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
@@ -15,12 +15,12 @@ use damper_codec::{
 };
 
 pub use self::broker::Broker;
-pub use self::calls::{ACCESS_REFUSED, Depth, NOT_FOUND, PRECONDITION_FAILED, unbind};
-use self::link::Link;
+pub use self::calls::{Depth, unbind};
 pub use self::publisher::{Publisher, Receipt};
-use super::terminal::text;
+use self::socket::Socket;
 use super::{Result, interrupt};
 use crate::login::Handshake;
+use crate::refusal::ACCESS_REFUSED;
 
 /// The channel for calls. It is opened again after each refusal.
 pub const CONTROL: u16 = 1;
@@ -48,7 +48,7 @@ impl fmt::Display for Refusal {
 
 impl From<Close<'_>> for Refusal {
     fn from(close: Close<'_>) -> Self {
-        Self { code: close.code, text: text(close.text) }
+        Self { code: close.code, text: String::from_utf8_lossy(close.text).into_owned() }
     }
 }
 
@@ -68,7 +68,7 @@ pub enum Event {
 }
 
 pub struct Client {
-    link: Link,
+    socket: Socket,
     deframer: Deframer,
     state: State,
     pub tune: Tune,
@@ -92,9 +92,9 @@ struct State {
 
 impl Client {
     pub fn connect(broker: &Broker) -> Result<Self> {
-        let (link, deframer, state) = (Link::dial(&broker.dialer)?, Deframer::default(), State::default());
-        let mut client = Self { link, deframer, state, tune: Tune::default(), major_version: None };
-        let (user, vhost) = (text(broker.login.user()), &broker.vhost);
+        let (socket, deframer, state) = (Socket::dial(&broker.dialer)?, Deframer::default(), State::default());
+        let mut client = Self { socket, deframer, state, tune: Tune::default(), major_version: None };
+        let (user, vhost) = (String::from_utf8_lossy(broker.login.user()), &broker.vhost);
         client.log_in(broker).map_err(|problem| {
             format!("cannot log in to {} as '{user}' in vhost '{vhost}': {problem}", broker.address)
         })?;
@@ -107,8 +107,8 @@ impl Client {
         loop {
             let payload = self.answer(0, HANDSHAKE_PATIENCE)??;
             let method = Method::parse(&payload).map_err(|error| error.to_string())?;
-            if let Method::Start { .. } = method {
-                self.major_version = major_version(&payload);
+            if let Method::Start { properties, .. } = method {
+                self.major_version = major_version(properties);
             }
             if let Some(tune) = handshake.on_method(method, self.out())? {
                 self.tune = tune;
@@ -173,7 +173,7 @@ impl Client {
         let start = Instant::now();
         loop {
             if !self.state.out.is_empty() {
-                self.link.send(std::mem::take(&mut self.state.out));
+                self.socket.send(std::mem::take(&mut self.state.out));
             }
             if let Some(found) = find(&mut self.state) {
                 return Ok(Some(found));
@@ -191,7 +191,7 @@ impl Client {
     }
 
     fn read(&mut self) -> Result {
-        let chunk = self.link.receive(interrupt::TICK)?;
+        let chunk = self.socket.receive(interrupt::TICK)?;
         let fed = self.deframer.feed(&chunk, MAX_FRAME_BYTES, |frame| self.state.take(frame).map(|()| Flow::Continue));
         fed.map_err(|error| format!("the answer is not AMQP 0-9-1 ({error}); check the URL's port and scheme"))?;
         match &self.state.alarm {
@@ -227,7 +227,9 @@ impl State {
             Method::Delivery(_) | Method::Return { .. } => return self.assemble(frame),
             Method::Settle(settle) => self.events.push_back(Event::Confirm(settle)),
             Method::Cancel { .. } => self.events.push_back(Event::Cancelled),
-            Method::Blocked { reason } => self.alarm = Some((text(reason), Instant::now())),
+            Method::Blocked { reason } => {
+                self.alarm = Some((String::from_utf8_lossy(reason).into_owned(), Instant::now()))
+            }
             Method::Unblocked => self.alarm = None,
             Method::ConnectionClose(close) => {
                 put::close_ok(&mut self.out, 0);
@@ -262,9 +264,6 @@ pub fn silence(patience: Duration) -> String {
     format!("the broker has not answered for {}", humantime::format_duration(patience))
 }
 
-/// From the server's properties in `connection.start`, which follow the method's id and the protocol's version.
-fn major_version(start: &[u8]) -> Option<u32> {
-    let (length, rest) = start.get(6..)?.split_first_chunk()?;
-    let properties = Table::parse(rest.get(..u32::from_be_bytes(*length) as usize)?).ok()?;
-    str::from_utf8(properties.text("version")?).ok()?.split('.').next()?.parse().ok()
+fn major_version(server_properties: Table<'_>) -> Option<u32> {
+    str::from_utf8(server_properties.text("version")?).ok()?.split('.').next()?.parse().ok()
 }

@@ -7,7 +7,6 @@ use crate::calls;
 use crate::commands::Result;
 
 const CHANNEL: u16 = 2;
-/// Also the most that a killed command can duplicate, unless its messages are very large.
 const BATCH_MESSAGES: usize = 500;
 const BATCH_BYTES: usize = 4 << 20;
 

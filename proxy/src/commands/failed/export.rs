@@ -7,7 +7,7 @@ use super::format;
 use super::place::Place;
 use crate::commands::Result;
 use crate::commands::terminal::note;
-use crate::logging::escape_controls;
+use crate::text::escape_controls;
 
 const BUFFER_BYTES: usize = 64 << 10;
 

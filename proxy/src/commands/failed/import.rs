@@ -7,11 +7,11 @@ use super::place::{Place, PlaceArgs};
 use crate::commands::Result;
 use crate::commands::client::Client;
 use crate::commands::inlet::Inlet;
-use crate::commands::terminal::{Input, Lines, Progress, messages, say};
+use crate::commands::input::{Input, Lines};
+use crate::commands::terminal::{Progress, messages, say};
 use crate::config::Config;
 use crate::stored::Envelope;
-
-const QUEUE: &str = "x-damper-queue";
+use crate::stored::QUEUE;
 
 #[derive(clap::Args)]
 pub struct Import {

@@ -8,7 +8,7 @@ use super::filter::{Filter, Parked};
 use super::place::Place;
 use crate::clock;
 use crate::commands::Result;
-use crate::commands::terminal::{say, table, text};
+use crate::commands::terminal::{say, table};
 
 /// Past these, routing keys and consumers are lumped together. Either may differ for every message.
 const MAX_COUNTED_GROUPS: usize = 5000;
@@ -71,7 +71,7 @@ impl Summary {
             reason: parked.reason().unwrap_or(UNKNOWN),
             diagnosis: parked.diagnosis().unwrap_or(UNKNOWN),
             queue: cell(envelope.map_or("", |envelope| &envelope.queue)),
-            routing_key: cell(&text(parked.routing_key())),
+            routing_key: cell(&String::from_utf8_lossy(parked.routing_key())),
             consumer: cell(envelope.map_or("", |envelope| &envelope.consumer)),
         };
         if self.groups.len() >= MAX_COUNTED_GROUPS && !self.groups.contains_key(&key) {

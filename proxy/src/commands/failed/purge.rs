@@ -4,7 +4,8 @@ use super::Selection;
 use super::filter::Parked;
 use super::list::Summary;
 use crate::commands::Result;
-use crate::commands::terminal::{ask, messages, say};
+use crate::commands::input::ask;
+use crate::commands::terminal::{messages, say};
 use crate::config::Config;
 
 #[derive(clap::Args)]

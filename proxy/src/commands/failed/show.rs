@@ -10,13 +10,11 @@ use super::filter::Parked;
 use super::{Selection, format, list};
 use crate::clock;
 use crate::commands::Result;
-use crate::commands::inlet::is_transient;
-use crate::commands::terminal::{say, table, text};
+use crate::commands::terminal::{say, table};
 use crate::config::Config;
-use crate::stored::{Envelope, is_ours};
+use crate::stored::{Envelope, is_ours, is_transient};
 
-const MAX_TEXT_BYTES: usize = 16 << 10;
-const MAX_BINARY_BYTES: usize = 512;
+const MAX_BODY_BYTES: usize = 16 << 10;
 
 #[derive(clap::Args)]
 pub struct Show {
@@ -51,15 +49,18 @@ impl Show {
 
 fn print(parked: &Parked<'_>) {
     let header = parked.message.header();
-    let exchange = if parked.exchange().is_empty() { "(default)".to_owned() } else { text(parked.exchange()) };
-    let mut failure = vec![row("exchange", exchange), row("routing key", text(parked.routing_key()))];
+    let exchange =
+        if parked.exchange().is_empty() { "(default)".into() } else { String::from_utf8_lossy(parked.exchange()) };
+    let mut failure =
+        vec![row("exchange", exchange), row("routing key", String::from_utf8_lossy(parked.routing_key()))];
     failure.extend(parked.envelope.iter().flat_map(history));
     section(if parked.envelope.is_some() { "Parked" } else { "Not parked by damper" }, failure);
 
     let mut properties = format::properties_to_json(&header);
     if let Some(envelope) = &parked.envelope {
         // The message's own, which the envelope keeps for it.
-        let user = envelope.user.as_ref().map(|user| (Property::UserId, text(&user.name)));
+        let user =
+            envelope.user.as_ref().map(|user| (Property::UserId, String::from_utf8_lossy(&user.name).into_owned()));
         let expiration = envelope.expiry.as_ref().map(|it| (Property::Expiration, it.lifetime_millis.to_string()));
         properties
             .extend(user.into_iter().chain(expiration).map(|(it, value)| (format::name(it).into(), value.into())));
@@ -68,7 +69,12 @@ fn print(parked: &Parked<'_>) {
 
     let hidden = |key| is_transient(key) || (parked.envelope.is_some() && is_ours(key));
     let fields = header.headers().fields().filter(|field| !hidden(field.key));
-    section("Headers", fields.map(|field| row(&text(field.key), plain(format::value_to_json(field.value)))).collect());
+    section(
+        "Headers",
+        fields
+            .map(|field| row(&String::from_utf8_lossy(field.key), plain(format::value_to_json(field.value))))
+            .collect(),
+    );
 
     say(format!("Body, {} bytes", header.body_size));
     print_body(&parked.message.body().collect::<Vec<_>>().concat());
@@ -103,21 +109,10 @@ fn moment(time: Time) -> String {
 }
 
 fn print_body(body: &[u8]) {
-    let limit = if let Ok(text) = str::from_utf8(body) {
-        let start = String::from_utf8_lossy(&text.as_bytes()[..body.len().min(MAX_TEXT_BYTES)]);
-        start.lines().for_each(|line| say(format!("  {line}")));
-        MAX_TEXT_BYTES
-    } else {
-        for (index, line) in body[..body.len().min(MAX_BINARY_BYTES)].chunks(16).enumerate() {
-            let hex: String = line.iter().map(|byte| format!("{byte:02x} ")).collect();
-            let letters: String =
-                line.iter().map(|it| if it.is_ascii_graphic() { char::from(*it) } else { '.' }).collect();
-            say(format!("  {:04x}  {hex:48} {letters}", index * 16));
-        }
-        MAX_BINARY_BYTES
-    };
-    if body.len() > limit {
-        say(format!("({} more bytes; export has them all)", body.len() - limit));
+    let (shown, rest) = body.split_at(body.len().min(MAX_BODY_BYTES));
+    String::from_utf8_lossy(shown).lines().for_each(|line| say(format!("  {line}")));
+    if !rest.is_empty() {
+        say(format!("({} more bytes; export has them all)", rest.len()));
     }
 }
 

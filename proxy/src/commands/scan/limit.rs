@@ -6,7 +6,8 @@ use damper_codec::put::short_string;
 
 use crate::calls;
 use crate::commands::Result;
-use crate::commands::client::{Client, PRECONDITION_FAILED};
+use crate::commands::client::Client;
+use crate::refusal::{PRECONDITION_FAILED, difference};
 
 /// RabbitMQ 4's default. It is assumed of RabbitMQ 3 too, where a policy may set one.
 const DEFAULT_LIMIT: u64 = 20;
@@ -14,14 +15,14 @@ const DEFAULT_LIMIT: u64 = 20;
 const MAX_ARGUMENTS: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
+pub enum DeliveryLimit {
     None,
     Declared(u64),
     /// The queue has no argument for it, or the login may not ask.
     Assumed,
 }
 
-impl Limit {
+impl DeliveryLimit {
     /// AMQP cannot read a queue's arguments, but a refused declare names one that differs. `guess` is the
     /// declare that damper would make, so for damper's own queues the first call settles it.
     pub fn of(client: &mut Client, name: &str, guess: &AMQPClass) -> Result<Self> {
@@ -64,43 +65,5 @@ impl Limit {
             // A message that has outlived the default proves that it does not apply.
             Self::Assumed => (DEFAULT_LIMIT / 2..=DEFAULT_LIMIT).contains(&delivery_count),
         }
-    }
-}
-
-/// The argument that a refusal names, with the value that the queue has for it.
-fn difference(refusal: &str) -> Option<(&str, Option<AMQPValue>)> {
-    let (key, rest) = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?;
-    let current = rest.rsplit_once(" but current is ")?.1;
-    if current == "none" {
-        return Some((key, None));
-    }
-    let (value, kind) = match current.strip_prefix("the value ") {
-        Some(typed) => typed.rsplit_once(" of type ")?,
-        None => (current, ""),
-    };
-    let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
-    let value = match (kind, value.parse(), value.parse()) {
-        ("'longstr'", ..) | (_, Err(_), Err(_)) => AMQPValue::LongString(value.into()),
-        (_, Ok(number), _) => AMQPValue::LongLongInt(number),
-        (_, _, Ok(flag)) => AMQPValue::Boolean(flag),
-    };
-    Some((key, Some(value)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_refusal_gives_away_an_argument() {
-        let current = |ending: &str| {
-            let text =
-                format!("inequivalent arg 'x-a' for queue 'q' in vhost '/': received '5' but current is {ending}");
-            difference(&text).map(|(key, value)| (key == "x-a", value))
-        };
-        assert_eq!(current("none"), Some((true, None)));
-        assert_eq!(current("'-1'"), Some((true, Some(AMQPValue::LongLongInt(-1)))));
-        assert_eq!(current("the value '7' of type 'longstr'"), Some((true, Some(AMQPValue::LongString("7".into())))));
-        assert_eq!(current("'10..."), None);
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use amq_protocol::protocol::AMQPClass;
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::limit::Limit;
+use self::limit::DeliveryLimit;
 pub use self::windows::Taken;
 use self::windows::Windows;
 use super::client::{Broker, Client, Depth, Publisher, Receipt};
@@ -36,7 +36,7 @@ pub struct Source<'a> {
 pub struct Scan<'a> {
     source: &'a Source<'a>,
     windows: Windows,
-    limit: Limit,
+    limit: DeliveryLimit,
     /// Open once a message is near the delivery limit. From then on, what is kept is copied to the tail.
     renewal: Option<Inlet<Taken>>,
     cannot_renew: bool,
@@ -55,7 +55,8 @@ impl Source<'_> {
         let mut client = Client::connect(self.broker)?;
         let start = self.await_turn(&mut client)?;
         let total = start.ready;
-        let limit = if total == 0 { Limit::None } else { Limit::of(&mut client, self.queue, &self.declare)? };
+        let limit =
+            if total == 0 { DeliveryLimit::None } else { DeliveryLimit::of(&mut client, self.queue, &self.declare)? };
         let mut scan = Scan {
             source: self,
             windows: Windows::new(client, self.queue, start),

@@ -8,7 +8,6 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use amq_protocol::protocol::{AMQPClass, tx};
 use amq_protocol::types::FieldTable;
 use damper_codec::{Message, Outcome, Settle, put};
 
@@ -103,7 +102,7 @@ impl Windows {
         let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
         let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
         // A commit makes many acks one command. A busy quorum queue defers single ones, and a close drops those.
-        let select = AMQPClass::Tx(tx::AMQPMethod::Select(tx::Select {}));
+        let select = calls::select_transactions();
         let consume = calls::consume(&self.queue, TAG, FieldTable::default());
         for call in [calls::open_channel(), calls::prefetch(size as u16), select, consume] {
             self.client.call_on(channel, &call)??;
@@ -226,7 +225,7 @@ impl Window {
         for tag in self.unsent_acks.drain(..) {
             put::settle(client.out(), self.channel, Settle::one(tag, Outcome::Ack));
         }
-        client.call_on(self.channel, &AMQPClass::Tx(tx::AMQPMethod::Commit(tx::Commit {})))??;
+        client.call_on(self.channel, &calls::commit())??;
         Ok(())
     }
 }

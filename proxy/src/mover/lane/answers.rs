@@ -5,21 +5,16 @@ use std::time::Duration;
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Close, Method};
-use damper_policy::{QueueType, Time};
+use damper_policy::Time;
 
 use super::copies::Job;
 use super::setup::{Fact, Step};
 use super::{Lane, WAIT_CONSUMER};
 use crate::calls;
 use crate::mover::side::Side;
+use crate::refusal::{self, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, RESOURCE_LOCKED};
 use crate::shared::Trouble;
-use crate::stored::Names;
-use crate::stored::Route;
-
-const ACCESS_REFUSED: u16 = 403;
-const NOT_FOUND: u16 = 404;
-const RESOURCE_LOCKED: u16 = 405;
-const PRECONDITION_FAILED: u16 = 406;
+use crate::stored::{Names, Route};
 
 impl Lane {
     pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
@@ -121,8 +116,7 @@ impl Lane {
 
     fn on_refusal(&mut self, step: Step, close: Close<'_>, now: Time) -> Option<Fact> {
         let text = String::from_utf8_lossy(close.text);
-        // A queue whose node is down draws a 404 too, in other words.
-        let is_unavailable = close.code == NOT_FOUND && !text.starts_with("NOT_FOUND - no ");
+        let is_unavailable = close.code == NOT_FOUND && !refusal::is_absence(&text);
         let trouble = match (step, close.code) {
             (Step::FindQueue, _) if is_unavailable => return Some(Fact::Done),
             _ if is_unavailable => Trouble::Declare,
@@ -138,9 +132,7 @@ impl Lane {
             // From RabbitMQ 4.2.6 even a look needs a permission. The binding will tell.
             (Step::FindQueue, ACCESS_REFUSED) => return Some(Fact::Done),
             (Step::FindType, _) => {
-                let types = [("rabbit_quorum_queue", QueueType::Quorum), ("rabbit_classic_queue", QueueType::Classic)];
-                self.queue.state().traits.queue_type =
-                    types.into_iter().find(|(name, _)| text.ends_with(name)).map(|(_, kind)| kind);
+                self.queue.state().traits.queue_type = refusal::queue_type(&text);
                 return Some(Fact::Done);
             }
             (Step::Pause, PRECONDITION_FAILED | NOT_FOUND) => {
@@ -156,13 +148,13 @@ impl Lane {
                 return None;
             }
             (Step::Wait, _) if self.adapt_wait_queue(&text) => return None,
-            (Step::DeclareFailed, PRECONDITION_FAILED) if text.contains("inequivalent") => {
+            (Step::DeclareFailed, PRECONDITION_FAILED) if refusal::is_about_arguments(&text) => {
                 // Somebody else's is used as it is.
                 self.setup.facts.insert(Step::FindFailed, (Fact::Done, now));
                 return Some(Fact::Absent);
             }
             (_, ACCESS_REFUSED) => Trouble::Permission,
-            (_, PRECONDITION_FAILED) if text.contains("inequivalent") => Trouble::OtherArguments,
+            (_, PRECONDITION_FAILED) if refusal::is_about_arguments(&text) => Trouble::OtherArguments,
             _ => Trouble::Declare,
         };
         if step == Step::Wait {
@@ -174,25 +166,21 @@ impl Lane {
 
     /// A wait queue with another bound, or one that cannot dead-letter, is as safe to use. True if there is
     /// such a variant left to try.
-    fn adapt_wait_queue(&mut self, refusal: &str) -> bool {
-        let setup = &mut self.setup;
-        if refusal.contains("inequivalent arg 'x-max-length-bytes'") && setup.wait_bound.is_none() {
-            let current = refusal.rsplit_once("current is '").and_then(|(_, rest)| rest.strip_suffix('\''));
-            setup.wait_bound = current.and_then(|bound| bound.parse().ok());
-            if let Some(bound) = setup.wait_bound {
-                let (vhost, queue) = (&self.queue.vhost, &self.queue.name);
-                tracing::warn!(
-                    vhost,
-                    queue,
-                    bound,
-                    "the wait queue keeps its old max_waiting; use `damper release` to apply the new one"
-                );
-            }
-            return setup.wait_bound.is_some();
+    fn adapt_wait_queue(&mut self, text: &str) -> bool {
+        if let Some(("x-max-length-bytes", Some(AMQPValue::LongLongInt(bound @ 0..)))) = refusal::difference(text)
+            && self.setup.wait_bound.is_none()
+        {
+            self.setup.wait_bound = Some(bound.unsigned_abs());
+            let (vhost, queue) = (&self.queue.vhost, &self.queue.name);
+            tracing::warn!(
+                vhost,
+                queue,
+                bound,
+                "the wait queue keeps its old max_waiting; use `damper release` to apply the new one"
+            );
+            return true;
         }
-        let is_about_dead_lettering =
-            refusal.contains("exchange 'amq.default'") || refusal.contains("arg 'x-dead-letter-");
-        is_about_dead_lettering && !std::mem::replace(&mut setup.wait_is_plain, true)
+        refusal::is_about_dead_lettering(text) && !std::mem::replace(&mut self.setup.wait_is_plain, true)
     }
 
     /// The broker closed the channel over a publish. False if it is not clear why.

@@ -22,12 +22,12 @@ use self::copies::{Flight, Job, Origin};
 use self::setup::{Setup, Step};
 use self::sweep::Sweep;
 use self::window::Window;
-use super::side::{Health, Side};
+use super::side::{Reach, Side};
 use super::{SHARED_LANE, SessionId};
-use crate::calls;
-use crate::request::Copy;
+use crate::request::CopyOrder;
 use crate::shared::{Queue, Trouble};
 use crate::stored::{Names, Route};
+use crate::{calls, refusal};
 
 /// How long the wait queue is served after the app stops, so that what it left is finished.
 const LINGER: Duration = Duration::from_secs(60);
@@ -81,6 +81,9 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(queue: Arc<Queue>, is_shared: bool) -> Self {
+        if !is_shared {
+            queue.state().lane_began();
+        }
         Self {
             plan: Plan::of(&queue, is_shared),
             queue,
@@ -125,8 +128,8 @@ impl Lane {
         self.setup.errands.insert(Step::Delete, now);
     }
 
-    pub fn copy(&mut self, session: SessionId, copy: Box<Copy>, now: Time) {
-        let Copy { ticket, queue, body, envelope } = *copy;
+    pub fn copy(&mut self, session: SessionId, copy: Box<CopyOrder>, now: Time) {
+        let CopyOrder { ticket, queue, body, envelope } = *copy;
         self.queue = queue.clone();
         self.serves_until = self.serves_until.max(now + LINGER);
         self.jobs.push_back(Job { origin: Origin::Session(session, ticket), queue, body, envelope, tries: 0 });
@@ -149,7 +152,7 @@ impl Lane {
     }
 
     fn is_serving(&self) -> bool {
-        self.serves_until > Time::EPOCH && matches!(self.plan.mode, Mode::Wait | Mode::Hold)
+        self.serves_until > Time::EPOCH && self.plan.mode.intervenes()
     }
 
     fn wake(&mut self, at: Time) {
@@ -177,14 +180,9 @@ impl Lane {
             self.recover_from(&[Trouble::SideConnection, Trouble::Alarm]);
             self.use_channel(side);
         }
-        let is_stranded = side.is_stopping && side.health != Health::Open;
+        let is_stranded = side.is_stopping && side.reach != Reach::Open;
         self.is_over =
             !self.has_channel() && (is_stranded || (!self.needs_broker() && self.serves_until == Time::EPOCH));
-        if self.is_over && !self.is_shared {
-            let mut state = self.queue.state();
-            (state.waiting, state.parked, state.paused) = (None, None, false);
-            state.troubles().collect::<Vec<_>>().into_iter().for_each(|trouble| state.recovered(trouble));
-        }
         side.wake(self.wake_at);
     }
 
@@ -203,9 +201,9 @@ impl Lane {
     }
 
     fn obstacle(&self, side: &Side) -> Option<(Trouble, String)> {
-        match &side.health {
+        match &side.reach {
             _ if !self.needs_broker() => None,
-            Health::Down(cause) => Some((Trouble::SideConnection, cause.clone())),
+            Reach::Down(cause) => Some((Trouble::SideConnection, cause.clone())),
             _ if side.node.in_alarm() => Some((Trouble::Alarm, side.node.state().alarm_reason.clone())),
             _ => None,
         }
@@ -213,7 +211,7 @@ impl Lane {
 
     fn use_channel(&mut self, side: &mut Side) {
         match self.channel {
-            Channel::None { .. } if side.health != Health::Open || !self.needs_broker() => {}
+            Channel::None { .. } if side.reach != Reach::Open || !self.needs_broker() => {}
             Channel::None { open_at } if side.now < open_at => self.wake(open_at),
             Channel::None { .. } => self.open(side),
             Channel::Opening(_) | Channel::Closing(_) => {}
@@ -286,7 +284,8 @@ impl Lane {
 
     fn on_close(&mut self, close: Close<'_>, number: u16, side: &mut Side) {
         put::close_ok(side.out.tail(), number);
-        let is_explained = self.call.is_some_and(|step| step.may_draw(close));
+        // A consumer timeout can close the channel in the middle of any call.
+        let is_explained = self.call.is_some() && !refusal::is_consumer_timeout(&String::from_utf8_lossy(close.text));
         if is_explained {
             self.on_answer(Err(close), side);
         }
@@ -320,6 +319,14 @@ impl Lane {
 
     fn is_full(&self, route: Route, now: Time) -> bool {
         now < self.full_until[route as usize]
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        if !self.is_shared {
+            self.queue.state().lane_ended();
+        }
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use damper_codec::Close;
 use damper_policy::Time;
 
 use crate::stored::Route;
@@ -31,11 +30,6 @@ pub enum Step {
 }
 
 impl Step {
-    /// A consumer timeout can close the channel in the middle of any call.
-    pub fn may_draw(self, close: Close<'_>) -> bool {
-        !String::from_utf8_lossy(close.text).contains("delivery acknowledgement")
-    }
-
     pub fn is_heavy(self) -> bool {
         matches!(self, Self::Wait | Self::DeclareFailed)
     }

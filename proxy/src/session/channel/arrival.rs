@@ -12,7 +12,8 @@ use super::consumers::Subscription;
 use crate::calls;
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
 use crate::session::link::Link;
-use crate::session::restore::{Reading, write_unedited};
+use crate::session::reading::Reading;
+use crate::session::restore::write_unedited;
 use crate::shared::{Body, History, Pending, Queue, Trouble};
 
 /// After this many hidden messages in a row, a `basic.get` is told that the queue is empty.
@@ -29,7 +30,7 @@ impl Channel {
             .then(|| Fingerprinter::of(&body.message))
             .and_then(|print| queue.state().notebook.take(print));
         let mut history = note.unwrap_or_else(|| Box::new(reading.history()));
-        let intervenes = is_settled_by_app && matches!(queue.state().mode(), Mode::Wait | Mode::Hold);
+        let intervenes = is_settled_by_app && queue.state().mode().intervenes();
         let has_expired = intervenes && reading.has_expired(link.now);
         if intervenes && !has_expired {
             history.pending = pending_on_arrival(&history, &reading, &queue, link);

@@ -14,12 +14,12 @@ use damper_codec::{Outcome, Settle, put};
 use damper_policy::{Mode, Reason, Time};
 
 use super::Channel;
+use super::charge::{charge, count_reject};
 use super::hold::Holds;
-use super::settle::{charge, count_reject};
-use crate::request::{Copy, Request};
+use crate::request::{CopyOrder, Request};
 use crate::session::delivery::{Delivery, Source};
 use crate::session::link::{Link, POLL};
-use crate::session::restore::Reading;
+use crate::session::reading::Reading;
 use crate::shared::{Body, Pending, Queue};
 use crate::stored::Envelope;
 
@@ -117,7 +117,7 @@ impl Channel {
             None => self.bounce(delivery, link),
             Some(body) => {
                 let (ticket, envelope) = (link.ticket(self.number), envelope_for(&delivery, &body, &queue, link));
-                link.request(Request::Copy(Box::new(Copy { ticket, queue, body, envelope })));
+                link.request(Request::Copy(Box::new(CopyOrder { ticket, queue, body, envelope })));
                 self.aside.copying.insert(ticket.serial, (link.now, delivery));
                 link.wake(link.now + COPY_TIMEOUT);
             }

@@ -1,21 +1,18 @@
 //! The client's calls that damper follows, and the broker's answers to them.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use amq_protocol::protocol::{AMQPClass, channel, confirm};
 use damper_codec::{Flow, Frame, Method, put};
-use damper_policy::{Mode, Time};
+use damper_policy::Time;
 
 use super::consumers::Subscription;
-use super::{Channel, Removal, State};
-use crate::request::Request;
+use super::{Channel, Removal, State, queues};
 use crate::session::fault::Fault;
 use crate::session::link::Link;
-use crate::shared::{Queue, Traits};
+use crate::shared::Traits;
 
 const MAX_CALLS: usize = 10_000;
-const MAX_PRESUMED: usize = 64;
 
 pub enum Call {
     Open,
@@ -48,10 +45,6 @@ struct Asked {
 #[derive(Default)]
 pub struct Calls {
     asked: VecDeque<Asked>,
-    /// What an empty queue name stands for.
-    last_declared: String,
-    /// Queues declared with `nowait`, each with what was known before, in case the broker refuses.
-    presumed: VecDeque<(Arc<Queue>, Traits)>,
 }
 
 impl Calls {
@@ -77,22 +70,8 @@ impl Calls {
         self.asked.remove(self.asked.iter().position(|asked| is_it(&asked.call))?)
     }
 
-    /// The broker has closed the channel with this text.
-    pub fn unlearn(&mut self, refusal: &[u8]) {
-        let refusal = String::from_utf8_lossy(refusal);
-        for (queue, before) in
-            self.presumed.drain(..).filter(|(queue, _)| refusal.contains(&format!("'{}'", queue.name)))
-        {
-            queue.state().traits = before;
-        }
-    }
-
     pub fn is_idle(&self) -> bool {
         self.asked.is_empty()
-    }
-
-    pub fn queue_name(&self, name: &[u8]) -> String {
-        if name.is_empty() { self.last_declared.clone() } else { String::from_utf8_lossy(name).into_owned() }
     }
 }
 
@@ -123,12 +102,12 @@ impl Channel {
                 return Ok(self.on_recover(asynchronous, requeue, frame, link));
             }
             Method::QueuePurge { queue, nowait } => {
-                self.ask_for_effect(Call::Purge(self.calls.queue_name(queue)), nowait, frame, link);
+                self.ask_for_effect(Call::Purge(self.declared.queue_name(queue)), nowait, frame, link);
                 return Ok(Flow::Continue);
             }
             Method::QueueDelete { queue, conditional, nowait } => {
                 self.ask_for_effect(
-                    Call::Delete { queue: self.calls.queue_name(queue), conditional },
+                    Call::Delete { queue: self.declared.queue_name(queue), conditional },
                     nowait,
                     frame,
                     link,
@@ -145,27 +124,10 @@ impl Channel {
                 return Ok(Flow::Continue);
             }
             Method::Get { queue, no_ack } => {
-                let subscription = Subscription::polling(self.calls.queue_name(queue), no_ack);
+                let subscription = Subscription::polling(self.declared.queue_name(queue), no_ack);
                 self.calls.push(Call::Get { subscription, repeats: 0 }, link.now);
             }
-            Method::QueueDeclare(declare) => {
-                let traits = (!declare.passive).then(|| Traits::declared(&declare));
-                // A generated name that the broker has not told, or never will, is that of a temporary queue.
-                let name = if declare.queue.is_empty() { b"amq.gen".as_slice() } else { declare.queue };
-                self.calls.last_declared = self.calls.queue_name(name);
-                if declare.nowait {
-                    // Nothing unconfirmed may switch a queue's protection off.
-                    let presumed = learn(
-                        &self.calls.last_declared,
-                        traits.map(|traits| Traits { passes_through: false, ..traits }),
-                        link,
-                    );
-                    self.calls.presumed.truncate(MAX_PRESUMED);
-                    presumed.into_iter().for_each(|presumed| self.calls.presumed.push_front(presumed));
-                } else {
-                    self.calls.push(Call::Declare(traits), link.now);
-                }
-            }
+            Method::QueueDeclare(declare) => self.on_declare(&declare, link),
             Method::ConfirmSelect { nowait } => {
                 if link.shared.shed.after.is_some() {
                     self.confirms.get_or_insert_default();
@@ -184,18 +146,6 @@ impl Channel {
         Ok(Flow::Continue)
     }
 
-    /// Damper repeats a purge or a delete on the wait queue, but only once the broker has allowed the app's.
-    fn ask_for_effect(&mut self, call: Call, nowait: bool, frame: Frame<'_>, link: &mut Link) {
-        let (Call::Purge(queue) | Call::Delete { queue, .. }) = &call else { return };
-        if !nowait {
-            self.calls.push(call, link.now);
-        } else if link.shared.mode_of(queue) == Mode::Wait {
-            self.calls.push_own(call, link.now);
-            return put::awaiting_answer(link.to_broker.tail(), frame);
-        }
-        link.to_broker.tail().extend_from_slice(frame.bytes);
-    }
-
     pub(super) fn on_answer(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) {
         let asked = self.calls.take_asked(|call| answers(method, call));
         if !asked.as_ref().is_some_and(|asked| asked.unwanted) {
@@ -206,22 +156,11 @@ impl Channel {
             (Method::Cancel { tag } | Method::CancelOk { tag }, _) => self.on_cancelled(tag, link),
             (Method::ConsumeOk { tag }, Some(Call::Consume(subscription))) => self.subscribe(tag, &subscription, link),
             (Method::QueueDeclareOk { queue, .. }, Some(Call::Declare(traits))) => {
-                let queue = self.calls.queue_name(queue);
-                learn(&queue, traits, link);
-                if !self.calls.awaits(|call| matches!(call, Call::Declare(_))) {
-                    self.calls.last_declared = queue;
-                }
+                self.on_declared(queue, traits, link)
             }
             (_, Some(Call::Get { subscription, .. })) => drop(self.polled(&subscription, link)),
-            (_, Some(Call::Purge(queue))) => follow(&queue, Request::Purge, link),
-            (_, Some(Call::Delete { queue, conditional })) => {
-                if !conditional {
-                    follow(&queue, Request::Delete, link);
-                }
-                if let Some(queue) = link.shared.known_queue(&link.vhost, &queue) {
-                    queue.state().traits = Traits::default();
-                }
-            }
+            (_, Some(Call::Purge(queue))) => queues::purged(&queue, link),
+            (_, Some(Call::Delete { queue, conditional })) => queues::deleted(&queue, conditional, link),
             (_, Some(Call::Commit)) => self.commit_own_settlements(link),
             _ => {}
         }
@@ -254,28 +193,4 @@ impl Channel {
             put::method(self.client_out(link), number, &answer);
         }
     }
-}
-
-fn follow(name: &str, request: fn(Arc<Queue>) -> Request, link: &mut Link) {
-    if link.shared.mode_of(name) == Mode::Wait
-        && let Some(queue) = link.shared.queue(&link.vhost, name, link.now)
-        && queue.state().mode() == Mode::Wait
-    {
-        link.request(request(queue));
-    }
-}
-
-/// Returns the queue, if it is tracked, and what was known of it before.
-fn learn(name: &str, declared: Option<Traits>, link: &Link) -> Option<(Arc<Queue>, Traits)> {
-    let (declared, shared) = (declared.filter(|_| !name.starts_with("amq."))?, &link.shared);
-    let tells_nothing = declared == Traits::default();
-    let queue =
-        if tells_nothing { shared.known_queue(&link.vhost, name) } else { shared.queue(&link.vhost, name, link.now) }?;
-    let before = queue.state().traits;
-    queue.state().traits = Traits {
-        queue_type: declared.queue_type.or(before.queue_type),
-        consumer_timeout: declared.consumer_timeout.or(before.consumer_timeout),
-        ..declared
-    };
-    Some((queue, before))
 }

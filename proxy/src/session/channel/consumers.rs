@@ -134,7 +134,7 @@ impl Channel {
             return Err(Fault::Limit("one channel has 10,000 consumers; spread them over more channels"));
         }
         let subscription = Subscription {
-            queue: self.calls.queue_name(consume.queue),
+            queue: self.declared.queue_name(consume.queue),
             no_ack: consume.no_ack,
             exclusive: consume.exclusive,
             polls: false,

@@ -7,8 +7,9 @@ use amq_protocol::protocol::{AMQPHardError, constants};
 use damper_codec::Close;
 use damper_policy::{Mode, Reason, Time};
 
-use super::settle::charge;
+use super::charge::charge;
 use super::{Channel, State};
+use crate::refusal;
 use crate::session::delivery::Delivery;
 use crate::session::link::Link;
 use crate::shared::Suspicion;
@@ -33,9 +34,8 @@ impl Death {
     pub fn closed_by_broker(close: Close<'_>) -> Self {
         let text = String::from_utf8_lossy(close.text);
         let failures = [AMQPHardError::CONNECTIONFORCED, AMQPHardError::INTERNALERROR, AMQPHardError::RESOURCEERROR];
-        if text.contains("delivery acknowledgement") {
-            let millis = text.split_once("value used: ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-            Self::ConsumerTimeout(millis.map(Duration::from_millis))
+        if refusal::is_consumer_timeout(&text) {
+            Self::ConsumerTimeout(refusal::consumer_timeout(&text))
         } else if failures.iter().any(|failure| failure.get_id() == close.code) {
             Self::BrokerFailure
         } else {

@@ -11,7 +11,7 @@ use super::{Channel, State};
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
 use crate::session::fault::Fault;
 use crate::session::link::Link;
-use crate::session::restore::Marks;
+use crate::session::reading::Marks;
 use crate::shared::Body;
 
 const MAX_UNACKED: usize = 1_000_000;

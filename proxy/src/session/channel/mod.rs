@@ -9,6 +9,7 @@
 mod arrival;
 mod aside;
 mod calls;
+mod charge;
 mod closing;
 mod confirms;
 mod consumers;
@@ -17,6 +18,7 @@ mod hold;
 mod incoming;
 mod observe;
 mod publish;
+mod queues;
 mod settle;
 mod transaction;
 
@@ -31,6 +33,7 @@ use self::consumers::Consumers;
 pub use self::death::Death;
 use self::incoming::Incoming;
 use self::publish::Outgoing;
+use self::queues::Declared;
 use self::transaction::Transaction;
 use super::delivery::Delivery;
 use super::fault::Fault;
@@ -64,6 +67,7 @@ pub struct Channel {
     number: u16,
     state: State,
     calls: Calls,
+    declared: Declared,
     consumers: Consumers,
     ledger: Ledger<Delivery>,
     aside: Aside,
@@ -91,6 +95,7 @@ impl Channel {
             number: frame.channel,
             state: State::Open,
             calls: Calls::default(),
+            declared: Declared::default(),
             consumers: Consumers::default(),
             ledger: Ledger::default(),
             aside: Aside::default(),
@@ -116,7 +121,6 @@ impl Channel {
         link.to_broker.tail().extend_from_slice(frame.bytes);
         channel.calls.push(Call::Open, link.now);
         channel.answer_if_stuck(link);
-
         channel
     }
 

@@ -4,7 +4,7 @@ use damper_policy::{Mode, Reason};
 
 use crate::session::delivery::Delivery;
 use crate::session::link::Link;
-use crate::session::restore::Reading;
+use crate::session::reading::Reading;
 use crate::shared::{Offender, Queue, message_id};
 
 pub fn failed(delivery: &Delivery, reason: Reason, link: &Link) {

@@ -1,16 +1,14 @@
 //! The app's acks and rejects: which reach the broker, and what each says about its message.
 
-use std::sync::Arc;
-
 use damper_codec::{Flow, Frame, Outcome, Settle, put};
-use damper_policy::{Mode, Reason, Time, Verdict, judge};
+use damper_policy::Reason;
 
 use super::calls::Call;
+use super::charge::{charge, count_reject};
 use super::closing::COPIES_GET;
 use super::{Channel, observe};
 use crate::session::delivery::Delivery;
 use crate::session::link::Link;
-use crate::shared::{Failure, Pending};
 
 /// No broker has issued it, so the app gets the error that its own unknown tag would have drawn.
 const UNKNOWN_TAG: u64 = i64::MAX as u64;
@@ -61,7 +59,7 @@ impl Channel {
         self.consumers
             .queues()
             .map(|queue| queue.state())
-            .any(|state| state.has_had_retries && matches!(state.mode(), Mode::Wait | Mode::Hold))
+            .any(|state| state.has_had_retries && state.mode().intervenes())
     }
 
     /// A settlement takes effect. One that damper has `taken_over` has not reached the broker.
@@ -132,51 +130,10 @@ fn came_round(delivery: &Delivery) -> bool {
 fn takes_over(delivery: &Delivery, outcome: Outcome) -> bool {
     let Some(state) = delivery.queue().map(|queue| queue.state()) else { return false };
     let is_last_attempt = delivery.attempts().saturating_add(1) >= state.rules.retry.max_attempts;
-    matches!(state.mode(), Mode::Wait | Mode::Hold)
+    state.mode().intervenes()
         && match outcome {
             Outcome::Ack => false,
             Outcome::Requeue => !delivery.source.is_cancelled(),
             Outcome::Discard => came_round(delivery) && is_last_attempt,
         }
-}
-
-pub fn count_reject(delivery: &Delivery, kind: &'static str) {
-    if let Some(queue) = delivery.queue() {
-        queue.metrics().counter_with("damper_rejects_total", "kind", kind).increment(1);
-    }
-}
-
-/// Counts an attempt that failed `at` that time, and decides what must come before the next.
-pub fn charge(delivery: &mut Delivery, reason: Reason, error: Option<Arc<String>>, at: Time, link: &mut Link) {
-    let Some(queue) = delivery.queue().cloned() else { return };
-    let (rules, mode) = {
-        let mut state = queue.state();
-        state.health.failed(at);
-        state.has_had_retries = true;
-        (state.rules.clone(), state.mode())
-    };
-    let history = delivery.history.get_or_insert_default();
-    history.attempts = history.attempts.saturating_add(1);
-    history.first_failed_at.get_or_insert(at);
-    history.suspicion.take_if(|_| reason != Reason::CrashLoop);
-    history.failure = Some(Failure {
-        at,
-        reason,
-        handling_millis: (at - delivery.at).as_millis().try_into().unwrap_or(u32::MAX),
-        consumer: delivery.source.description.clone(),
-        error,
-    });
-    history.pending = Some(match judge(&rules.retry, history.attempts, &mut link.random) {
-        Verdict::RetryAfter(delay) => Pending::Retry { due_at: at + delay },
-        Verdict::Park => Pending::Park { show_at: Time::NEVER },
-    });
-    let kind = match reason {
-        Reason::RequeueLoop => "requeue",
-        Reason::DeadLetterLoop => "dead-letter",
-        Reason::CrashLoop => "crash",
-    };
-    count_reject(delivery, kind);
-    if mode == Mode::Observe {
-        observe::failed(delivery, reason, link);
-    }
 }

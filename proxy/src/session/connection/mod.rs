@@ -59,6 +59,7 @@ pub struct Connection {
     channels: BTreeMap<u16, Box<Channel>>,
     ghosts: BTreeMap<u16, Ghosts>,
     login: Login,
+    is_authenticated: bool,
     new_secret: Option<Vec<u8>>,
     channel_max: u16,
 }
@@ -72,13 +73,14 @@ impl Connection {
             channels: BTreeMap::new(),
             ghosts: BTreeMap::new(),
             login: Login::default(),
+            is_authenticated: false,
             new_secret: None,
             channel_max: 0,
         }
     }
 
     pub fn identity(&self) -> Option<(&str, &Login)> {
-        self.link.is_authenticated.then_some((&self.link.vhost, &self.login))
+        self.is_authenticated.then_some((&self.link.vhost, &self.login))
     }
 
     pub fn is_done_with_client(&self) -> bool {
@@ -225,7 +227,7 @@ impl Connection {
         }
         match method {
             Method::OpenOk if self.stage == Stage::Handshake => {
-                (self.stage, self.link.is_authenticated) = (Stage::Open, true);
+                (self.stage, self.is_authenticated) = (Stage::Open, true);
             }
             Method::Blocked { reason } => {
                 self.link.blocked = Some(self.link.node.blocked(reason, self.link.now));

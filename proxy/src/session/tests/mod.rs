@@ -14,7 +14,7 @@ use damper_policy::Time;
 use super::Session;
 use crate::calls;
 use crate::config::Config;
-use crate::request::{Copy, Reply, Request};
+use crate::request::{CopyOrder, Reply, Request};
 use crate::shared::Shared;
 
 const NOTHING: [&str; 0] = [];
@@ -25,7 +25,7 @@ struct Script {
     now: Time,
     to_client: Vec<u8>,
     to_broker: Vec<u8>,
-    copies: Vec<Copy>,
+    copies: Vec<CopyOrder>,
     broker_reads: bool,
 }
 
@@ -82,7 +82,7 @@ impl Script {
     }
 
     /// Answers the oldest copy, and returns it.
-    fn mover(&mut self, stored: bool) -> Copy {
+    fn mover(&mut self, stored: bool) -> CopyOrder {
         let copy = self.copies.remove(0);
         self.session
             .on_reply(if stored { Reply::Stored(copy.ticket) } else { Reply::NotStored(copy.ticket) }, self.now);

@@ -9,7 +9,7 @@ pub use self::fields::value_to_json;
 use self::fields::{bytes_from_json, bytes_to_json, integer_from_json, integer_to_json, short_from_json};
 use super::filter::Parked;
 use crate::commands::Result;
-use crate::commands::inlet::is_transient;
+use crate::stored::is_transient;
 
 const VERSION: u64 = 1;
 

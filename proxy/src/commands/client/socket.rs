@@ -17,14 +17,14 @@ const CHUNKS_AHEAD: usize = 16;
 /// Well within the timeout that the handshake asks for.
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(10);
 
-pub struct Link {
+pub struct Socket {
     runtime: Handle,
     /// Bounded by its users, who wait for the broker's answer to each batch.
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     incoming: mpsc::Receiver<io::Result<Vec<u8>>>,
 }
 
-impl Link {
+impl Socket {
     pub fn dial(dialer: &Dialer) -> Result<Self> {
         let runtime = Handle::current();
         let (reader, writer) = tokio::io::split(runtime.block_on(dialer.dial(None))?.0);

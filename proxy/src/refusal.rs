@@ -1,0 +1,81 @@
+//! What RabbitMQ's refusals give away. It has no other way to say these things over AMQP.
+
+use std::time::Duration;
+
+use amq_protocol::types::AMQPValue;
+use damper_policy::QueueType;
+
+pub const ACCESS_REFUSED: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+pub const RESOURCE_LOCKED: u16 = 405;
+pub const PRECONDITION_FAILED: u16 = 406;
+
+/// A queue whose node is down draws a 404 too, in other words.
+pub fn is_absence(refusal: &str) -> bool {
+    refusal.starts_with("NOT_FOUND - no ")
+}
+
+pub fn is_about_arguments(refusal: &str) -> bool {
+    refusal.contains("inequivalent")
+}
+
+pub fn is_about_dead_lettering(refusal: &str) -> bool {
+    refusal.contains("exchange 'amq.default'") || refusal.contains("arg 'x-dead-letter-")
+}
+
+pub fn is_consumer_timeout(refusal: &str) -> bool {
+    refusal.contains("delivery acknowledgement")
+}
+
+pub fn consumer_timeout(refusal: &str) -> Option<Duration> {
+    refusal.split_once("value used: ")?.1.split(' ').next()?.parse().ok().map(Duration::from_millis)
+}
+
+/// From the refusal of a stream's argument.
+pub fn queue_type(refusal: &str) -> Option<QueueType> {
+    let types = [("rabbit_quorum_queue", QueueType::Quorum), ("rabbit_classic_queue", QueueType::Classic)];
+    types.into_iter().find(|(name, _)| refusal.ends_with(name)).map(|(_, kind)| kind)
+}
+
+/// From the refusal of another `user_id`.
+pub fn authenticated_user(refusal: &str) -> Option<&str> {
+    refusal.split_once("but authenticated user was '")?.1.strip_suffix('\'')
+}
+
+/// The argument that a refusal names, with the value that the queue has for it.
+pub fn difference(refusal: &str) -> Option<(&str, Option<AMQPValue>)> {
+    let (key, rest) = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?;
+    let current = rest.rsplit_once(" but current is ")?.1;
+    if current == "none" {
+        return Some((key, None));
+    }
+    let (value, kind) = match current.strip_prefix("the value ") {
+        Some(typed) => typed.rsplit_once(" of type ")?,
+        None => (current, ""),
+    };
+    let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
+    let value = match (kind, value.parse(), value.parse()) {
+        ("'longstr'", ..) | (_, Err(_), Err(_)) => AMQPValue::LongString(value.into()),
+        (_, Ok(number), _) => AMQPValue::LongLongInt(number),
+        (_, _, Ok(flag)) => AMQPValue::Boolean(flag),
+    };
+    Some((key, Some(value)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_gives_away_an_argument() {
+        let current = |ending: &str| {
+            let text =
+                format!("inequivalent arg 'x-a' for queue 'q' in vhost '/': received '5' but current is {ending}");
+            difference(&text).map(|(key, value)| (key == "x-a", value))
+        };
+        assert_eq!(current("none"), Some((true, None)));
+        assert_eq!(current("'-1'"), Some((true, Some(AMQPValue::LongLongInt(-1)))));
+        assert_eq!(current("the value '7' of type 'longstr'"), Some((true, Some(AMQPValue::LongString("7".into())))));
+        assert_eq!(current("'10..."), None);
+    }
+}

@@ -1,0 +1,52 @@
+//! Stopping without losing anything.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Server;
+
+const POLL: Duration = Duration::from_millis(20);
+/// The least time for copies and buffers to reach the broker once the clients have been told to go.
+const FLUSH_GETS: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Serving,
+    /// Clients may finish until the grace period ends.
+    Grace,
+    Dismissing,
+}
+
+/// New clients are still taken during the grace period, since a worker may need a connection to finish.
+pub async fn drain(server: &Server, accepting: tokio::task::JoinHandle<()>) -> Result<(), String> {
+    let (connections, grace) = (|| server.shared.connections.load(Relaxed), server.config.shutdown_grace);
+    *server.phase.write() = Phase::Grace;
+    tracing::info!(connections = connections(), grace = %humantime::format_duration(grace), "draining; a second signal exits at once");
+    wait_until(|| connections() == 0, grace).await;
+    accepting.abort();
+    *server.phase.write() = Phase::Dismissing;
+    server.sessions.iter().for_each(|mailbox| mailbox.wake());
+    wait_until(|| server.sessions.is_empty(), FLUSH_GETS).await;
+    // Publishes that damper has accepted are worth a longer wait than anything else.
+    let has_publishes = || server.sessions.iter().any(|mailbox| mailbox.has_unsent_publishes.load(Relaxed));
+    wait_until(|| !has_publishes(), grace).await;
+    if has_publishes() {
+        let bytes = server.shared.backlog.used();
+        return Err(format!(
+            "the broker has not taken all that clients published ({bytes} bytes still buffered); raise shutdown_grace to wait longer"
+        ));
+    }
+    server.movers.shut_down();
+    wait_until(|| server.movers.are_idle(), FLUSH_GETS).await;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+async fn wait_until(holds: impl Fn() -> bool, longest: Duration) {
+    let began = Instant::now();
+    while !holds() && began.elapsed() < longest {
+        sleep(POLL).await;
+    }
+}

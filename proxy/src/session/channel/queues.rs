@@ -1,0 +1,114 @@
+//! What the app's declares, purges and deletes mean for the queues that damper tracks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use damper_codec::{Declare, Frame, put};
+use damper_policy::Mode;
+
+use super::Channel;
+use super::calls::Call;
+use crate::request::Request;
+use crate::session::link::Link;
+use crate::shared::{Queue, Traits};
+
+const MAX_PRESUMED: usize = 64;
+
+#[derive(Default)]
+pub struct Declared {
+    /// What an empty queue name stands for.
+    last: String,
+    /// Queues declared with `nowait`, each with what was known before, in case the broker refuses.
+    presumed: VecDeque<(Arc<Queue>, Traits)>,
+}
+
+impl Declared {
+    /// The broker has closed the channel with this text.
+    pub fn unlearn(&mut self, refusal: &[u8]) {
+        let refusal = String::from_utf8_lossy(refusal);
+        for (queue, before) in
+            self.presumed.drain(..).filter(|(queue, _)| refusal.contains(&format!("'{}'", queue.name)))
+        {
+            queue.state().traits = before;
+        }
+    }
+
+    pub fn queue_name(&self, name: &[u8]) -> String {
+        if name.is_empty() { self.last.clone() } else { String::from_utf8_lossy(name).into_owned() }
+    }
+}
+
+impl Channel {
+    pub(super) fn on_declare(&mut self, declare: &Declare<'_>, link: &mut Link) {
+        let traits = (!declare.passive).then(|| Traits::declared(declare));
+        // A generated name that the broker has not told, or never will, is that of a temporary queue.
+        let name = if declare.queue.is_empty() { b"amq.gen".as_slice() } else { declare.queue };
+        self.declared.last = self.declared.queue_name(name);
+        if declare.nowait {
+            // Nothing unconfirmed may switch a queue's protection off.
+            let presumed =
+                learn(&self.declared.last, traits.map(|traits| Traits { passes_through: false, ..traits }), link);
+            self.declared.presumed.truncate(MAX_PRESUMED);
+            presumed.into_iter().for_each(|presumed| self.declared.presumed.push_front(presumed));
+        } else {
+            self.calls.push(Call::Declare(traits), link.now);
+        }
+    }
+
+    pub(super) fn on_declared(&mut self, name: &[u8], traits: Option<Traits>, link: &mut Link) {
+        let name = self.declared.queue_name(name);
+        learn(&name, traits, link);
+        if !self.calls.awaits(|call| matches!(call, Call::Declare(_))) {
+            self.declared.last = name;
+        }
+    }
+
+    /// Damper repeats a purge or a delete on the wait queue, but only once the broker has allowed the app's.
+    pub(super) fn ask_for_effect(&mut self, call: Call, nowait: bool, frame: Frame<'_>, link: &mut Link) {
+        let (Call::Purge(queue) | Call::Delete { queue, .. }) = &call else { return };
+        if !nowait {
+            self.calls.push(call, link.now);
+        } else if link.shared.mode_of(queue) == Mode::Wait {
+            self.calls.push_own(call, link.now);
+            return put::awaiting_answer(link.to_broker.tail(), frame);
+        }
+        link.to_broker.tail().extend_from_slice(frame.bytes);
+    }
+}
+
+pub fn purged(name: &str, link: &mut Link) {
+    follow(name, Request::Purge, link);
+}
+
+pub fn deleted(name: &str, conditional: bool, link: &mut Link) {
+    if !conditional {
+        follow(name, Request::Delete, link);
+    }
+    if let Some(queue) = link.shared.known_queue(&link.vhost, name) {
+        queue.state().traits = Traits::default();
+    }
+}
+
+fn follow(name: &str, request: fn(Arc<Queue>) -> Request, link: &mut Link) {
+    if link.shared.mode_of(name) == Mode::Wait
+        && let Some(queue) = link.shared.queue(&link.vhost, name, link.now)
+        && queue.state().mode() == Mode::Wait
+    {
+        link.request(request(queue));
+    }
+}
+
+/// Returns the queue, if it is tracked, and what was known of it before.
+fn learn(name: &str, declared: Option<Traits>, link: &Link) -> Option<(Arc<Queue>, Traits)> {
+    let (declared, shared) = (declared.filter(|_| !name.starts_with("amq."))?, &link.shared);
+    let tells_nothing = declared == Traits::default();
+    let queue =
+        if tells_nothing { shared.known_queue(&link.vhost, name) } else { shared.queue(&link.vhost, name, link.now) }?;
+    let before = queue.state().traits;
+    queue.state().traits = Traits {
+        queue_type: declared.queue_type.or(before.queue_type),
+        consumer_timeout: declared.consumer_timeout.or(before.consumer_timeout),
+        ..declared
+    };
+    Some((queue, before))
+}

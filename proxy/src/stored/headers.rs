@@ -1,0 +1,41 @@
+//! The names of the headers on a copy. `docs/formats.md` describes each.
+
+use super::Route;
+
+const PREFIX: &[u8] = b"x-damper-";
+pub const VERSION: &str = "x-damper-version";
+pub const ATTEMPTS: &str = "x-damper-attempts";
+pub const QUEUE: &str = "x-damper-queue";
+pub const REASON: &str = "x-damper-reason";
+pub const EXCHANGE: &str = "x-damper-exchange";
+pub const ROUTING_KEY: &str = "x-damper-routing-key";
+pub const FIRST_FAILED_AT: &str = "x-damper-first-failed-at";
+pub const LAST_FAILED_AT: &str = "x-damper-last-failed-at";
+pub const CONSUMER: &str = "x-damper-consumer";
+pub const HANDLING_MS: &str = "x-damper-handling-ms";
+pub const ERROR: &str = "x-damper-error";
+pub const DIAGNOSIS: &str = "x-damper-diagnosis";
+pub const DUE_AT: &str = "x-damper-due-at";
+pub const EXPIRATION: &str = "x-damper-expiration";
+pub const EXPIRES_AT: &str = "x-damper-expires-at";
+pub const USER_ID: &str = "x-damper-user-id";
+pub const DELIVERIES: &str = "x-damper-delivery-count";
+pub const DEATHS: &str = "x-damper-deaths";
+pub const AUTO_REPLAYED: &str = "x-damper-auto-replayed";
+
+pub const DELIVERY_COUNT: &str = "x-delivery-count";
+
+/// Whether a header is one that damper writes.
+pub fn is_ours(key: &[u8]) -> bool {
+    key.starts_with(PREFIX) || key == Route::HEADER.as_bytes()
+}
+
+/// Whether a header is one of a quorum queue's own counts, which change with each delivery.
+pub fn is_queue_count(key: &[u8]) -> bool {
+    key == DELIVERY_COUNT.as_bytes() || key == b"x-acquired-count"
+}
+
+/// Whether a header tells of the message's stay in a queue, and not of the message.
+pub fn is_transient(key: &[u8]) -> bool {
+    is_queue_count(key) || key == Route::HEADER.as_bytes()
+}
