@@ -34,6 +34,11 @@ pub fn declare_queue(name: &str, arguments: FieldTable) -> AMQPClass {
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
 }
 
+pub fn declare_exclusive_queue(name: &str) -> AMQPClass {
+    let declare = queue::Declare { queue: short_string(name), exclusive: true, ..Default::default() };
+    AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
+}
+
 /// A passive declare.
 pub fn find_queue(name: &str) -> AMQPClass {
     let declare = queue::Declare { queue: short_string(name), passive: true, ..Default::default() };

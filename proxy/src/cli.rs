@@ -108,12 +108,20 @@ async fn dispatch(command: Option<Command>, sources: Sources) -> Result<(), Fail
             Some(target) => target.preflight(config()?).await?,
             None => check(&config()?)?,
         },
-        Some(Command::Status(status)) => status.run(&config()?.admin).await?,
-        Some(Command::Ready) => commands::ready::run(&config()?.admin).await?,
+        Some(Command::Status(status)) => status.run(&admin_address(&sources)?).await?,
+        Some(Command::Ready) => commands::ready::run(&admin_address(&sources)?).await?,
         Some(Command::Operator(command)) => command.run(config()?).await?,
         Some(Command::Completions { shell }) => completions(shell)?,
     }
     Ok(())
+}
+
+/// A proxy keeps running when its file goes bad, so a probe must still reach it.
+fn admin_address(sources: &Sources) -> Result<String, Failure> {
+    let config = sources.load().or_else(|error| {
+        sources.only_admin().load().inspect(|config| complain("warning", &format!("{error}\nasking {}", config.admin)))
+    });
+    Ok(config.map_err(|error| Failure::Settings(error.to_string()))?.admin)
 }
 
 async fn serve(sources: Sources, config: Config) -> Result<(), Failure> {

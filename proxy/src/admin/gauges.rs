@@ -101,8 +101,8 @@ fn depths(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
         set("damper_failed_messages", "Messages in the failed queue, from all sidecars.", labels, parked);
         set("damper_failed_messages_limit", "failed.max_messages.", labels, limit);
     }
-    let ages = states().filter(|state| state.parked.is_some()).filter_map(|state| {
-        let age = state.oldest_parked_at.map_or(0.0, |at| (now - at).as_secs_f64());
+    let ages = states().filter_map(|state| {
+        let age = if state.parked? == 0 { 0.0 } else { (now - state.oldest_parked_at?).as_secs_f64() };
         Some((age, state.rules.failed.retention?.as_secs_f64()))
     });
     if let Some((age, retention)) = nearest_its_limit(ages) {

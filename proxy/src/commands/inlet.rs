@@ -1,15 +1,12 @@
 //! The way into a queue for a message that is to be kept as it is.
 //!
-//! The default exchange would lose the routing key and act on `CC`, so this uses the private exchange. It has
-//! a binding of its own: with other settings than the sidecars', the usual one would double what they park.
+//! The default exchange would lose the routing key and act on `CC`, so this uses the private exchange.
 
-use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Header, Property, TableBuilder};
 use damper_policy::QueueRules;
 
 use super::Result;
 use super::client::{Broker, Client, Publisher};
-use crate::calls;
 use crate::stored::{Names, Route, USER_ID, is_transient};
 
 pub struct Inlet<T> {
@@ -21,12 +18,9 @@ pub struct Inlet<T> {
 impl<T> Inlet<T> {
     /// Leads to `queue`, which must exist.
     pub fn open(client: &mut Client, broker: &Broker, names: &Names, queue: &str) -> Result<Self> {
-        let route = format!("queue:{queue}");
-        let mut arguments = FieldTable::default();
-        arguments.insert("x-match".into(), AMQPValue::LongString("all".into()));
-        arguments.insert(Route::HEADER.into(), AMQPValue::LongString(route.as_str().into()));
+        let route = Route::to_queue(queue);
         client.call(&names.declare_exchange())?;
-        client.call(&calls::bind(queue, &names.exchange, arguments))?;
+        client.call(&names.bind_on(queue, &route))?;
         let publisher = Publisher::open(broker, &names.exchange, queue)?;
         Ok(Self { publisher, route, user: broker.login.user().to_vec() })
     }

@@ -159,7 +159,9 @@ impl Ways<'_> {
         let publisher = match Envelope::read(&header, user) {
             Some(envelope) if queue_exists && envelope.diagnosis.is_none() => {
                 let back = opened(&mut self.back, || client.open_way_back(broker, names))?;
-                envelope.seal(header, Route::Back, user, now, |copy| back.write(&envelope.routing_key, copy, body))?;
+                envelope.seal(header, Route::Back, names, user, now, |copy| {
+                    back.write(&envelope.routing_key, copy, body)
+                })?;
                 back
             }
             None if queue_exists => {
@@ -171,8 +173,9 @@ impl Ways<'_> {
                 let inlet = opened(&mut self.failed, || Inlet::open_failed(client, broker, names, rules))?;
                 let mut envelope = envelope.unwrap_or_else(|| Envelope::new(&names.queue, b"", key, &header, now));
                 envelope.diagnosis.get_or_insert(Diagnosis::Outage);
-                envelope
-                    .seal(header, Route::Failed, user, now, |copy| inlet.write(&envelope.routing_key, copy, body))?;
+                envelope.seal(header, Route::Failed, names, user, now, |copy| {
+                    inlet.write(&envelope.routing_key, copy, body)
+                })?;
                 &mut inlet.publisher
             }
         };

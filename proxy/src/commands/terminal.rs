@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::text::escape_controls;
 
+const MAX_COLUMN_WIDTH: usize = 255;
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// One line of the result. A reader that has left, such as `head`, is no failure.
@@ -22,10 +23,11 @@ pub fn messages(count: u64) -> String {
     format!("{count} message{}", if count == 1 { "" } else { "s" })
 }
 
-/// Columns are as wide as their widest cell.
+/// Columns are as wide as their widest cell, within reason.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| escape_controls(&cell))).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MAX_COLUMN_WIDTH);
     let widths: [usize; N] = std::array::from_fn(|column| if column + 1 == N { 0 } else { width(column) });
     for row in &rows {
         say(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());

@@ -37,6 +37,13 @@ impl Sources {
         resolve::resolve(written)
     }
 
+    /// As if nothing were set but `admin`, and that not in the file.
+    pub fn only_admin(&self) -> Self {
+        let flags = self.flags.iter().filter(|(_, key, _)| *key == "admin").cloned().collect();
+        let variables = self.variables.iter().filter(|(name, _)| *name == names::variable("admin")).cloned().collect();
+        Self { file: None, flags, variables }
+    }
+
     fn file(&self) -> Option<PathBuf> {
         let named = || self.own_variables().find(|(name, _)| name == FILE_VARIABLE).map(|(_, path)| path.into());
         self.file.clone().or_else(named)

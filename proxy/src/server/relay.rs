@@ -218,7 +218,7 @@ impl Drop for Relay {
 }
 
 /// Closing a socket that the client still writes to would reset it, and could lose the last frames sent.
-fn linger(mut client: Stream) {
+pub fn linger(mut client: Stream) {
     tokio::spawn(tokio::time::timeout(LAST_WORDS_GET, async move {
         let _ = client.shutdown().await;
         tokio::io::copy(&mut client, &mut tokio::io::sink()).await

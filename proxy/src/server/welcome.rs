@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use amq_protocol::protocol::AMQPHardError;
 use damper_codec::{PROTOCOL_HEADER, put};
 use damper_policy::Time;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::time::timeout_at;
 
 use super::Server;
-use super::relay::Relay;
+use super::relay::{Relay, linger};
 use crate::clock;
 use crate::net::Stream;
 
@@ -112,9 +112,24 @@ async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
     );
     // However it ends, its peers will have told each other what they could.
     if broker.write_all(&greeting).await.is_ok() {
-        let _ = copy_bidirectional(&mut client, &mut broker).await;
+        relay_untouched(&mut client, &mut broker).await;
     }
+    linger(client);
     None
+}
+
+/// Ends when the broker does, so that a silent client cannot keep its place.
+async fn relay_untouched(client: &mut Stream, broker: &mut Stream) {
+    let ((mut from_client, mut to_client), (mut from_broker, mut to_broker)) = (split(client), split(broker));
+    let upward = async {
+        let _ = copy(&mut from_client, &mut to_broker).await;
+        let _ = to_broker.shutdown().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = upward => {}
+        _ = copy(&mut from_broker, &mut to_client) => {}
+    }
 }
 
 async fn greet(socket: TcpStream, server: &Server) -> Option<(Stream, [u8; 8])> {

@@ -161,7 +161,9 @@ impl Session {
 
     fn read_client(&mut self, bytes: &[u8]) {
         let connection = &mut self.connection;
-        let limit = connection.link.frame_max.max(MAX_FRAME_BYTES);
+        // Until the broker has accepted it, `frame_max` is only the client's word.
+        let agreed = connection.identity().map_or(0, |_| connection.link.frame_max);
+        let limit = agreed.max(MAX_FRAME_BYTES);
         if let Err(fault) = self.client_frames.feed(bytes, limit, |frame| connection.on_client_frame(frame)) {
             self.client_frames = Deframer::default();
             connection.client_faulted(&fault);

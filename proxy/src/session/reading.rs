@@ -64,7 +64,7 @@ impl<'a> Reading<'a> {
     }
 
     fn was_parked(&self) -> bool {
-        self.envelope.is_some() && self.header.headers().text(Route::HEADER) == Some(Route::Failed.name().as_bytes())
+        self.envelope.is_some() && self.header.headers().text(Route::HEADER).is_some_and(Route::is_to_queue)
     }
 
     /// Rejections that no envelope has counted yet. A parked message shows those that its envelope has.

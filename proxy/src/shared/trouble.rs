@@ -15,6 +15,7 @@ pub enum Trouble {
     HeaderTooLarge,
     NoChannel,
     AutoReplay,
+    Retention,
     Policy,
 }
 
@@ -34,6 +35,7 @@ impl Trouble {
             Self::HeaderTooLarge => "header-too-large",
             Self::NoChannel => "no-channel",
             Self::AutoReplay => "auto-replay",
+            Self::Retention => "retention",
             Self::Policy => "policy",
         }
     }
@@ -91,6 +93,10 @@ impl Trouble {
             Self::Policy => {
                 "a broker policy applies to damper's queues, so retries come back early and parked messages may be \
                  deleted; `damper check QUEUE --url URL` prints a policy that exempts them"
+            }
+            Self::Retention => {
+                "the failed queue was not declared with today's settings, so its own retention applies and damper \
+                 cannot watch its messages' age; export it, delete it and import, or restore the settings"
             }
             Self::AutoReplay => {
                 "auto_replay is off for a failed queue that damper did not declare with today's settings, \

@@ -6,7 +6,7 @@ use damper_codec::{Header, Property, Table, TableBuilder, Value};
 use damper_policy::{Diagnosis, Reason, Time};
 
 use super::headers::*;
-use super::{Route, deaths};
+use super::{Names, Route, deaths};
 use crate::text::timestamp;
 
 const FORMAT_VERSION: u64 = 1;
@@ -87,6 +87,8 @@ impl Envelope {
         let headers = header.headers();
         headers.get(VERSION)?;
         let text = |key| headers.text(key).map(|text| String::from_utf8_lossy(text).into_owned());
+        // Damper never wrote one that is too long for AMQP.
+        let short = |key| headers.text(key).filter(|text| text.len() <= u8::MAX.into()).map(Vec::from);
         let millis = |key| headers.unsigned(key).map(Time::from_millis);
         let named = |key, name: &str| headers.text(key) == Some(name.as_bytes());
         let diagnosis = Diagnosis::ALL.into_iter().find(|diagnosis| named(DIAGNOSIS, diagnosis.name()));
@@ -96,8 +98,8 @@ impl Envelope {
         };
         Some(Self {
             queue: text(QUEUE)?,
-            exchange: headers.text(EXCHANGE)?.to_vec(),
-            routing_key: headers.text(ROUTING_KEY)?.to_vec(),
+            exchange: short(EXCHANGE)?,
+            routing_key: short(ROUTING_KEY)?,
             attempts: headers.unsigned(ATTEMPTS).map_or(0, |count| count.try_into().unwrap_or(u32::MAX)),
             reason: Reason::ALL.into_iter().find(|reason| named(REASON, reason.name())).unwrap_or(Reason::RequeueLoop),
             first_failed_at: read_time(headers, FIRST_FAILED_AT).unwrap_or_default(),
@@ -133,12 +135,14 @@ impl Envelope {
         &self,
         original: Header<'_>,
         route: Route,
+        names: &Names,
         login: &[u8],
         now: Time,
         publish: impl FnOnce(Header<'_>) -> T,
     ) -> T {
         let is_stale = |key: &[u8]| is_ours(key) || is_queue_count(key) || key == deaths::HEADER.as_bytes();
         let mut headers = TableBuilder::keeping(original.headers(), |key| !is_stale(key));
+        headers.text(Route::HEADER, names.route(route));
         self.write(&mut headers, route);
         let left = self.expiry.as_ref().filter(|_| route == Route::Back);
         let left = left.map(|expiry| (expiry.at - now).as_millis().min(expiry.lifetime_millis.into()).to_string());
@@ -149,7 +153,6 @@ impl Envelope {
 
     fn write(&self, headers: &mut TableBuilder, route: Route) {
         headers
-            .text(Route::HEADER, route.name())
             .integer(VERSION, FORMAT_VERSION)
             .integer(ATTEMPTS, self.attempts.into())
             .text(QUEUE, &self.queue)
@@ -219,7 +222,8 @@ mod tests {
             auto_replayed: true,
             ..Envelope::new("q", b"events", b"\xff", &original(), NOW)
         };
-        let read = envelope.seal(original(), Route::Wait, b"app", NOW, |copy| Envelope::read(&copy, b"app"));
+        let read =
+            envelope.seal(original(), Route::Wait, &Names::shared(), b"app", NOW, |copy| Envelope::read(&copy, b"app"));
         assert_eq!(read, Some(envelope));
     }
 
@@ -228,7 +232,9 @@ mod tests {
         let envelope = Envelope::new("q", b"", b"q", &original(), NOW);
         let later = NOW + Duration::from_secs(2);
         let expiration = |route| {
-            envelope.seal(original(), route, b"app", later, |copy| copy.get(Property::Expiration).map(Vec::from))
+            envelope.seal(original(), route, &Names::shared(), b"app", later, |copy| {
+                copy.get(Property::Expiration).map(Vec::from)
+            })
         };
         assert_eq!([Route::Wait, Route::Failed, Route::Back].map(expiration), [None, None, Some(b"3000".to_vec())]);
     }
@@ -236,10 +242,15 @@ mod tests {
     #[test]
     fn another_logins_claim_is_neither_trusted_nor_signed() {
         let envelope = Envelope::new("q", b"", b"q", &original(), NOW);
-        let read =
-            envelope.seal(original(), Route::Wait, b"mallory", NOW, |copy| Envelope::read(&copy, b"app")).unwrap();
+        let read = envelope
+            .seal(original(), Route::Wait, &Names::shared(), b"mallory", NOW, |copy| Envelope::read(&copy, b"app"))
+            .unwrap();
         assert_eq!(read.user, Some(UserClaim { name: b"alice".to_vec(), trusted: false }));
-        assert!(read.seal(original(), Route::Back, b"app", NOW, |copy| copy.get(Property::UserId).is_none()));
+        assert!(
+            read.seal(original(), Route::Back, &Names::shared(), b"app", NOW, |copy| copy
+                .get(Property::UserId)
+                .is_none())
+        );
     }
 
     /// Spelt out, so that renaming a constant cannot go unnoticed.

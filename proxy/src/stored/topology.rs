@@ -3,6 +3,7 @@
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_policy::{Failed, QueueRules, QueueType};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::calls;
 
@@ -11,6 +12,7 @@ pub const SHARED_FAILED_QUEUE: &str = "damper.failed";
 const EXCHANGE_SUFFIX: &str = ".damper";
 const WAIT_SUFFIX: &str = ".damper-wait";
 const PAUSE_SUFFIX: &str = ".damper-pause";
+const BY_NAME: &str = "queue:";
 const MAX_NAME_BYTES: usize = 255;
 /// Never reached. RabbitMQ 3 reads -1 as "drop at the first requeue".
 const NO_DELIVERY_LIMIT: u64 = 2_000_000_000;
@@ -27,12 +29,13 @@ impl Route {
     /// Without `x-`, because a headers exchange ignores binding keys that have it.
     pub const HEADER: &str = "damper-route";
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Back => "back",
-            Self::Wait => "wait",
-            Self::Failed => "failed",
-        }
+    /// The header's value that leads to one queue by its name.
+    pub fn to_queue(name: &str) -> String {
+        format!("{BY_NAME}{name}")
+    }
+
+    pub fn is_to_queue(value: &[u8]) -> bool {
+        value.starts_with(BY_NAME.as_bytes())
     }
 }
 
@@ -82,13 +85,27 @@ impl Names {
         calls::declare_exchange(&self.exchange, "headers", table([("alternate-exchange", text(&self.exchange))]))
     }
 
+    /// The value of `Route::HEADER`. The failed queue goes by its name: when a setting changes that, the old one's
+    /// binding must no longer match.
+    pub fn route(&self, route: Route) -> String {
+        match route {
+            Route::Back => "back".to_owned(),
+            Route::Wait => "wait".to_owned(),
+            Route::Failed => Route::to_queue(&self.failed),
+        }
+    }
+
     pub fn bind(&self, route: Route) -> AMQPClass {
         let queue = match route {
             Route::Back => &self.queue,
             Route::Wait => &self.wait,
             Route::Failed => &self.failed,
         };
-        calls::bind(queue, &self.exchange, table([("x-match", text("all")), (Route::HEADER, text(route.name()))]))
+        self.bind_on(queue, &self.route(route))
+    }
+
+    pub fn bind_on(&self, queue: &str, route: &str) -> AMQPClass {
+        calls::bind(queue, &self.exchange, table([("x-match", text("all")), (Route::HEADER, text(route))]))
     }
 
     /// With `dead_letters`, what a policy expires goes back to its queue. That needs write on `amq.default`.
@@ -112,6 +129,11 @@ impl Names {
         }
         calls::declare_queue(&self.failed, arguments)
     }
+}
+
+/// The exclusive queue that is held by whoever searches `queue`. The hash keeps long names apart, which are cut to fit.
+pub fn lock_of(queue: &str) -> String {
+    format!("{queue:.50}.damper-lock-{:x}", xxh3_64(queue.as_bytes()))
 }
 
 fn bounded(queue_type: QueueType, max_bytes: u64) -> FieldTable {
@@ -158,6 +180,9 @@ mod tests {
         let failed = QueueRules::default().failed;
         let Names { exchange, wait, failed: parked, pause, .. } = Names::of("q", &failed).unwrap();
         assert_eq!([exchange, wait, parked, pause], ["q.damper", "q.damper-wait", "q.failed", "q.damper-pause"]);
+        let routes =
+            [Route::Back, Route::Wait, Route::Failed].map(|route| Names::of("q", &failed).unwrap().route(route));
+        assert_eq!(routes, ["back", "wait", "queue:q.failed"]);
         assert_eq!([242, 243].map(|length| Names::of(&"q".repeat(length), &failed).is_some()), [true, false]);
     }
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 use arbitrary::Arbitrary;
-use damper::stored::{Envelope, Route, deaths, is_ours, is_queue_count};
+use damper::stored::{Envelope, Names, Route, deaths, is_ours, is_queue_count};
 use damper_codec::{Field, Frame, Header, Table, TableBuilder, Value};
 use damper_policy::Time;
 
@@ -125,7 +125,7 @@ fn apps_fields<'a>(header: &Header<'a>) -> Vec<Field<'a>> {
 
 fn check_envelope(envelope: &Envelope, original: Header<'_>) {
     for route in [Route::Wait, Route::Back, Route::Failed] {
-        envelope.seal(original, route, LOGIN, NOW, |copy| {
+        envelope.seal(original, route, &Names::shared(), LOGIN, NOW, |copy| {
             check_header(copy);
             assert_eq!(apps_fields(&copy), apps_fields(&original));
             let read = Envelope::read(&copy, LOGIN).expect("a copy has no envelope");
@@ -136,7 +136,7 @@ fn check_envelope(envelope: &Envelope, original: Header<'_>) {
                 (envelope.reason, envelope.diagnosis, &envelope.user)
             );
             // Numbers that are out of range are cut on the first trip, so the second must change nothing.
-            assert_eq!(read.seal(copy, route, LOGIN, NOW, |again| Envelope::read(&again, LOGIN)), Some(read));
+            assert_eq!(read.seal(copy, route, &Names::shared(), LOGIN, NOW, |again| Envelope::read(&again, LOGIN)), Some(read));
         });
     }
 }

@@ -181,3 +181,19 @@ fn a_purge_deletes_only_what_it_described() {
     assert!(purge.succeeds());
     assert_eq!(exported(&vhost, "q"), ["later"]);
 }
+
+#[test]
+fn a_queue_that_drops_its_head_is_not_overfilled() {
+    for limit in [json!({ "x-max-length": 5 }), json!({ "x-max-length-bytes": 15, "x-queue-type": "quorum" })] {
+        let vhost = scene();
+        vhost.delete("q");
+        vhost.declare_with("q", limit);
+        vhost.publish("q", ["own"]);
+        park(&vhost, json!({}), bodies("m", 9));
+        assert!(damper(&vhost, "failed replay q").failure().contains("5 messages stayed parked: 'q' is full"));
+        assert_eq!(
+            [texts(vhost.drain("q")), exported(&vhost, "q")].concat(),
+            [vec!["own".into()], bodies("m", 9)].concat()
+        );
+    }
+}

@@ -124,3 +124,27 @@ fn a_failed_queue_of_the_teams_own_is_not_searched() {
     damper.await_log("auto_replay is off");
     assert_eq!(vhost.depth(FAILED), 2);
 }
+
+#[test]
+fn a_command_waits_for_a_search_and_misses_nothing() {
+    let (vhost, damper) = scene(&format!("[retry]\nmode = \"hold\"\nmax_attempts = 1\nrate = 20\n{ON}"));
+    vhost.publish("q", ["traffic"]);
+    await_parking_place(&vhost, &damper);
+    vhost.publish(FAILED, bodies("foreign", 5));
+    vhost.publish("q", bodies("job", 60));
+    let dependency = Dependency::default();
+    let app = App::start(&damper.endpoint, "q", 10, dependency.handler(Answer::Requeue));
+    eventually_eq("parked", 66, || vhost.depth(FAILED));
+    dependency.set_up(true);
+    vhost.publish("q", ["traffic"]);
+    eventually("the search is under way", || !jobs_done(&app).is_empty());
+    let export = damper.run(&["failed", "export", "q", "--all", "--url", &vhost.direct.url()]).success();
+    assert_eq!(export.matches("foreign").count(), 5);
+    eventually_eq("queues", ["q", FAILED], || vhost.queues());
+}
+
+/// In hold mode the failed queue is declared when the first message parks.
+fn await_parking_place(vhost: &Vhost, damper: &Damper) {
+    let _app = App::start(&damper.endpoint, "q", 1, |_| Answer::Requeue);
+    eventually_eq("parked", 1, || vhost.depth(FAILED));
+}

@@ -120,3 +120,28 @@ fn a_hangup_gives_a_running_consumer_new_rules_and_a_bad_file_keeps_the_old() {
     );
     assert!(app.errors().is_empty(), "{:?}", app.errors());
 }
+
+#[test]
+fn after_a_change_of_failed_queue_messages_park_only_in_the_new_one() {
+    let vhost = Vhost::fresh();
+    let mut damper = vhost.damper(QUICK);
+    vhost.declare("q");
+    let _app = App::start(&damper.endpoint, "q", 1, poison_gets(Answer::Requeue));
+    vhost.publish("q", ["poison-0"]);
+    vhost.take("q.failed", 1);
+
+    damper.write_config(&format!("{QUICK}max_waiting = \"2GiB\"\n[failed]\nqueue = \"dlq\""));
+    damper.restart();
+    vhost.publish("q", ["poison-1"]);
+    eventually("it is parked", || vhost.drain("dlq").iter().any(|message| message.body == "poison-1"));
+    assert!(vhost.drain("q.failed").iter().all(|message| message.body != "poison-1"));
+    damper.await_log("keeps its old max_waiting");
+}
+
+#[test]
+fn a_bad_file_does_not_fail_the_probe_of_a_running_proxy() {
+    let vhost = Vhost::fresh();
+    let damper = vhost.damper(QUICK);
+    damper.write_config("[retry]\nmax_attemps = 4");
+    damper.run(&["ready"]).success();
+}

@@ -184,3 +184,13 @@ fn another_protocol_gets_the_amqp_header_and_never_reaches_the_broker() {
     assert_eq!((&answer, tap.recordings().len()), (PROTOCOL_HEADER, 0));
     damper.await_log("it is not AMQP");
 }
+
+#[test]
+fn a_silent_client_of_an_unknown_version_ends_with_its_broker_connection() {
+    let vhost = Vhost::fresh();
+    let damper = vhost.damper("");
+    let mut raw = Raw::dial(&damper.endpoint);
+    raw.send_bytes(b"AMQP\x09\x09\x09\x09");
+    damper.await_log("not protected");
+    eventually_eq("connections", 0.0, || damper.metric("damper_connections", &[]));
+}

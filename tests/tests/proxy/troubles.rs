@@ -1,5 +1,8 @@
 //! Damper's own path fails. Nothing is lost, nothing storms, the app stays connected, and damper recovers.
 
+mod full_queues;
+mod policies;
+
 use std::time::Instant;
 
 use damper_tests::{
@@ -119,69 +122,6 @@ fn what_can_never_be_copied_is_shown_once_in_each_max_backoff() {
 }
 
 #[test]
-fn a_full_failed_queue() {
-    let (vhost, damper) = scene(&format!("{QUICK}[failed]\nmax_messages = 2"));
-    vhost.publish("q", bodies("poison", 30));
-    let app = App::start(&damper.endpoint, "q", 1, handler);
-    await_trouble(&damper, "failed-queue-full");
-    eventually_eq("attempts", [3; 30], || app.attempts("poison"));
-    // At prefetch 1 a held message would block these.
-    assert_copies_again(&vhost, &damper, &app);
-
-    assert_eq!(texts(&vhost.take(FAILED, 30)), sorted(bodies("poison", 30)));
-    assert_eq!(app.attempts("poison"), [3; 30]);
-    assert_one_warning(&damper, "failed-queue-full");
-    await_no_trouble(&damper);
-}
-
-#[test]
-fn a_full_failed_queue_in_hold_mode() {
-    let (vhost, damper) = scene(&format!("{QUICK}mode = \"hold\"\n[failed]\nmax_messages = 2"));
-    vhost.publish("q", bodies("poison", 20));
-    let app = App::start(&damper.endpoint, "q", 0, handler);
-    await_trouble(&damper, "failed-queue-full");
-    assert_eq!(texts(&vhost.take(FAILED, 20)), sorted(bodies("poison", 20)));
-    assert_eq!(app.attempts("poison"), [3; 20]);
-}
-
-#[test]
-fn a_full_wait_queue() {
-    let config = format!("{}max_backoff = \"2s\"\nmax_waiting = \"1KiB\"", retry(1000, "2s"));
-    let ((vhost, damper), dependency) = (scene(&config), Dependency::default());
-    let start = Instant::now();
-    let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
-    await_topology(&vhost);
-    // The broker's limit leaves out what is in damper's window, so these are more than a window.
-    let jobs = bodies(&"x".repeat(600_000), 12);
-    jobs.iter().for_each(|job| vhost.publish("q", [job]));
-    await_trouble(&damper, "wait-queue-full");
-    eventually("failures are held", || damper.metric("damper_hold_fallbacks_total", &[]) > 0.0);
-    assert_paced(app.attempts("x").into_iter().max().unwrap(), 1.0, start);
-
-    dependency.set_up(true);
-    eventually_eq("successes", 12, || app.acked().len());
-    assert!(sorted(app.acked()) == sorted(jobs) && app.errors().is_empty());
-    assert_one_warning(&damper, "wait-queue-full");
-    await_no_trouble(&damper);
-}
-
-#[test]
-fn a_full_queue_of_the_apps_keeps_its_retries_waiting() {
-    let vhost = Vhost::fresh();
-    vhost.declare_with("q", json!({ "x-max-length": 1, "x-overflow": "reject-publish" }));
-    let damper = vhost.damper(&retry(3, "4s"));
-    let mut worker = crate::incident::consumer(&damper.endpoint, 1);
-    vhost.publish("q", ["job"]);
-    let job = worker.delivery();
-    worker.requeue(job.tag());
-    vhost.publish("q", ["in hand"]);
-    worker.delivery();
-    vhost.publish("q", ["filler"]);
-    assert_one_warning(&damper, "queue-full");
-    assert_eq!(texts(&vhost.take("q", 2)), ["filler", "job"]);
-}
-
-#[test]
 fn what_is_deleted_is_declared_again() {
     let deletions: [fn(&Vhost); 3] = [|vhost| vhost.delete(WAIT), |vhost| vhost.delete(FAILED), delete_exchange];
     for delete in deletions {
@@ -258,51 +198,6 @@ fn a_vhost_at_its_queue_limit() {
     assert_parked(&vhost, &app);
     assert_one_warning(&damper, "declare");
     await_no_trouble(&damper);
-}
-
-#[test]
-fn a_policy_for_everything_hides_no_unroutable_copy() {
-    let (vhost, damper) = scene(QUICK);
-    vhost.declare("sink");
-    vhost.declare_exchange("catch-all", ExchangeKind::Fanout);
-    vhost.bind("sink", "catch-all", "");
-    vhost.policy("all", ".*", json!({ "alternate-exchange": "catch-all", "dead-letter-exchange": "catch-all" }));
-    let app = App::start(&damper.endpoint, "q", 10, handler);
-    assert_copies_again(&vhost, &damper, &app);
-    await_topology(&vhost);
-    vhost.delete(FAILED);
-    vhost.publish("q", ["poison"]);
-    assert_parked(&vhost, &app);
-    assert_eq!(vhost.depth("sink"), 0);
-}
-
-#[test]
-fn a_policy_that_expires_the_wait_queue_sends_its_messages_back() {
-    let (vhost, damper) = scene(&retry(3, "10m"));
-    vhost.policy("short", "wait", json!({ "message-ttl": 2000 }));
-    let mut app = App::start(&damper.endpoint, "q", 0, |_| Answer::Requeue);
-    await_topology(&vhost);
-    vhost.publish("q", bodies("job", 20));
-    crate::incident::await_waiting(&vhost, 20);
-    app.stop();
-    // With no window to hold them, they expire.
-    drop(damper);
-    eventually_eq("messages back in q", 20, || vhost.depth("q"));
-    let damper = vhost.damper(QUICK);
-    let app = App::start(&damper.endpoint, "q", 0, |_| Answer::Ack);
-    eventually_eq("successes", sorted(bodies("job", 20)), || sorted(app.acked()));
-    app.seen().iter().for_each(|message| assert_eq!(message.headers, json!({ "x-damper-attempts": 1 })));
-}
-
-#[test]
-fn a_policy_with_a_length_limit_loses_nothing() {
-    let (vhost, damper) = scene(&retry(2, "100ms"));
-    vhost.policy("all", "^q\\.", json!({ "max-length": 5 }));
-    vhost.publish("q", bodies("poison", 40));
-    let app = App::start(&damper.endpoint, "q", 0, handler);
-    eventually_eq("attempts", [2; 40], || app.attempts("poison"));
-    await_trouble(&damper, "failed-queue-full");
-    assert_eq!(texts(&vhost.take(FAILED, 40)), sorted(bodies("poison", 40)));
 }
 
 #[test]

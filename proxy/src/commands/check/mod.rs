@@ -20,7 +20,7 @@ pub fn run(job: &Job) -> Result {
     let names = Names::of(&job.queue, &job.rules.failed).unwrap_or_else(Names::shared);
     let (user, vhost) = (String::from_utf8_lossy(job.broker.login.user()), &job.broker.vhost);
     let mut client = Client::connect(&job.broker)?;
-    let needs = needs(&names, job.rules.failed.auto_replay);
+    let needs = needs(&names, job.rules.failed.auto_replay || job.rules.failed.retention.is_some());
     let granted = probes::try_all(&mut client, &names, &needs)?;
 
     say(format!("What a sidecar needs for '{}', tried as '{user}' in vhost '{vhost}':", job.queue));
@@ -41,7 +41,7 @@ pub fn run(job: &Job) -> Result {
     }
 }
 
-fn needs(names: &Names, auto_replay: bool) -> Vec<Need> {
+fn needs(names: &Names, searches: bool) -> Vec<Need> {
     use {Resource::*, Right::*};
     let own = !names.wait.is_empty();
     let needs = [
@@ -56,7 +56,7 @@ fn needs(names: &Names, auto_replay: bool) -> Vec<Need> {
         (true, Write, Exchange, probes::DEFAULT_EXCHANGE, "for the wait queue's dead-lettering, and to notice alarms"),
         (true, Read, Exchange, &names.exchange, "to bind queues to it"),
         (own, Read, Queue, &names.wait, "to take retries when they are due"),
-        (own && auto_replay, Read, Queue, &names.failed, "for auto_replay"),
+        (own && searches, Read, Queue, &names.failed, "for auto_replay, and to watch the retention"),
     ];
     let needs = needs.into_iter().filter(|(applies, ..)| *applies);
     needs.map(|(_, right, resource, name, purpose)| Need { right, resource, name: name.to_owned(), purpose }).collect()

@@ -3,17 +3,20 @@
 use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::{AMQPClass, queue};
+use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Header, Method, put};
 
 use super::{Broker, CONTROL, Client, Publisher, Refusal};
 use crate::commands::Result;
-use crate::refusal::{NOT_FOUND, RESOURCE_LOCKED};
+use crate::refusal::{NOT_FOUND, PRECONDITION_FAILED, RESOURCE_LOCKED, difference};
 use crate::stored::{Names, Route};
 use crate::{calls, clock};
 
 /// A quorum queue that takes 250 ms to count its messages is reported as empty and unused.
 const DOUBTFUL_DELAY: Duration = Duration::from_millis(240);
 const DOUBTFUL_TRIES: u32 = 40;
+/// More than a queue can have.
+const MAX_ARGUMENTS: usize = 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Depth {
@@ -50,6 +53,29 @@ impl Client {
         Ok(self.depth(queue)?.is_some())
     }
 
+    /// AMQP cannot read a queue's arguments, but a refused declare names one that differs. The queue must exist.
+    /// `None` if the login may not ask. Of a queue that is not durable, only its type is learnt.
+    pub fn arguments(&mut self, queue: &str, guess: FieldTable) -> Result<Option<FieldTable>> {
+        let mut arguments = guess.inner().clone();
+        for _ in 0..MAX_ARGUMENTS {
+            let refusal = match self.attempt(&calls::declare_queue(queue, arguments.clone().into()))? {
+                Ok(_) => return Ok(Some(arguments.into())),
+                Err(refusal) if refusal.code == PRECONDITION_FAILED => refusal,
+                Err(_) => break,
+            };
+            match difference(&refusal.text) {
+                Some(("durable" | "auto_delete", _)) => {
+                    arguments = [("x-queue-type".into(), AMQPValue::LongString("classic".into()))].into();
+                    return Ok(Some(arguments.into()));
+                }
+                Some((key, Some(value))) => arguments.insert(put::short_string(key), value),
+                Some((key, None)) => arguments.remove(key),
+                None => break,
+            };
+        }
+        Ok(None)
+    }
+
     pub fn has_exchange(&mut self, exchange: &str) -> Result<bool> {
         match self.attempt(&calls::find_exchange(exchange))? {
             Err(refusal) if refusal.code == NOT_FOUND => Ok(false),
@@ -70,8 +96,7 @@ impl Client {
     /// Holds an exclusive queue for as long as this connection lasts. False while another connection has it.
     /// A login that may not declare it goes without.
     pub fn lock(&mut self, name: &str) -> Result<bool> {
-        let declare = queue::Declare { queue: put::short_string(name), exclusive: true, ..Default::default() };
-        let answer = self.attempt(&AMQPClass::Queue(queue::AMQPMethod::Declare(declare)))?;
+        let answer = self.attempt(&calls::declare_exclusive_queue(name))?;
         Ok(!answer.is_err_and(|refusal| refusal.code == RESOURCE_LOCKED))
     }
 

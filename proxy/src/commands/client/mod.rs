@@ -3,6 +3,7 @@
 mod broker;
 mod calls;
 mod publisher;
+mod room;
 mod socket;
 
 use std::collections::{HashMap, VecDeque};

@@ -2,6 +2,7 @@
 
 use damper_codec::{Header, Outcome, put};
 
+use super::room::Room;
 use super::{Broker, Client, Event, PATIENCE, silence};
 use crate::calls;
 use crate::commands::Result;
@@ -16,6 +17,7 @@ pub struct Publisher<T> {
     client: Client,
     exchange: String,
     queue: String,
+    room: Option<Room>,
     batch: Vec<T>,
     first_tag: u64,
 }
@@ -36,12 +38,25 @@ impl<T> Publisher<T> {
         if let Some(refusal) = client.probe(exchange)? {
             return Err(refusal.into());
         }
+        let room = Room::of(&mut client, queue)?;
         client.call_on(CHANNEL, &calls::open_channel())??;
         client.call_on(CHANNEL, &calls::select_confirms())??;
-        Ok(Self { client, exchange: exchange.to_owned(), queue: queue.to_owned(), batch: Vec::new(), first_tag: 1 })
+        Ok(Self {
+            client,
+            exchange: exchange.to_owned(),
+            queue: queue.to_owned(),
+            room,
+            batch: Vec::new(),
+            first_tag: 1,
+        })
     }
 
-    /// Adds a message to the batch, unless the broker would close the connection over it. `track` must follow.
+    /// For copies that each replace a message taken from the same queue, and so need no more room.
+    pub fn ignore_room(&mut self) {
+        self.room = None;
+    }
+
+    /// Adds a message to the batch, unless that would close the connection or cost another message. `track` must follow.
     pub fn write<'a>(
         &mut self,
         routing_key: &[u8],
@@ -52,6 +67,12 @@ impl<T> Publisher<T> {
         if size > frame_max {
             return Err(format!("the headers take {size} bytes, and the broker's frame_max is {frame_max}"));
         }
+        if self.room.as_mut().is_some_and(|room| !room.take(header.body_size)) {
+            return Err(format!(
+                "'{}' is full, and would drop its oldest messages; try again once it has room",
+                self.queue
+            ));
+        }
         let publish = put::Publish { exchange: self.exchange.as_bytes(), routing_key, mandatory: true, header };
         put::publish(self.client.out(), CHANNEL, &publish, body, frame_max);
         Ok(())
@@ -60,7 +81,9 @@ impl<T> Publisher<T> {
     /// Names the message just written. Returns whether the batch is full.
     pub fn track(&mut self, token: T) -> bool {
         self.batch.push(token);
-        self.batch.len() >= BATCH_MESSAGES || self.client.out().len() >= BATCH_BYTES
+        self.batch.len() >= BATCH_MESSAGES
+            || self.client.out().len() >= BATCH_BYTES
+            || self.room.as_ref().is_some_and(Room::is_full)
     }
 
     /// Sends the batch and waits for the broker's answers.
@@ -74,6 +97,9 @@ impl<T> Publisher<T> {
         }
         if outcome.is_ok() && !failed.is_empty() {
             outcome = Err(format!("'{}' is full or unavailable: the broker refused a message for it", self.queue));
+        }
+        if let Some(room) = &mut self.room {
+            outcome = outcome.and_then(|()| room.recount(&mut self.client, &self.queue));
         }
         Receipt { accepted, failed, outcome }
     }

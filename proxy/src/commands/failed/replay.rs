@@ -126,7 +126,7 @@ fn write(publisher: &mut Publisher<Taken>, place: &Place, taken: &Taken) -> Resu
     let (message, user, now) = (&taken.message, place.job.broker.login.user(), clock::now());
     let mut envelope = place.read(message).envelope.ok_or("damper did not park it")?;
     envelope.reset(now);
-    envelope.seal(message.header(), Route::Back, user, now, |copy| {
+    envelope.seal(message.header(), Route::Back, &place.names, user, now, |copy| {
         if !place.is_shared() {
             return publisher.write(&envelope.routing_key, copy, message.body());
         }

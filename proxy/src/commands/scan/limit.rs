@@ -2,17 +2,12 @@
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use amq_protocol::types::{AMQPValue, FieldTable};
-use damper_codec::put::short_string;
 
-use crate::calls;
 use crate::commands::Result;
 use crate::commands::client::Client;
-use crate::refusal::{PRECONDITION_FAILED, difference};
 
 /// RabbitMQ 4's default. It is assumed of RabbitMQ 3 too, where a policy may set one.
 const DEFAULT_LIMIT: u64 = 20;
-/// More than a queue can have.
-const MAX_ARGUMENTS: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeliveryLimit {
@@ -23,25 +18,11 @@ pub enum DeliveryLimit {
 }
 
 impl DeliveryLimit {
-    /// AMQP cannot read a queue's arguments, but a refused declare names one that differs. `guess` is the
-    /// declare that damper would make, so for damper's own queues the first call settles it.
+    /// `guess` is the declare that damper would make, so for damper's own queues the first call settles it.
     pub fn of(client: &mut Client, name: &str, guess: &AMQPClass) -> Result<Self> {
         let AMQPClass::Queue(queue::AMQPMethod::Declare(guess)) = guess else { return Ok(Self::Assumed) };
-        let mut arguments = guess.arguments.inner().clone();
-        for _ in 0..MAX_ARGUMENTS {
-            let refusal = match client.attempt(&calls::declare_queue(name, FieldTable::from(arguments.clone())))? {
-                Ok(_) => return Ok(Self::in_arguments(&arguments.into(), client.major_version)),
-                Err(refusal) if refusal.code == PRECONDITION_FAILED => refusal,
-                Err(_) => break,
-            };
-            match difference(&refusal.text) {
-                Some(("durable" | "auto_delete", _)) => return Ok(Self::None),
-                Some((key, Some(value))) => arguments.insert(short_string(key), value),
-                Some((key, None)) => arguments.remove(key),
-                None => break,
-            };
-        }
-        Ok(Self::Assumed)
+        let arguments = client.arguments(name, guess.arguments.clone())?;
+        Ok(arguments.map_or(Self::Assumed, |arguments| Self::in_arguments(&arguments, client.major_version)))
     }
 
     fn in_arguments(arguments: &FieldTable, major_version: Option<u32>) -> Self {

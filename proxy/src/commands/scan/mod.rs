@@ -6,7 +6,6 @@ mod windows;
 use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::AMQPClass;
-use xxhash_rust::xxh3::xxh3_64;
 
 use self::limit::DeliveryLimit;
 pub use self::windows::Taken;
@@ -15,7 +14,7 @@ use super::client::{Broker, Client, Depth, Publisher, Receipt};
 use super::inlet::Inlet;
 use super::terminal::{Progress, messages, note};
 use super::{Result, interrupt};
-use crate::stored::{DELIVERY_COUNT, Names};
+use crate::stored::{DELIVERY_COUNT, Names, lock_of};
 
 /// How long another consumer may sit on the queue, with nothing changing, before a scan gives up.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -79,9 +78,8 @@ impl Source<'_> {
     /// Another command hides the messages that it holds. Its consumers last until the queue has them back.
     fn await_turn(&self, client: &mut Client) -> Result<Depth> {
         let (start, mut last, mut announced) = (Instant::now(), (Depth::default(), Instant::now()), false);
-        // For two that start together. The hash keeps long names apart, which are cut to fit.
-        let (lock, mut locked) =
-            (format!("{:.50}.damper-lock-{:x}", self.queue, xxh3_64(self.queue.as_bytes())), false);
+        // For two that start together, and for a sidecar that searches with `basic.get`.
+        let (lock, mut locked) = (lock_of(self.queue), false);
         loop {
             let depth = client.depth(self.queue)?.unwrap_or_default();
             if depth.consumers == 0 && !locked && client.lock(&lock)? {
@@ -96,7 +94,7 @@ impl Source<'_> {
             }
             if last.1.elapsed() > RIVAL_PATIENCE || start.elapsed() > RIVAL_PATIENCE_IN_ALL {
                 return Err(format!(
-                    "'{}' has another consumer, perhaps a command, which hides the messages that it holds; \
+                    "'{}' has another consumer, perhaps a command or auto_replay, which hides the messages that it holds; \
                      let it finish, or add --force to work on the rest",
                     self.queue
                 ));
@@ -159,7 +157,8 @@ impl Scan<'_> {
         let inlet = match &mut self.renewal {
             Some(inlet) => inlet,
             None => {
-                let inlet = Inlet::open(&mut self.windows.client, broker, names, queue)?;
+                let mut inlet = Inlet::open(&mut self.windows.client, broker, names, queue)?;
+                inlet.publisher.ignore_room();
                 note(format!(
                     "'{queue}' counts each look toward its delivery limit, so fresh copies replace its messages."
                 ));

@@ -14,7 +14,7 @@ use crate::calls;
 use crate::mover::side::Side;
 use crate::refusal::{self, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, RESOURCE_LOCKED};
 use crate::shared::Trouble;
-use crate::stored::{Names, Route};
+use crate::stored::{Names, Route, lock_of};
 
 impl Lane {
     pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
@@ -58,7 +58,12 @@ impl Lane {
             Step::Bind(route) => names.bind(route),
             Step::Prefetch => calls::prefetch(self.window.begin(self.queue.state().paused)),
             Step::Consume => calls::consume(&names.wait, WAIT_CONSUMER, FieldTable::default()),
+            Step::Lock => {
+                self.sweep.take_lock();
+                calls::declare_exclusive_queue(&lock_of(&names.failed))
+            }
             Step::Get => calls::get(&names.failed),
+            Step::Unlock => calls::delete_queue(&lock_of(&names.failed)),
         }
     }
 
@@ -109,6 +114,7 @@ impl Lane {
             }
             Step::FindFailed | Step::DeclareFailed | Step::FailedDepth => self.on_failed_depth(depth),
             Step::Get => self.end_sweep(side),
+            Step::Unlock => self.sweep.drop_lock(),
             _ => {}
         }
         Some(Fact::Done)
@@ -119,6 +125,14 @@ impl Lane {
         let is_unavailable = close.code == NOT_FOUND && !refusal::is_absence(&text);
         let trouble = match (step, close.code) {
             (Step::FindQueue, _) if is_unavailable => return Some(Fact::Done),
+            (Step::Lock, code) => {
+                self.sweep.on_lock_refused(code == RESOURCE_LOCKED, now);
+                return None;
+            }
+            (Step::Unlock, _) => {
+                self.sweep.drop_lock();
+                return None;
+            }
             _ if is_unavailable => Trouble::Declare,
             (Step::FindOwner, _) | (Step::Purge | Step::FindFailed, NOT_FOUND) => return Some(Fact::Absent),
             (Step::FindQueue, NOT_FOUND) => {

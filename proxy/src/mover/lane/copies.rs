@@ -123,7 +123,7 @@ impl Lane {
             job.envelope.delivery_count = None;
         }
         let (message, signer) = (&job.body.message, side.signer.read().clone());
-        let too_large = job.envelope.seal(message.header(), route, &signer, side.now, |header| {
+        let too_large = job.envelope.seal(message.header(), route, &self.plan.names, &signer, side.now, |header| {
             // The broker would close the whole connection over it.
             if header.frame_size() > side.frame_max {
                 return Some(header.frame_size());
@@ -148,7 +148,7 @@ impl Lane {
     pub(super) fn on_return(&mut self, message: &Message) {
         let route = message.header().headers().text(Route::HEADER);
         let could_be = |flight: &Flight| {
-            route == Some(flight.route.name().as_bytes())
+            route == Some(self.plan.names.route(flight.route).as_bytes())
                 && flight.job.body.message.body().flatten().eq(message.body().flatten())
         };
         self.flights.values_mut().for_each(|flight| flight.returned |= could_be(flight));

@@ -144,7 +144,11 @@ impl Lane {
     }
 
     pub fn needs_broker(&self) -> bool {
-        self.is_serving() || !self.setup.errands.is_empty() || !self.jobs.is_empty() || !self.flights.is_empty()
+        self.is_serving()
+            || !self.setup.errands.is_empty()
+            || !self.jobs.is_empty()
+            || !self.flights.is_empty()
+            || self.sweep.holds_lock()
     }
 
     pub fn writable_exchange(&self) -> Option<&str> {
@@ -169,7 +173,7 @@ impl Lane {
         }
         self.drop_late_errands(now);
         let plan = Plan::of(&self.queue, self.is_shared);
-        if plan != self.plan && self.call.is_none() && self.flights.is_empty() {
+        if plan != self.plan && self.call.is_none() && self.flights.is_empty() && !self.sweep.holds_lock() {
             self.plan = plan;
             self.setup.forget_all();
             self.window.start_afresh();
@@ -295,6 +299,7 @@ impl Lane {
 
     pub fn on_disconnected(&mut self, side: &mut Side) {
         self.drop_channel(side.now, side);
+        self.sweep.drop_lock();
         // The broker that comes back may have lost anything.
         self.setup.forget_all();
     }

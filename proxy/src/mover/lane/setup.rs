@@ -26,7 +26,9 @@ pub enum Step {
     Consume,
     WaitDepth,
     FailedDepth,
+    Lock,
     Get,
+    Unlock,
 }
 
 impl Step {

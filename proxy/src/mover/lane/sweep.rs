@@ -1,6 +1,7 @@
 //! Searches of the failed queue: for `auto_replay`, and for the age of its first message.
 //!
-//! What is not taken stays unacked until the search ends, and then goes back in its order.
+//! What is not taken stays unacked until the search ends, and then goes back in its order. A command would
+//! miss those messages, so a search holds the lock that commands wait for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +31,17 @@ enum Purpose {
     Replay,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lock {
+    Free,
+    /// From the moment that it is asked for, since a channel can close before the answer.
+    Held,
+    /// The login may not declare it, and goes without.
+    Denied,
+}
+
 pub struct Sweep {
+    lock: Lock,
     running: Option<Purpose>,
     kept: Vec<u64>,
     /// When a message was last parked in an outage and not yet replayed. Another sidecar may have left some.
@@ -48,6 +59,7 @@ impl Default for Sweep {
     fn default() -> Self {
         let never_yet = Time::EPOCH;
         Self {
+            lock: Lock::Free,
             running: None,
             kept: Vec::new(),
             outage_at: Some(never_yet),
@@ -63,6 +75,25 @@ impl Default for Sweep {
 impl Sweep {
     pub fn is_replaying(&self) -> bool {
         self.running == Some(Purpose::Replay)
+    }
+
+    pub fn holds_lock(&self) -> bool {
+        self.lock == Lock::Held
+    }
+
+    pub fn take_lock(&mut self) {
+        self.lock = Lock::Held;
+    }
+
+    pub fn drop_lock(&mut self) {
+        self.lock = Lock::Free;
+    }
+
+    pub fn on_lock_refused(&mut self, is_anothers: bool, now: Time) {
+        self.lock = if is_anothers { Lock::Free } else { Lock::Denied };
+        if is_anothers {
+            (self.may_replay_at, self.may_peek_at) = (now + REPLAY_AGAIN_AFTER, now + REPLAY_AGAIN_AFTER);
+        }
     }
 
     pub fn parked_in_outage(&mut self, now: Time) {
@@ -102,6 +133,12 @@ impl Lane {
     }
 
     pub(super) fn sweep_step(&mut self, now: Time) -> Option<Step> {
+        if self.sweep.is_replaying() && (!self.is_serving() || self.queue.state().paused) {
+            // Closing the channel hands back what the search holds.
+            self.window.start_afresh();
+            self.wake(now + Duration::from_millis(1));
+            return None;
+        }
         if self.sweep.is_replaying() && self.replay_route() == Route::Back && !self.sweep.has_paid {
             let paid = self.queue.state().pay_for_retry(now);
             paid.map_err(|again_at| self.wake(again_at)).ok()?;
@@ -114,19 +151,24 @@ impl Lane {
             }
             return (!is_others_turn && self.jobs.is_empty()).then_some(Step::Get);
         }
-        let purpose = self.due_sweep(now)?;
+        let Some(purpose) = self.due_sweep(now) else { return self.sweep.holds_lock().then_some(Step::Unlock) };
         let needs = [
             self.failed_queue_is_own(),
             if purpose == Purpose::Replay { self.status(self.replay_route()) } else { Status::Ready },
+            if self.sweep.lock == Lock::Free { Status::Needs(Step::Lock) } else { Status::Ready },
         ];
         match needs.into_iter().find(|status| *status != Status::Ready) {
             Some(Status::Needs(step)) => return Some(step),
-            Some(Status::Broken(Step::DeclareFailed)) if purpose == Purpose::Replay => {
-                self.queue.report(Trouble::AutoReplay, &self.plan.names.failed, now);
+            Some(Status::Broken(Step::DeclareFailed)) => {
+                let trouble = if purpose == Purpose::Replay { Trouble::AutoReplay } else { Trouble::Retention };
+                self.queue.report(trouble, &self.plan.names.failed, now);
             }
             Some(_) => {}
             None if !self.flights.is_empty() => return Some(Step::Get),
-            None => self.sweep.running = Some(purpose),
+            None => {
+                self.recover_from(&[Trouble::AutoReplay, Trouble::Retention]);
+                self.sweep.running = Some(purpose);
+            }
         }
         match purpose {
             Purpose::Peek => self.sweep.may_peek_at = now + PEEK_EVERY,

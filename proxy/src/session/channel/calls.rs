@@ -70,6 +70,10 @@ impl Calls {
         self.asked.remove(self.asked.iter().position(|asked| is_it(&asked.call))?)
     }
 
+    pub fn len(&self) -> usize {
+        self.asked.len()
+    }
+
     pub fn is_idle(&self) -> bool {
         self.asked.is_empty()
     }
@@ -93,7 +97,7 @@ fn answers(method: Method<'_>, call: &Call) -> bool {
 
 impl Channel {
     pub(super) fn on_call(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) -> Result<Flow, Fault> {
-        if self.calls.asked.len() >= MAX_CALLS {
+        if self.calls.len() >= MAX_CALLS {
             return Err(Fault::Limit("10,000 calls on one channel await their answers; wait for them"));
         }
         match method {
@@ -148,6 +152,9 @@ impl Channel {
 
     pub(super) fn on_answer(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) {
         let asked = self.calls.take_asked(|call| answers(method, call));
+        if asked.is_some() || method == Method::ChannelCloseOk {
+            self.declared.on_answer(asked.is_none());
+        }
         if !asked.as_ref().is_some_and(|asked| asked.unwanted) {
             link.to_client.tail().extend_from_slice(frame.bytes);
         }

@@ -58,7 +58,7 @@ impl Channel {
     }
 
     pub(super) fn on_broker_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) {
-        self.declared.unlearn(close.text);
+        self.declared.unlearn();
         self.lose(&Death::closed_by_broker(close), link);
         self.drop_aside(link);
         if let State::Refusing(_) = self.state {
@@ -100,6 +100,7 @@ impl Channel {
     }
 
     pub fn end(mut self, link: &mut Link) {
+        self.declared.unlearn();
         self.abandon(&Death::ByDamper, false, link);
         self.drop_aside(link);
         if let Some(confirms) = self.confirms {

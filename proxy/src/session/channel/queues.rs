@@ -1,6 +1,5 @@
 //! What the app's declares, purges and deletes mean for the queues that damper tracks.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use damper_codec::{Declare, Frame, put};
@@ -12,25 +11,31 @@ use crate::request::Request;
 use crate::session::link::Link;
 use crate::shared::{Queue, Traits};
 
-const MAX_PRESUMED: usize = 64;
+const MAX_PRESUMED: usize = 10_000;
 
 #[derive(Default)]
 pub struct Declared {
     /// What an empty queue name stands for.
     last: String,
-    /// Queues declared with `nowait`, each with what was known before, in case the broker refuses.
-    presumed: VecDeque<(Arc<Queue>, Traits)>,
+    presumed: Vec<Presumption>,
+}
+
+/// A declare with `nowait`. It is believed at once, and stands only if the broker goes on to answer a later call.
+struct Presumption {
+    queue: Arc<Queue>,
+    before: Traits,
+    calls_ahead: usize,
 }
 
 impl Declared {
-    /// The broker has closed the channel with this text.
-    pub fn unlearn(&mut self, refusal: &[u8]) {
-        let refusal = String::from_utf8_lossy(refusal);
-        for (queue, before) in
-            self.presumed.drain(..).filter(|(queue, _)| refusal.contains(&format!("'{}'", queue.name)))
-        {
-            queue.state().traits = before;
-        }
+    pub fn on_answer(&mut self, is_last: bool) {
+        self.presumed.retain(|presumption| presumption.calls_ahead > 0 && !is_last);
+        self.presumed.iter_mut().for_each(|presumption| presumption.calls_ahead -= 1);
+    }
+
+    /// The channel has ended, and the broker may have refused or never read what is still presumed.
+    pub fn unlearn(&mut self) {
+        self.presumed.drain(..).rev().for_each(|presumption| presumption.queue.state().traits = presumption.before);
     }
 
     pub fn queue_name(&self, name: &[u8]) -> String {
@@ -44,14 +49,15 @@ impl Channel {
         // A generated name that the broker has not told, or never will, is that of a temporary queue.
         let name = if declare.queue.is_empty() { b"amq.gen".as_slice() } else { declare.queue };
         self.declared.last = self.declared.queue_name(name);
-        if declare.nowait {
-            // Nothing unconfirmed may switch a queue's protection off.
-            let presumed =
-                learn(&self.declared.last, traits.map(|traits| Traits { passes_through: false, ..traits }), link);
-            self.declared.presumed.truncate(MAX_PRESUMED);
-            presumed.into_iter().for_each(|presumed| self.declared.presumed.push_front(presumed));
-        } else {
+        if !declare.nowait {
             self.calls.push(Call::Declare(traits), link.now);
+        } else if self.declared.presumed.len() < MAX_PRESUMED {
+            // Nothing unconfirmed may switch a queue's protection off.
+            let (traits, calls_ahead) =
+                (traits.map(|traits| Traits { passes_through: false, ..traits }), self.calls.len());
+            let learnt =
+                learn(&self.declared.last, traits, link).filter(|(queue, before)| queue.state().traits != *before);
+            self.declared.presumed.extend(learnt.map(|(queue, before)| Presumption { queue, before, calls_ahead }));
         }
     }
 

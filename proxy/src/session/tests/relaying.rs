@@ -56,3 +56,29 @@ fn a_silent_client_gets_no_stand_in_heartbeats() {
     script.wait(300_000);
     assert_eq!(script.broker_got(), NOTHING);
 }
+
+#[test]
+fn a_client_cannot_raise_the_frame_limit_before_the_broker_accepts_it() {
+    let now = Time::EPOCH;
+    let mut session = Session::new(Arc::new(Shared::new(&Config::default())), 0, PROTOCOL_HEADER, 1, now);
+    let tune_ok = connection::TuneOk { channel_max: 10, frame_max: u32::MAX, heartbeat: 0 };
+    session.on_client_bytes(&call(0, AMQPClass::Connection(connection::AMQPMethod::TuneOk(tune_ok))), now);
+    session.on_client_bytes(&[3, 0, 1, 0x70, 0, 0, 0], now);
+    assert!(session.is_finished());
+}
+
+#[test]
+fn a_nowait_declare_stands_only_once_the_broker_has_answered_a_later_call() {
+    use amq_protocol::protocol::queue;
+    let declare = queue::Declare { queue: "q".into(), auto_delete: true, nowait: true, ..Default::default() };
+    let declare = call(1, AMQPClass::Queue(queue::AMQPMethod::Declare(declare)));
+    for is_answered in [false, true] {
+        let mut script = Script::new(|_| {});
+        script.client(&declare);
+        if is_answered {
+            script = script.consuming();
+        }
+        script.broker(&close(1, 404, "NOT_FOUND - no queue 'other'"));
+        assert_eq!(script.shared.known_queue("", "q").unwrap().state().traits.temporary, is_answered);
+    }
+}

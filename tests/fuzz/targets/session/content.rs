@@ -1,7 +1,7 @@
 //! Messages with the properties that damper reads.
 
 use arbitrary::Arbitrary;
-use damper::stored::{Envelope, Route};
+use damper::stored::{Envelope, Names, Route};
 use damper_codec::{FRAME_OVERHEAD, Header, Kind, Property, TableBuilder, Value, put};
 use damper_policy::{Diagnosis, Time};
 
@@ -68,7 +68,7 @@ impl Content {
                     ..Envelope::new(QUEUE, b"events", b"key", &header, START)
                 };
                 let route = pick(&[Route::Back, Route::Wait, Route::Failed], route);
-                envelope.seal(header, route, b"app", START, |copy| copy.write(out, channel));
+                envelope.seal(header, route, &Names::shared(), b"app", START, |copy| copy.write(out, channel));
             }
         }
         for chunk in body.chunks(FRAME_MAX as usize - FRAME_OVERHEAD) {
