@@ -76,7 +76,7 @@ fn crash_window(delivery: &Delivery) -> Option<Duration> {
 impl Channel {
     /// Whether the app has a message that would be a suspect if it died now.
     pub fn has_work_in_hand(&self, now: Time) -> bool {
-        let newest = self.ledger.iter().rev().find(|delivery| delivery.queue().is_some());
+        let newest = self.ledger.iter().rev().find(|delivery| delivery.queue().is_some() && !delivery.is_late);
         newest.is_some_and(|delivery| Death::Crash(None).suspects(delivery, now))
     }
 

@@ -183,12 +183,13 @@ fn header_for(body: &[u8]) -> Header<'static> {
 }
 
 fn delivery(tag: u64, redelivered: bool, headers: Table<'_>, body: &str) -> Vec<u8> {
+    delivery_to("c", tag, redelivered, headers, body)
+}
+
+fn delivery_to(consumer: &str, tag: u64, redelivered: bool, headers: Table<'_>, body: &str) -> Vec<u8> {
     frames(|out| {
-        put::delivery(
-            out,
-            1,
-            &Delivery { via: Via::Consumer(b"c"), tag, redelivered, exchange: b"", routing_key: b"q" },
-        );
+        let via = Via::Consumer(consumer.as_bytes());
+        put::delivery(out, 1, &Delivery { via, tag, redelivered, exchange: b"", routing_key: b"q" });
         header_for(body.as_bytes()).with_headers(headers).write(out, 1);
         put::frame(out, Kind::Body, 1, |out| out.extend(body.as_bytes()));
     })

@@ -140,6 +140,19 @@ fn suspects_go_alone_and_only_one_that_dies_alone_is_charged() {
 }
 
 #[test]
+fn a_delivery_after_a_cancel_does_not_end_a_suspects_time_alone() {
+    let mut script = with_three_delivered(|_| {});
+    script.lose_client();
+    let mut script = script.reconnect();
+    script.client(&call(1, calls::consume("q", "other", Default::default())));
+    script.broker(&basic(basic::AMQPMethod::ConsumeOk(basic::ConsumeOk { consumer_tag: "other".into() })));
+    script.broker(&[redeliver(1, "a"), redeliver(2, "b")].concat());
+    script.client(&call(1, calls::cancel("other")));
+    script.broker(&delivery_to("other", 3, false, Table::default(), "late"));
+    assert_eq!(script.client_got(), ["ConsumeOk", "deliver 1 a", "deliver 2 late"]);
+}
+
+#[test]
 fn isolation_gives_up_on_an_app_that_settles_in_batches() {
     let mut script = with_three_delivered(|_| {});
     script.lose_client();
