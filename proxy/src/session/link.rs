@@ -138,6 +138,7 @@ impl Link {
     }
 
     pub fn tick(&mut self) {
+        self.excuse_broker(false);
         self.send_heartbeats();
         self.watch_alarm();
     }

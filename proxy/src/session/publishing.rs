@@ -84,6 +84,14 @@ impl Link {
         self.publishing.unresponsive || self.blocked.is_some() || self.is_stuck() || self.publishing.limit.is_stalled()
     }
 
+    /// Confirms that go unread are not late. But where damper stops reading to let copies finish, only their
+    /// progress excuses the broker, or a stall would hang the publishers too.
+    pub fn excuse_broker(&mut self, has_progressed: bool) {
+        if has_progressed || !self.takes_broker_bytes() {
+            self.publishing.deaf_at = self.now;
+        }
+    }
+
     /// After a refusal for want of buffer, until there is room again.
     pub fn refuses_channels(&mut self) -> bool {
         let backlog = &self.shared.backlog;

@@ -296,6 +296,7 @@ impl Connection {
         let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else {
             return self.link.publishing.probe_answered_at = self.link.now;
         };
+        self.link.excuse_broker(self.link.heartbeats.broker.unread);
         if let Some(channel) = self.channels.get_mut(&ticket.channel) {
             channel.on_copied(ticket.serial, reply == Reply::Stored(ticket), &mut self.link);
         }

@@ -1,5 +1,5 @@
 use amq_protocol::protocol::confirm;
-use damper_codec::Outcome::Ack;
+use damper_codec::Outcome::{Ack, Requeue};
 
 use super::*;
 
@@ -36,6 +36,26 @@ fn a_stall_times_out_one_publish_and_refuses_the_next_at_once() {
     script.client(&publish("b"));
     script.broker(&settle(Ack, 2, false));
     assert_eq!(script.client_got(), ["Ack 3"]);
+}
+
+#[test]
+fn a_publish_times_out_while_damper_waits_for_a_stuck_copy() {
+    let mut script = Script::new(|config| config.limits.body_memory_bytes = 1).consuming();
+    script.client(&call(1, calls::select_confirms()));
+    script.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
+    script.broker(&deliver(1, "a"));
+    script.client(&settle(Requeue, 1, false));
+    script.wait(50);
+    script.broker(&redeliver(2, "a"));
+    assert!(script.copies.len() == 1 && !script.session.reads_broker());
+
+    let mut script = script.forget();
+    script.client(&publish("b"));
+    for _ in 0..15 {
+        script.wait(100);
+        script.client(&frames(put::heartbeat));
+    }
+    assert_eq!(script.client_got(), ["Discard 1"]);
 }
 
 #[test]
