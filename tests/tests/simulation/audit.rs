@@ -13,10 +13,11 @@ pub type Stream = u32;
 #[derive(Default)]
 pub struct Record {
     pub nature: Nature,
-    /// Handlings that failed, and those of them that a cancel or a hold past the cap excuses.
+    /// Handlings that failed, and those of them that a cancel or a refused transaction excuses.
     pub failures: u32,
     excused: u32,
     failed_at: [Time; MAX_SIDECARS],
+    capped_at: Option<Time>,
     successes: u32,
     /// Copies that would survive a restart of the broker.
     copies: u32,
@@ -172,12 +173,10 @@ impl Audit {
         let (lineages, rested) =
             (if is_faulty { record.most_copies.max(1) } else { 1 }, now - record.failed_at[sidecar]);
         let is_paced = record.excused == 0 && charged > 0 && nature != Nature::Killer;
-        if is_faulty && charged >= self.retry.max_attempts && rested >= max_backoff {
-            // What cannot be copied is shown once in each `max_backoff`.
-            self.record(id).excused += 1;
-        } else {
-            self.require(charged < self.cap(nature) * lineages, id, "delivered past the cap");
-        }
+        let capped_for = now - record.capped_at.unwrap_or(now);
+        // What cannot be copied is shown once in each `max_backoff`, by each count that is kept of it.
+        let showings = if is_faulty { capped_for.div_duration_f64(max_backoff) as u32 * self.memories() } else { 0 };
+        self.require(charged < (self.cap(nature) + showings) * lineages, id, "delivered past the cap");
         if is_paced && !is_faulty && !self.dead_letters && (self.sidecars == 1 || !self.counts_in_memory) {
             // Due times travel in whole milliseconds.
             let is_late_enough = rested + Duration::from_millis(1) >= self.retry.backoff / 2;
@@ -191,22 +190,27 @@ impl Audit {
         let cap = cap + u32::from(nature == Nature::Killer);
         if self.counts_in_memory || faults.may_duplicate() || nature == Nature::Killer {
             // Each memory counts alone, and dead-lettering changes the fingerprint that it counts by.
-            // After a channel error, a message can reach any consumer before its note is written.
-            let memories =
-                if faults.channel_errors > 0 { self.consumers } else { self.sidecars } + faults.sidecar_restarts;
-            (cap * memories + faults.any) * if self.mixes_manners { cap } else { 1 }
+            (cap * self.memories() + faults.any) * if self.mixes_manners { cap } else { 1 }
         } else {
             cap
         }
+    }
+
+    fn memories(&self) -> u32 {
+        // After a channel error, a message can reach any consumer before its note is written.
+        (if self.faults.channel_errors > 0 { self.consumers } else { self.sidecars }) + self.faults.sidecar_restarts
     }
 
     pub fn failed(&mut self, id: Id, sidecar: usize, now: Time) {
         self.totals.failures += 1;
         self.record(id).failures += 1;
         self.record(id).failed_at[sidecar] = now;
+        if self.record(id).failures >= self.retry.max_attempts {
+            self.record(id).capped_at.get_or_insert(now);
+        }
     }
 
-    /// A failure just before a cancel looks like a hand-back.
+    /// A failure just before a cancel looks like a hand-back, and one in a refused transaction is undone.
     pub fn excuse(&mut self, id: Id) {
         let record = self.record(id);
         record.excused = record.failures.min(record.excused + 1);

@@ -33,6 +33,8 @@ pub struct Work {
     batch: Vec<Job>,
     /// Settled in the open transaction.
     settled: Vec<(Job, Outcome)>,
+    /// The failures in each commit that awaits its answer.
+    pub committing: VecDeque<Vec<Id>>,
     recent_requeues: VecDeque<(Time, Id)>,
 }
 
@@ -169,9 +171,17 @@ impl Worker {
             self.work.inbox.extend(settled.into_iter().map(|(job, _)| job));
             self.work.inbox.make_contiguous().sort_by_key(|job| job.tag);
         } else {
-            self.call(Args::method(90, 20), cx);
+            self.commit(
+                settled.iter().filter(|(_, outcome)| *outcome != Outcome::Ack).map(|(job, _)| job.id).collect(),
+                cx,
+            );
             settled.into_iter().for_each(|(job, outcome)| self.report(job, outcome, cx));
         }
+    }
+
+    fn commit(&mut self, failures: Vec<Id>, cx: &mut Context<'_>) {
+        self.call(Args::method(90, 20), cx);
+        self.work.committing.push_back(failures);
     }
 
     /// pika hands back its prefetched messages and then cancels. Spring cancels first.
@@ -198,7 +208,7 @@ impl Worker {
         let must_commit = self.is_transacted() && !self.work.inbox.is_empty();
         self.work.inbox.drain(..).for_each(|job| cx.out.extend(Args::reject(job.tag, true).frame(self.channel)));
         if must_commit {
-            self.call(Args::method(90, 20), cx);
+            self.commit(Vec::new(), cx);
         }
         !must_commit
     }

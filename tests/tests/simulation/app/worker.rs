@@ -146,7 +146,10 @@ impl Worker {
             Method::Settle(answer) => self.on_confirm(answer, cx),
             Method::ChannelClose(close) => {
                 match close.code {
-                    311 => cx.env.audit.refused_channel(),
+                    311 => {
+                        cx.env.audit.refused_channel();
+                        self.work.committing.drain(..).flatten().for_each(|id| cx.env.audit.excuse(id));
+                    }
                     404 if self.phase == Phase::Doomed => {}
                     code => cx.env.audit.fail(format!("an app's channel was closed: {code} {}", text(close.text))),
                 }
@@ -158,6 +161,9 @@ impl Worker {
             }
             Method::ChannelCloseOk if self.phase == Phase::Closing => self.reset(Time::EPOCH),
             _ => {
+                if method == Method::TxCommitOk {
+                    self.work.committing.pop_front();
+                }
                 let [_, class, _, answer] = *frame.payload.first_chunk().unwrap();
                 self.on_answer([0, class, 0, answer / 10 * 10], cx);
             }
