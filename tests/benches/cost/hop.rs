@@ -51,6 +51,11 @@ impl Hop {
         let mut command = Command::new("env");
         command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
         command.args(profiler).stdin(Stdio::null());
+        let log = folder.path().join("log");
+        // A profiler reports there. Damper's first line would only break up the tables.
+        if profiler.is_empty() {
+            command.stderr(fs::File::create(&log).unwrap());
+        }
         match via {
             Via::Direct => {}
             Via::Haproxy => {
@@ -75,7 +80,8 @@ impl Hop {
         let mut hop = Self { entrance, process, is_profiled, _ports: [listen, admin], _folder: folder };
         if let Some(process) = &mut hop.process {
             eventually("the proxy listens", || {
-                assert!(process.try_wait().unwrap().is_none(), "the proxy ended as it started; its reason is above");
+                let reason = || fs::read_to_string(&log).unwrap_or_default();
+                assert!(process.try_wait().unwrap().is_none(), "the proxy ended as it started. {}", reason());
                 std::net::TcpStream::connect(("127.0.0.1", hop.entrance.port)).is_ok()
             });
         }
