@@ -15,7 +15,7 @@ mod verdict;
 pub use admission::{Admission, Limit};
 pub use budget::Budget;
 pub use health::{Condition, Diagnosis, Health};
-pub use meter::{Meter, patience_for};
+pub use meter::{Digestion, Meter, patience_for};
 pub use rules::{Failed, Mode, QueueRules, QueueType, Retry, Rules, Shed, Unconfirmed};
 pub use time::Time;
 pub use verdict::{Reason, Verdict, backoff, judge};

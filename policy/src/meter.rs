@@ -7,6 +7,8 @@ use crate::Time;
 const HEALTHY_MESSAGES_A_SECOND: f64 = 1000.0;
 const HEALTHY_BYTES_A_SECOND: f64 = 2e6;
 const SLICES: u64 = 8;
+/// What a broker takes beyond this, it may have to stop and write out.
+const DIGESTED_BYTES_A_SECOND: f64 = 20e6;
 
 /// How long a healthy broker may be silent about a message of this size.
 pub fn patience_for(bytes: u64, after: Duration) -> Duration {
@@ -48,6 +50,23 @@ impl Meter {
     }
 }
 
+/// The pause that a broker has earned by taking a bulk load faster than its disk can.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Digestion {
+    until: Time,
+}
+
+impl Digestion {
+    pub fn record(&mut self, bytes: u64, now: Time, longest: Duration) {
+        let earned = Duration::from_secs_f64(bytes as f64 / DIGESTED_BYTES_A_SECOND);
+        self.until = (self.until.max(now) + earned).min(now + longest);
+    }
+
+    pub fn excuses_silence(self, now: Time) -> bool {
+        now < self.until
+    }
+}
+
 fn slice_of(time: Time, window: Duration) -> u64 {
     time.as_millis() / (window.as_millis() as u64 / SLICES).max(1)
 }
@@ -69,6 +88,19 @@ mod tests {
         let healthy =
             |messages, bytes| after_two_seconds_of(messages, bytes).is_healthy(Time::from_millis(1999), WINDOW);
         assert_eq!([healthy(1200, 0), healthy(100, 3_000_000), healthy(900, 1_500_000)], [true, true, false]);
+    }
+
+    #[test]
+    fn only_a_bulk_load_earns_a_pause_and_only_a_bounded_one() {
+        let excuses = |bytes_a_second: u64, millis: u64| {
+            let mut digestion = Digestion::default();
+            (0..=200).for_each(|tick| digestion.record(bytes_a_second / 100, Time::from_millis(tick * 10), WINDOW * 5));
+            digestion.excuses_silence(Time::from_millis(2000 + millis))
+        };
+        assert_eq!(
+            [excuses(15_000_000, 10), excuses(300_000_000, 4900), excuses(300_000_000, 5000)],
+            [false, true, false]
+        );
     }
 
     #[test]

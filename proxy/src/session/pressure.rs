@@ -53,7 +53,7 @@ impl Pressure {
     /// A confirm that had to queue shows the broker at work, as a write to a full socket does.
     pub fn confirmed_late(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
         self.taken.record(0, 0, now, after);
-        node.state().intake.record(1, bytes, now, after);
+        record_intake(node, 1, bytes, now, after);
     }
 
     pub fn forgive(&mut self) {
@@ -66,7 +66,7 @@ impl Pressure {
         if self.backed_up.is_some() && written > 0 {
             let messages = u32::try_from(written / self.mean_publish_bytes.max(1)).unwrap_or(u32::MAX);
             self.taken.record(messages, written, now, after);
-            node.state().intake.record(messages, written, now, after);
+            record_intake(node, messages, written, now, after);
         }
         if backlog == 0 {
             self.backed_up = None;
@@ -94,7 +94,9 @@ impl Pressure {
     /// Backed up, but taken at a healthy rate.
     pub fn is_flowing(&self, node: &Node, now: Time, after: Duration) -> bool {
         let has_turns = now - self.taken.last_progress() < after.saturating_mul(TURNS);
-        self.taken.is_healthy(now, after) || (has_turns && node.state().intake.is_healthy(now, after))
+        let digests = || !node.in_alarm() && node.state().digestion.excuses_silence(now);
+        let keeps_up = || node.state().intake.is_healthy(now, after);
+        self.taken.is_healthy(now, after) || (has_turns && (keeps_up() || digests()))
     }
 
     pub fn is_stuck(&self, now: Time) -> bool {
@@ -108,4 +110,10 @@ impl Pressure {
     pub fn within_allowance(&self, backlog: u64) -> bool {
         self.backed_up.as_ref().is_some_and(|backed_up| backlog < SLACK_BYTES + backed_up.allowance)
     }
+}
+
+fn record_intake(node: &Node, messages: u32, bytes: u64, now: Time, after: Duration) {
+    let mut state = node.state();
+    state.intake.record(messages, bytes, now, after);
+    state.digestion.record(bytes, now, after.saturating_mul(TURNS));
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use damper_policy::{Limit, Meter, Time};
+use damper_policy::{Digestion, Limit, Meter, Time};
 use dashmap::DashMap;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -58,6 +58,7 @@ pub struct Node {
 pub struct NodeState {
     /// What the broker takes from connections that are backed up.
     pub intake: Meter,
+    pub digestion: Digestion,
     /// When a probe last showed no alarm.
     pub clear_at: Time,
     pub alarm_reason: String,
