@@ -53,17 +53,19 @@ impl Meter {
 /// The pause that a broker has earned by taking a bulk load faster than its disk can.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Digestion {
+    began: Time,
     until: Time,
 }
 
 impl Digestion {
     pub fn record(&mut self, bytes: u64, now: Time, longest: Duration) {
         let earned = Duration::from_secs_f64(bytes as f64 / DIGESTED_BYTES_A_SECOND);
-        self.until = (self.until.max(now) + earned).min(now + longest);
+        (self.began, self.until) = (now, (self.until.max(now) + earned).min(now + longest));
     }
 
-    pub fn excuses_silence(self, now: Time) -> bool {
-        now < self.until
+    /// Any progress earns a moment. That must not make a slow broker look healthy.
+    pub fn excuses_silence(self, now: Time, shortest: Duration) -> bool {
+        now < self.until && self.until - self.began > shortest
     }
 }
 
@@ -95,10 +97,10 @@ mod tests {
         let excuses = |bytes_a_second: u64, millis: u64| {
             let mut digestion = Digestion::default();
             (0..=200).for_each(|tick| digestion.record(bytes_a_second / 100, Time::from_millis(tick * 10), WINDOW * 5));
-            digestion.excuses_silence(Time::from_millis(2000 + millis))
+            digestion.excuses_silence(Time::from_millis(2000 + millis), WINDOW)
         };
         assert_eq!(
-            [excuses(15_000_000, 10), excuses(300_000_000, 4900), excuses(300_000_000, 5000)],
+            [excuses(15_000_000, 0), excuses(300_000_000, 4900), excuses(300_000_000, 5000)],
             [false, true, false]
         );
     }

@@ -94,7 +94,7 @@ impl Pressure {
     /// Backed up, but taken at a healthy rate.
     pub fn is_flowing(&self, node: &Node, now: Time, after: Duration) -> bool {
         let has_turns = now - self.taken.last_progress() < after.saturating_mul(TURNS);
-        let digests = || !node.in_alarm() && node.state().digestion.excuses_silence(now);
+        let digests = || !node.in_alarm() && node.state().digestion.excuses_silence(now, after);
         let keeps_up = || node.state().intake.is_healthy(now, after);
         self.taken.is_healthy(now, after) || (has_turns && (keeps_up() || digests()))
     }
