@@ -35,6 +35,11 @@ struct BackedUp {
 impl Pressure {
     pub fn published(&mut self, bytes: u64, now: Time) {
         self.mean_publish_bytes = self.mean_publish_bytes - self.mean_publish_bytes / 8 + bytes / 8;
+        self.expect(bytes, now);
+    }
+
+    /// A large message takes the broker longer, and so does a large copy, which confirms may wait for unread.
+    pub fn expect(&mut self, bytes: u64, now: Time) {
         if bytes > self.largest_publish_bytes || now >= self.largest_until {
             self.largest_publish_bytes = bytes;
             self.largest_until = now + patience_for(bytes, Duration::from_secs(1)).saturating_mul(2);
@@ -53,7 +58,7 @@ impl Pressure {
     /// A confirm that had to queue shows the broker at work, as a write to a full socket does.
     pub fn confirmed_late(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
         self.taken.record(0, 0, now, after);
-        record_intake(node, 1, bytes, now, after);
+        node.state().intake.record(1, bytes, now, after);
     }
 
     pub fn forgive(&mut self) {
@@ -66,7 +71,9 @@ impl Pressure {
         if self.backed_up.is_some() && written > 0 {
             let messages = u32::try_from(written / self.mean_publish_bytes.max(1)).unwrap_or(u32::MAX);
             self.taken.record(messages, written, now, after);
-            record_intake(node, messages, written, now, after);
+            let mut node = node.state();
+            node.intake.record(messages, written, now, after);
+            node.digestion.record(written, now, after.saturating_mul(TURNS));
         }
         if backlog == 0 {
             self.backed_up = None;
@@ -110,10 +117,4 @@ impl Pressure {
     pub fn within_allowance(&self, backlog: u64) -> bool {
         self.backed_up.as_ref().is_some_and(|backed_up| backlog < SLACK_BYTES + backed_up.allowance)
     }
-}
-
-fn record_intake(node: &Node, messages: u32, bytes: u64, now: Time, after: Duration) {
-    let mut state = node.state();
-    state.intake.record(messages, bytes, now, after);
-    state.digestion.record(bytes, now, after.saturating_mul(TURNS));
 }

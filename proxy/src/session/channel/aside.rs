@@ -117,6 +117,7 @@ impl Channel {
             None => self.bounce(delivery, link),
             Some(body) => {
                 let (ticket, envelope) = (link.ticket(self.number), envelope_for(&delivery, &body, &queue, link));
+                link.publishing.pressure.expect(body.lease.amount(), link.now);
                 link.request(Request::Copy(Box::new(CopyOrder { ticket, queue, body, envelope })));
                 self.aside.copying.insert(ticket.serial, (link.now, delivery));
                 link.wake(link.now + COPY_TIMEOUT);

@@ -224,7 +224,10 @@ impl Channel {
             }
             publish.answer = Answer::TimedOut;
             link.publishing.limit.timed_out(now, after);
-            publish.slot.iter().for_each(|(destination, _)| destination.lock().timed_out(now, after));
+            // Its confirm may be among what is unread, so other connections must learn nothing from that.
+            if let Some((destination, _)) = publish.slot.as_ref().filter(|_| !link.heartbeats.broker.unread) {
+                destination.lock().timed_out(now, after);
+            }
             if link.refuse(Refusal::Timeout) {
                 confirms.has_answered = true;
                 let number = self.number;
