@@ -13,11 +13,10 @@ pub type Stream = u32;
 #[derive(Default)]
 pub struct Record {
     pub nature: Nature,
-    /// Handlings that failed, and those of them that a cancel or a refused transaction excuses.
+    /// Handlings that failed, and those of them that a cancel, a refused transaction or a hold past the cap excuses.
     pub failures: u32,
     excused: u32,
-    failed_at: [Time; MAX_SIDECARS],
-    capped_at: Option<Time>,
+    failed_at: [Vec<Time>; MAX_SIDECARS],
     successes: u32,
     /// Copies that would survive a restart of the broker.
     copies: u32,
@@ -167,16 +166,21 @@ impl Audit {
     pub fn handled(&mut self, id: Id, sidecar: usize, now: Time) {
         self.totals.calls += 1;
         let (is_faulty, max_backoff) = (self.faults.may_duplicate(), self.retry.max_backoff);
+        let notes = if self.faults.channel_errors > 0 { self.consumers } else { 1 };
         let record = self.record(id);
         record.most_copies = record.most_copies.max(record.copies + record.successes);
         let (nature, charged) = (record.nature, record.failures.saturating_sub(record.excused));
-        let (lineages, rested) =
-            (if is_faulty { record.most_copies.max(1) } else { 1 }, now - record.failed_at[sidecar]);
+        let lineages = if is_faulty { record.most_copies.max(1) } else { 1 };
+        let since_failure =
+            |back: u32| now - record.failed_at[sidecar].iter().rev().nth(back as usize).copied().unwrap_or_default();
+        let (rested, is_its_turn) = (since_failure(0), since_failure(lineages * notes - 1) >= max_backoff);
         let is_paced = record.excused == 0 && charged > 0 && nature != Nature::Killer;
-        let capped_for = now - record.capped_at.unwrap_or(now);
-        // What cannot be copied is shown once in each `max_backoff`, by each count that is kept of it.
-        let showings = if is_faulty { capped_for.div_duration_f64(max_backoff) as u32 * self.memories() } else { 0 };
-        self.require(charged < (self.cap(nature) + showings) * lineages, id, "delivered past the cap");
+        if is_faulty && charged >= self.retry.max_attempts && is_its_turn {
+            // What cannot be copied is shown once in each `max_backoff`, for each count that a sidecar keeps of it.
+            self.record(id).excused += 1;
+        } else {
+            self.require(charged < self.cap(nature) * lineages, id, "delivered past the cap");
+        }
         if is_paced && !is_faulty && !self.dead_letters && (self.sidecars == 1 || !self.counts_in_memory) {
             // Due times travel in whole milliseconds.
             let is_late_enough = rested + Duration::from_millis(1) >= self.retry.backoff / 2;
@@ -204,10 +208,7 @@ impl Audit {
     pub fn failed(&mut self, id: Id, sidecar: usize, now: Time) {
         self.totals.failures += 1;
         self.record(id).failures += 1;
-        self.record(id).failed_at[sidecar] = now;
-        if self.record(id).failures >= self.retry.max_attempts {
-            self.record(id).capped_at.get_or_insert(now);
-        }
+        self.record(id).failed_at[sidecar].push(now);
     }
 
     /// A failure just before a cancel looks like a hand-back, and one in a refused transaction is undone.
