@@ -12,6 +12,8 @@ const SLACK_BYTES: u64 = 256 << 10;
 const SLOWEST_INTAKE_A_SECOND: f64 = 4e6;
 /// Among many busy connections, one may go this many times `shed.after` without its turn.
 const TURNS: u32 = 5;
+/// With smaller messages the broker runs out of CPU before its disk falls behind.
+const BULKY_BYTES: u64 = 16 << 10;
 
 #[derive(Default)]
 pub struct Pressure {
@@ -59,6 +61,15 @@ impl Pressure {
     pub fn confirmed_late(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
         self.taken.record(0, 0, now, after);
         node.state().intake.record(1, bytes, now, after);
+    }
+
+    /// A broker may read a bulk load as fast as it comes, so that only its confirms show how much it has taken.
+    #[inline]
+    pub fn confirmed(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
+        if bytes >= BULKY_BYTES && !self.is_backed_up() {
+            self.taken.record(0, 0, now, after);
+            node.state().digestion.record(bytes, now, after.saturating_mul(TURNS));
+        }
     }
 
     pub fn forgive(&mut self) {

@@ -168,6 +168,7 @@ impl Publish {
         if let Some((destination, ahead)) = self.slot.take() {
             destination.lock().confirmed(ahead, self.bytes, latency, now, after);
         }
+        link.publishing.pressure.confirmed(self.bytes, &link.node, now, after);
         if latency >= after / 4 {
             link.publishing.pressure.confirmed_late(self.bytes, &link.node, now, after);
         }
