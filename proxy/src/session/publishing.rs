@@ -38,6 +38,8 @@ pub struct Publishing {
     /// When confirms last went unread, which is not the broker's fault.
     pub deaf_at: Time,
     pub probe_answered_at: Time,
+    /// When the client's frames that are now being handled were read.
+    pub read_at: Time,
     bulk_read: bool,
     probed_at: Time,
 }
@@ -140,6 +142,7 @@ impl Link {
     }
 
     pub fn on_client_read(&mut self, bytes: usize) {
+        self.publishing.read_at = self.now;
         self.publishing.waited_out &= self.publishing.bulk_read;
         self.publishing.bulk_read = bytes >= BULK_READ_BYTES;
     }

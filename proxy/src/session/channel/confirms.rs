@@ -15,6 +15,8 @@ use crate::shared::{Destination, Refusal};
 const MAX_UNCONFIRMED: usize = 1_000_000;
 /// Slots come free on other connections, which announce nothing.
 const SLOT_POLL: Duration = Duration::from_millis(5);
+/// All the publishes of one read wait for slots for this part of `shed.after` together, and the next read behind them.
+const SLOT_WAIT_SHARE: u32 = 5;
 const UNCONFIRMED_MAY_QUEUE_FOR: Duration = Duration::from_secs(30);
 const REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 
@@ -76,7 +78,7 @@ impl Confirms {
         if refusal == Some(Refusal::Limit)
             && !link.shared.observe
             && !link.publishing.waited_out
-            && link.pause_within(after / 4)
+            && link.now < link.publishing.read_at + after / SLOT_WAIT_SHARE
         {
             link.wake(link.now + SLOT_POLL);
             return Ok(Admitted::Later);
