@@ -136,7 +136,10 @@ fn check_envelope(envelope: &Envelope, original: Header<'_>) {
                 (envelope.reason, envelope.diagnosis, &envelope.user)
             );
             // Numbers that are out of range are cut on the first trip, so the second must change nothing.
-            assert_eq!(read.seal(copy, route, &Names::shared(), LOGIN, NOW, |again| Envelope::read(&again, LOGIN)), Some(read));
+            assert_eq!(
+                read.seal(copy, route, &Names::shared(), LOGIN, NOW, |again| Envelope::read(&again, LOGIN)),
+                Some(read)
+            );
         });
     }
 }
