@@ -66,21 +66,22 @@ impl<'a> Header<'a> {
         reader.u64()
     }
 
+    /// Checks all that `parse` does, and keeps only the size and the headers: all that the relay needs of a delivery.
     #[inline]
+    pub fn skim(payload: &'a [u8]) -> Result<(u64, Table<'a>), Error> {
+        let mut headers = Table::default();
+        let body_size = read_properties(payload, |property, data| {
+            if property == Property::Headers {
+                headers = Table(data);
+            }
+        })?;
+        Ok((body_size, headers))
+    }
+
     pub fn parse(payload: &'a [u8]) -> Result<Self, Error> {
-        let mut reader = Reader(payload);
-        reader.take(4)?;
-        let mut header = Self { body_size: reader.u64()?, properties: [None; 14] };
-        let flags = reader.u16()?;
-        for property in Property::ALL.into_iter().filter(|property| flags & property.flag() != 0) {
-            header.properties[property as usize] = Some(match property {
-                Property::Headers => Table::parse(reader.long()?)?.bytes(),
-                Property::DeliveryMode | Property::Priority => reader.take(1)?,
-                Property::Timestamp => reader.take(8)?,
-                _ => reader.short()?,
-            });
-        }
-        Ok(header)
+        let mut properties = [None; 14];
+        let body_size = read_properties(payload, |property, data| properties[property as usize] = Some(data))?;
+        Ok(Self { body_size, properties })
     }
 
     pub fn get(&self, property: Property) -> Option<&'a [u8]> {
@@ -132,4 +133,23 @@ impl<'a> Header<'a> {
     pub fn present(&self) -> impl Iterator<Item = (Property, &'a [u8])> {
         Property::ALL.into_iter().zip(self.properties).filter_map(|(property, data)| Some((property, data?)))
     }
+}
+
+/// Returns the body's size.
+#[inline(always)]
+fn read_properties<'a>(payload: &'a [u8], mut take: impl FnMut(Property, &'a [u8])) -> Result<u64, Error> {
+    let mut reader = Reader(payload);
+    reader.take(4)?;
+    let (body_size, mut flags) = (reader.u64()?, reader.u16()?);
+    while let Some(&property) = Property::ALL.get(flags.leading_zeros() as usize) {
+        flags &= !property.flag();
+        let data = match property {
+            Property::Headers => Table::parse(reader.long()?)?.bytes(),
+            Property::DeliveryMode | Property::Priority => reader.take(1)?,
+            Property::Timestamp => reader.take(8)?,
+            _ => reader.short()?,
+        };
+        take(property, data);
+    }
+    Ok(body_size)
 }

@@ -134,10 +134,31 @@ pub enum Method<'a> {
 }
 
 impl<'a> Method<'a> {
-    #[inline]
+    /// The three methods of healthy traffic are inlined, so that the relay's loop stays small and takes no jump table.
+    #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Error> {
-        let r = &mut Reader(payload);
+        let mut r = Reader(payload);
         match (r.u16()?, r.u16()?) {
+            (60, 40) => {
+                let (exchange, routing_key, [mandatory]) = (name(&mut r)?, r.short()?, r.bits()?);
+                Ok(Self::Publish { exchange, routing_key, mandatory })
+            }
+            (60, 60) => {
+                let via = Via::Consumer(r.short()?);
+                Ok(Self::Delivery(Delivery { via, ..delivery(&mut r)? }))
+            }
+            (60, 80) => {
+                let (tag, [multiple]) = (r.u64()?, r.bits()?);
+                Ok(Self::Settle(Settle { tag, multiple, outcome: Outcome::Ack }))
+            }
+            (class, method) => Self::rare(class, method, r),
+        }
+    }
+
+    #[cold]
+    fn rare(class: u16, method: u16, mut r: Reader<'a>) -> Result<Self, Error> {
+        let r = &mut r;
+        match (class, method) {
             (60, method) => Self::basic(method, r),
             (10, method) => Self::connection(method, r),
             (50, method) => Self::queue(method, r),
@@ -157,7 +178,6 @@ impl<'a> Method<'a> {
         }
     }
 
-    #[inline]
     fn basic(method: u16, r: &mut Reader<'a>) -> Result<Self, Error> {
         let rejection = |requeue| if requeue { Outcome::Requeue } else { Outcome::Discard };
         Ok(match method {
@@ -168,29 +188,16 @@ impl<'a> Method<'a> {
             21 => Self::ConsumeOk { tag: r.short()? },
             30 => Self::Cancel { tag: r.short()? },
             31 => Self::CancelOk { tag: r.short()? },
-            40 => {
-                let (exchange, routing_key, [mandatory]) = (name(r)?, r.short()?, r.bits()?);
-                Self::Publish { exchange, routing_key, mandatory }
-            }
             50 => Self::Return { close: close(r)?, exchange: r.short()?, routing_key: r.short()? },
-            60 | 71 => {
-                let consumer = if method == 60 { Some(r.short()?) } else { None };
-                let (tag, [redelivered], exchange, routing_key) = (r.u64()?, r.bits()?, r.short()?, r.short()?);
-                let via = match consumer {
-                    Some(consumer) => Via::Consumer(consumer),
-                    None => Via::Get { remaining: r.u32()? },
-                };
-                Self::Delivery(Delivery { via, tag, redelivered, exchange, routing_key })
-            }
             70 => {
                 let (queue, [no_ack]) = (name(r)?, r.bits()?);
                 Self::Get { queue, no_ack }
             }
-            72 => Self::GetEmpty,
-            80 => {
-                let (tag, [multiple]) = (r.u64()?, r.bits()?);
-                Self::Settle(Settle { tag, multiple, outcome: Outcome::Ack })
+            71 => {
+                let delivery = delivery(r)?;
+                Self::Delivery(Delivery { via: Via::Get { remaining: r.u32()? }, ..delivery })
             }
+            72 => Self::GetEmpty,
             90 => {
                 let (tag, [requeue]) = (r.u64()?, r.bits()?);
                 Self::Settle(Settle::one(tag, rejection(requeue)))
@@ -257,6 +264,13 @@ impl<'a> Method<'a> {
 fn name<'a>(r: &mut Reader<'a>) -> Result<&'a [u8], Error> {
     r.u16()?;
     r.short()
+}
+
+/// What `basic.deliver` and `basic.get-ok` have in common.
+#[inline(always)]
+fn delivery<'a>(r: &mut Reader<'a>) -> Result<Delivery<'a>, Error> {
+    let (tag, [redelivered], exchange, routing_key) = (r.u64()?, r.bits()?, r.short()?, r.short()?);
+    Ok(Delivery { via: Via::default(), tag, redelivered, exchange, routing_key })
 }
 
 fn close<'a>(r: &mut Reader<'a>) -> Result<Close<'a>, Error> {

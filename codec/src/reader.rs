@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
         self.u8().map(|byte| std::array::from_fn(|bit| byte & (1 << bit) != 0))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn short(&mut self) -> Result<&'a [u8], Error> {
         let length = self.u8()?;
         self.take(length.into())

@@ -28,7 +28,7 @@ impl<'a> Value<'a> {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, Error> {
         let kind = reader.u8()?;
         let data = match Self::fixed_size(kind)? {
@@ -94,7 +94,7 @@ pub struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, Error> {
         Ok(Self { key: reader.short()?, value: Value::read(reader)? })
     }

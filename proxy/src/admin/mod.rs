@@ -16,7 +16,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
-use self::broker::Dials;
+use self::broker::{Broker, Dials};
 use self::charts::Charts;
 use self::http::Page;
 use self::status::Status;
@@ -50,12 +50,12 @@ impl Admin {
             "/healthz" => Page::plain(StatusCode::OK, "ok"),
             "/readyz" => self.readiness().await,
             "/metrics" => {
-                let brokers = self.dials.brokers(REPORT_WAITS).await;
+                let brokers = self.prepare_report().await;
                 let text = self.counters.render() + &gauges::render(&self.server, &brokers, clock::now());
                 Page::found("text/plain; version=0.0.4; charset=utf-8", text)
             }
             "/status.json" => {
-                let brokers = self.dials.brokers(REPORT_WAITS).await;
+                let brokers = self.prepare_report().await;
                 let status = Status::new(&self.server, brokers, &mut self.charts.lock(), clock::now());
                 Page::found("application/json", serde_json::to_string(&status).expect("its keys are all text"))
             }
@@ -65,6 +65,12 @@ impl Admin {
             "/icon.svg" => Page::found("image/svg+xml", include_str!("page/icon.svg")),
             _ => Page::plain(StatusCode::NOT_FOUND, "not found; try /, /status.json, /metrics, /healthz or /readyz"),
         }
+    }
+
+    async fn prepare_report(&self) -> Vec<Broker> {
+        let brokers = self.dials.brokers(REPORT_WAITS).await;
+        self.server.shared.queues().iter().for_each(|queue| queue.flush_counters());
+        brokers
     }
 
     async fn readiness(&self) -> Page {

@@ -91,6 +91,7 @@ impl Fingerprinter {
         fingerprinter.finish()
     }
 
+    #[cold]
     pub fn new(delivery: &damper_codec::Delivery<'_>, header: &Header<'_>) -> Self {
         // A sum, because a quorum queue may reorder the headers when it adds its counts.
         let headers = header.headers().fields().filter(|field| !crate::stored::is_queue_count(field.key));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use damper_codec::{Header, Message};
+use damper_codec::{Header, Message, Table};
 use damper_policy::{Reason, Time};
 
 use crate::shared::{History, Queue, Suspicion};
@@ -20,10 +20,10 @@ pub enum Marks {
 
 impl Marks {
     #[inline]
-    pub fn of(header: &Header<'_>, queue: &str) -> Self {
+    pub fn of(headers: Table<'_>, queue: &str) -> Self {
         let mut marks = Self::None;
-        for field in header.headers().fields().filter(|field| field.key.starts_with(b"x-")) {
-            let is_for_queue = || header.headers().text(QUEUE) == Some(queue.as_bytes());
+        for field in headers.fields().filter(|field| field.key.starts_with(b"x-")) {
+            let is_for_queue = || headers.text(QUEUE) == Some(queue.as_bytes());
             if field.key == DIAGNOSIS.as_bytes() && !is_for_queue() {
                 return Self::PassThrough;
             }

@@ -87,6 +87,10 @@ pub struct QueueState {
     pub oldest_parked_at: Option<Time>,
     /// Side connections that serve it. There can be one for each login and broker node.
     lanes: u32,
+    /// As in `rules`, which a healthy message then need not touch.
+    mode_setting: Mode,
+    /// Deliveries and acks since the last `flush_counters`. The exporter's own would each cost three cache misses.
+    unflushed: (u64, u64),
     budget: Budget,
     /// Whether each is active, and when it was last logged.
     troubles: BTreeMap<Trouble, (bool, Time)>,
@@ -96,13 +100,18 @@ pub struct QueueState {
 impl QueueState {
     /// The mode in force: the setting, or hold where a copy would do harm.
     pub fn mode(&self) -> Mode {
-        match self.rules.retry.mode {
-            _ if self.traits.passes_through || self.is_dampers => Mode::Off,
+        match self.mode_setting {
+            _ if self.is_off() => Mode::Off,
             Mode::Wait if self.traits.needs_hold || self.exclusive_consumers > 0 || self.own_names().is_none() => {
                 Mode::Hold
             }
             mode => mode,
         }
+    }
+
+    #[inline]
+    pub fn is_off(&self) -> bool {
+        self.mode_setting == Mode::Off || self.traits.passes_through || self.is_dampers
     }
 
     /// `None` for a queue that parks in the shared failed queue.
@@ -116,7 +125,12 @@ impl QueueState {
             .map_or(LONGEST_HOLD, |timeout| (timeout / 2).clamp(Duration::from_millis(500), LONGEST_HOLD))
     }
 
+    pub fn delivered(&mut self) {
+        self.unflushed.0 += 1;
+    }
+
     pub fn succeeded(&mut self, now: Time) {
+        self.unflushed.1 += 1;
         self.health.succeeded(1, now);
         self.budget.earn(1, now);
     }
@@ -170,6 +184,8 @@ impl Queue {
             parked: None,
             oldest_parked_at: None,
             lanes: 0,
+            mode_setting: rules.retry.mode,
+            unflushed: (0, 0),
             budget: Budget::new(&rules.retry, now),
             troubles: BTreeMap::new(),
             used_at: now,
@@ -197,6 +213,14 @@ impl Queue {
     /// `None` for a queue that no app has consumed, or that is only remembered.
     pub fn metrics_if_used(&self) -> Option<&QueueMetrics> {
         self.metrics.get().filter(|_| !self.is_idle.load(Relaxed))
+    }
+
+    pub fn flush_counters(&self) {
+        let (deliveries, acks) = std::mem::take(&mut self.state().unflushed);
+        if deliveries + acks > 0 {
+            self.metrics().deliveries.increment(deliveries);
+            self.metrics().acks.increment(acks);
+        }
     }
 
     pub fn report(&self, trouble: Trouble, detail: &str, now: Time) {
@@ -235,12 +259,13 @@ impl Queue {
             state.names = Names::of(&self.name, &rules.failed).map(Arc::new);
             state.is_dampers |= Names::is_dampers(&self.name, &rules.failed);
             state.budget = Budget::new(&rules.retry, now);
-            state.rules = Arc::new(rules.clone());
+            (state.rules, state.mode_setting) = (Arc::new(rules.clone()), rules.retry.mode);
         }
     }
 
     /// Returns whether the queue is still worth tracking.
     pub(super) fn review(&self, in_use: bool, lasts: Duration, now: Time) -> bool {
+        self.flush_counters();
         let mut state = self.state();
         state.notebook.expire(now);
         if let Some(condition) = state.health.review(now) {

@@ -21,6 +21,7 @@ const MAX_GET_REPEATS: u32 = 1000;
 
 impl Channel {
     /// Decides what becomes of a whole message. Returns whether the app is to see it.
+    #[cold]
     pub(super) fn arrive(&mut self, source: Arc<Source>, body: Body, link: &mut Link) -> bool {
         let (body, Some(queue)) = (Arc::new(body), source.queue.clone()) else { return true };
         let reading = Reading::new(&body.message, &queue, &link.signer());
@@ -77,6 +78,7 @@ impl Channel {
     }
 
     /// Sends the app a message that was taken whole.
+    #[cold]
     pub fn show(&mut self, mut delivery: Delivery, link: &mut Link) {
         let (Some(body), Some(queue)) = (delivery.body(), delivery.queue()) else { return };
         let (tag, signer) = (self.ledger.next_tag(delivery.broker_tag), link.signer());
@@ -90,7 +92,7 @@ impl Channel {
         if delivery.source.no_ack || self.is_void() {
             return;
         }
-        queue.metrics().deliveries.increment(1);
+        queue.state().delivered();
         if link.shared.bodies.is_spent() {
             delivery.forget_body();
         }
@@ -103,6 +105,7 @@ impl Channel {
     }
 
     /// The app asked for a message, and the one that came is not for its eyes.
+    #[cold]
     pub(super) fn repeat_get(&mut self, subscription: Subscription, repeats: u32, link: &mut Link) {
         let number = self.number;
         if repeats >= MAX_GET_REPEATS {

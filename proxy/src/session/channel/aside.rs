@@ -65,6 +65,7 @@ impl Channel {
         self.is_copying() || !self.aside.grace.is_empty() || self.has_own_to_commit()
     }
 
+    #[cold]
     pub(super) fn begin_grace(&mut self, delivery: Delivery, link: &mut Link) {
         if delivery.source.polls {
             return self.fail(link.now, delivery, link);
@@ -105,6 +106,7 @@ impl Channel {
     }
 
     /// Sees to what is pending for a delivery.
+    #[cold]
     pub(super) fn set_aside(&mut self, delivery: Delivery, link: &mut Link) {
         let pending = delivery.history.as_ref().and_then(|history| history.pending);
         let (Some(queue), Some(pending)) = (delivery.queue().cloned(), pending) else {

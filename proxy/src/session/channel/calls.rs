@@ -96,6 +96,7 @@ fn answers(method: Method<'_>, call: &Call) -> bool {
 }
 
 impl Channel {
+    #[cold]
     pub(super) fn on_call(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) -> Result<Flow, Fault> {
         if self.calls.len() >= MAX_CALLS {
             return Err(Fault::Limit("10,000 calls on one channel await their answers; wait for them"));
@@ -150,6 +151,7 @@ impl Channel {
         Ok(Flow::Continue)
     }
 
+    #[cold]
     pub(super) fn on_answer(&mut self, method: Method<'_>, frame: Frame<'_>, link: &mut Link) {
         let asked = self.calls.take_asked(|call| answers(method, call));
         if asked.is_some() || method == Method::ChannelCloseOk {

@@ -9,6 +9,7 @@ use crate::session::delivery::Delivery;
 use crate::session::link::Link;
 use crate::shared::{Failure, Pending};
 
+#[cold]
 pub fn count_reject(delivery: &Delivery, kind: &'static str) {
     if let Some(queue) = delivery.queue() {
         queue.metrics().counter_with("damper_rejects_total", "kind", kind).increment(1);
@@ -16,6 +17,7 @@ pub fn count_reject(delivery: &Delivery, kind: &'static str) {
 }
 
 /// Counts an attempt that failed `at` that time, and decides what must come before the next.
+#[cold]
 pub fn charge(delivery: &mut Delivery, reason: Reason, error: Option<Arc<String>>, at: Time, link: &mut Link) {
     let Some(queue) = delivery.queue().cloned() else { return };
     let (rules, mode) = {

@@ -17,6 +17,7 @@ pub const TRANSACTION_IN_ALARM: &str =
     "damper: the broker is in an alarm; the transaction is rolled back; try again later";
 
 impl Channel {
+    #[cold]
     pub(super) fn on_client_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) -> Flow {
         match self.state {
             // The two closes crossed.
@@ -38,6 +39,7 @@ impl Channel {
         Flow::Continue
     }
 
+    #[cold]
     pub(super) fn on_client_close_ok(&mut self, frame: Frame<'_>, link: &mut Link) -> Flow {
         let State::Refusing(removal) = self.state else {
             link.to_broker.tail().extend_from_slice(frame.bytes);
@@ -57,6 +59,7 @@ impl Channel {
         Flow::Continue
     }
 
+    #[cold]
     pub(super) fn on_broker_close(&mut self, close: Close<'_>, frame: Frame<'_>, link: &mut Link) {
         self.declared.unlearn();
         self.lose(&Death::closed_by_broker(close), link);
@@ -70,6 +73,7 @@ impl Channel {
     }
 
     /// Closes the client's end with 311, the soft "cannot accept this now, try again later".
+    #[cold]
     pub(super) fn refuse(&mut self, removal: Removal, text: &str, link: &mut Link) {
         let number = self.number;
         put::close(self.client_out(link), number, AMQPSoftError::CONTENTTOOLARGE.get_id(), text);

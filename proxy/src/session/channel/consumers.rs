@@ -1,12 +1,13 @@
 //! A channel's consumers and the queues that it polls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use damper_codec::{Consume, Frame, put};
 use damper_policy::Time;
+use foldhash::fast::FixedState;
 
 use super::calls::Call;
 use super::{Channel, State};
@@ -82,9 +83,8 @@ fn retire(source: &Source, link: &mut Link) {
     }
 }
 
-#[derive(Default)]
 pub struct Consumers {
-    by_tag: BTreeMap<Vec<u8>, Arc<Source>>,
+    by_tag: HashMap<Vec<u8>, Arc<Source>, FixedState>,
     /// With `nowait`, a generated tag first appears in a delivery.
     unnamed: Option<Arc<Source>>,
     polled: BTreeMap<(String, bool), Arc<Source>>,
@@ -92,6 +92,12 @@ pub struct Consumers {
 }
 
 impl Consumers {
+    /// The seed keeps a client from choosing tags that collide, and lets the simulation replay their order.
+    pub fn new(seed: u64) -> Self {
+        let by_tag = HashMap::with_hasher(FixedState::with_seed(seed));
+        Self { by_tag, unnamed: None, polled: BTreeMap::new(), last_nowait_at: None }
+    }
+
     #[inline]
     pub fn source(&mut self, tag: &[u8]) -> Arc<Source> {
         if let Some(source) = self.by_tag.get(tag) {
@@ -171,6 +177,7 @@ impl Channel {
         }
     }
 
+    #[cold]
     pub(super) fn polled(&mut self, subscription: &Subscription, link: &mut Link) -> Arc<Source> {
         if self.state != State::Open {
             return Arc::default();

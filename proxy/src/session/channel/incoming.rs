@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use damper_codec::{Frame, Header, Kind, Message, Method, Via, put};
-use damper_policy::Mode;
+use damper_codec::{Frame, Header, Kind, Message, Method, Table, Via, put};
 
 use super::calls::Call;
 use super::consumers::Subscription;
@@ -72,6 +71,7 @@ impl Channel {
         self.incoming = Incoming::Announced;
     }
 
+    #[cold]
     pub(super) fn on_return(&mut self, frame: Frame<'_>, link: &mut Link) {
         // A client would pin the return of a publish that it was told had failed on its next one.
         let is_late = self.confirms.as_ref().is_some_and(|confirms| confirms.has_only_nacked());
@@ -112,8 +112,7 @@ impl Channel {
     fn begin_delivery(&mut self, announcement: &[u8], frame: Frame<'_>, link: &mut Link) -> Result<Incoming, Fault> {
         let method = Frame::all(announcement).next().map(|method| Method::parse(method.payload));
         let Some(Ok(Method::Delivery(announced))) = method else { return Err(Fault::CONTENT_ORDER) };
-        let header = Header::parse(frame.payload)?;
-        let missing = header.body_size;
+        let (missing, headers) = Header::skim(frame.payload)?;
         if missing > MAX_MESSAGE_BYTES {
             return Err(Fault::Limit("a message is over 512 MiB"));
         }
@@ -135,7 +134,7 @@ impl Channel {
         let cost = missing + (announcement.len() + frame.bytes.len()) as u64 + BODY_OVERHEAD_BYTES;
         let message = || Message::begin(announcement, frame.bytes, missing);
         let bodies = &link.shared.bodies;
-        let keeping = match self.treatment(&source, announced.redelivered, &header, link) {
+        let keeping = match self.treatment(&source, announced.redelivered, headers, link) {
             Treatment::Stage => {
                 let body = Body { message: message(), lease: bodies.lease(cost) };
                 return Ok(Incoming::Body { missing, sink: Sink::Stage { source, body, get } });
@@ -144,7 +143,9 @@ impl Channel {
             Treatment::Keep => {
                 match bodies.lease_within(cost, bodies.limit / 3 * (2 + u64::from(announced.redelivered))) {
                     Some(lease) => Keeping::Whole(Body { message: message(), lease }),
-                    None => Keeping::Fingerprint(Box::new(Fingerprinter::new(&announced, &header))),
+                    None => {
+                        Keeping::Fingerprint(Box::new(Fingerprinter::new(&announced, &Header::parse(frame.payload)?)))
+                    }
                 }
             }
             Treatment::Pass => Keeping::Nothing,
@@ -176,20 +177,19 @@ impl Channel {
     }
 
     #[inline]
-    fn treatment(&self, source: &Source, redelivered: bool, header: &Header<'_>, link: &Link) -> Treatment {
+    fn treatment(&self, source: &Source, redelivered: bool, headers: Table<'_>, link: &Link) -> Treatment {
         let Some(queue) = &source.queue else { return Treatment::Pass };
-        let (mode, has_notes) = {
-            let state = queue.state();
-            (state.mode(), !state.notebook.is_empty())
-        };
-        match Marks::of(header, &queue.name) {
-            _ if mode == Mode::Off => Treatment::Pass,
+        let mut state = queue.state();
+        match Marks::of(headers, &queue.name) {
+            _ if state.is_off() => Treatment::Pass,
             Marks::PassThrough => Treatment::Pass,
             Marks::History => Treatment::Stage,
             Marks::None if source.no_ack || self.is_void() => Treatment::Pass,
-            Marks::None if (redelivered && has_notes) || link.isolation.is_active() => Treatment::Stage,
+            Marks::None if (redelivered && !state.notebook.is_empty()) || link.isolation.is_active() => {
+                Treatment::Stage
+            }
             Marks::None => {
-                queue.metrics().deliveries.increment(1);
+                state.delivered();
                 Treatment::Keep
             }
         }

@@ -96,7 +96,7 @@ impl Channel {
             state: State::Open,
             calls: Calls::default(),
             declared: Declared::default(),
-            consumers: Consumers::default(),
+            consumers: Consumers::new(link.random.u64(..)),
             ledger: Ledger::default(),
             aside: Aside::default(),
             transaction: None,

@@ -69,7 +69,6 @@ impl Channel {
         match outcome {
             Outcome::Ack => {
                 queue.state().succeeded(link.now);
-                queue.metrics().acks.increment(1);
                 if delivery.attempts() > 0 {
                     queue.metrics().record_attempts(delivery.attempts().saturating_add(1));
                     observe::succeeded(&delivery, link);

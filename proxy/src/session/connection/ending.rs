@@ -61,6 +61,7 @@ impl Connection {
         self.client_lost = true;
     }
 
+    #[cold]
     pub fn client_faulted(&mut self, fault: &Fault) {
         if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
             tracing::warn!(cause = %fault, connection = self.link.client.connection_name, suppressed, "ended a client's connection");
@@ -73,6 +74,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     pub fn broker_faulted(&mut self, fault: &Fault) {
         if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
             tracing::warn!(cause = %fault, broker = self.link.node.address, suppressed, "ended a connection over what the broker sent");
@@ -102,6 +104,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     pub(super) fn leave(&mut self, death: &Death) {
         self.abandon(death);
         self.link.paused_at = None;
@@ -114,6 +117,7 @@ impl Connection {
     }
 
     /// True once the channels have no copy in flight, or it has taken too long.
+    #[cold]
     pub(super) fn finish_copies(&mut self) -> bool {
         let (hears_answers, mut is_busy) = (self.stage == Stage::Open, false);
         for channel in self.channels.values_mut() {
@@ -132,6 +136,7 @@ impl Connection {
         std::mem::take(&mut self.channels).into_values().for_each(|channel| channel.end(&mut self.link));
     }
 
+    #[cold]
     pub(super) fn finish(&mut self) {
         self.drop_channels();
         self.link.blocked = None;

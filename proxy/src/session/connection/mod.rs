@@ -107,7 +107,9 @@ impl Connection {
         if self.is_done_with_client() {
             return Ok(Flow::Continue);
         }
-        self.look_around(frame);
+        if frame.is_channel_close() {
+            self.look_around(frame.channel);
+        }
         let flow = match self.channels.get_mut(&frame.channel) {
             Some(channel) => {
                 let flow = channel.on_client_frame(frame, &mut self.link)?;
@@ -125,17 +127,17 @@ impl Connection {
     }
 
     /// Before a channel closes: its message is not alone if the app has work on other channels.
-    #[inline]
-    fn look_around(&mut self, frame: Frame<'_>) {
+    #[cold]
+    fn look_around(&mut self, number: u16) {
         let has_work = |channel: &Channel| channel.suspects(&Death::CleanClose, self.link.now) > 0;
-        if frame.is_channel_close()
-            && self.channels.get(&frame.channel).is_some_and(|channel| has_work(channel))
+        if self.channels.get(&number).is_some_and(|channel| has_work(channel))
             && self.channels.values().filter(|channel| has_work(channel)).count() > 1
         {
             self.link.had_company_at = self.link.now;
         }
     }
 
+    #[cold]
     fn on_client_frame_outside_channels(&mut self, frame: Frame<'_>) -> Result<Flow, Fault> {
         let method = if frame.kind == Kind::Method { Some(Method::parse(frame.payload)?) } else { None };
         match (frame.channel, method) {
@@ -198,7 +200,9 @@ impl Connection {
             return Ok(Flow::Continue);
         }
         self.link.publishing.unresponsive &= frame.channel == 0;
-        self.look_around(frame);
+        if frame.is_channel_close() {
+            self.look_around(frame.channel);
+        }
         let is_method = frame.kind == Kind::Method;
         if frame.channel == 0 && is_method {
             self.on_broker_method(Method::parse(frame.payload)?, frame);
@@ -219,6 +223,7 @@ impl Connection {
         Ok(Flow::Continue)
     }
 
+    #[cold]
     fn on_broker_method(&mut self, method: Method<'_>, frame: Frame<'_>) {
         let is_notice = matches!(method, Method::Blocked { .. } | Method::Unblocked);
         let withheld = is_notice && self.link.client.hangs_when_blocked && self.link.sheds_after().is_some();
@@ -258,6 +263,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     fn on_ghost_method(&mut self, number: u16, method: Method<'_>) {
         let Some(ghosts) = self.ghosts.get_mut(&number) else { return };
         match method {
@@ -281,6 +287,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     fn remove(&mut self, number: u16, removal: Removal) {
         if let Some(channel) = self.channels.remove(&number) {
             channel.end(&mut self.link);
@@ -292,6 +299,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     pub fn on_reply(&mut self, reply: Reply) {
         let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else {
             return self.link.publishing.probe_answered_at = self.link.now;
@@ -302,6 +310,7 @@ impl Connection {
         }
     }
 
+    #[cold]
     pub fn tick(&mut self) {
         self.link.wake_at = Time::NEVER;
         if self.is_finished() {
