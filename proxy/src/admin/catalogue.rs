@@ -3,7 +3,7 @@
 use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::shared::{Refusal, Shared};
+use crate::shared::Refusal;
 
 /// Each counter's name and help, and the label and values that it has from the start.
 type Counter = (&'static str, &'static str, Zeros);
@@ -49,7 +49,7 @@ const ATTEMPT_BUCKETS: &[f64] = &[1.0, 2.0, 3.0, 4.0, 5.0, 7.0, 10.0, 20.0, 50.0
 const LATENCY: &str = "damper_confirm_latency_seconds";
 const LATENCY_BUCKETS: &[f64] = &[0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 
-pub fn install(shared: &Shared) -> Result<PrometheusHandle, BuildError> {
+pub fn install(observe: bool) -> Result<PrometheusHandle, BuildError> {
     let handle = PrometheusBuilder::new()
         .set_buckets(LATENCY_BUCKETS)?
         .set_buckets_for_metric(Matcher::Full(ATTEMPTS.to_owned()), ATTEMPT_BUCKETS)?
@@ -70,7 +70,7 @@ pub fn install(shared: &Shared) -> Result<PrometheusHandle, BuildError> {
     }
     for reason in Refusal::ALL.map(Refusal::name) {
         counter!("damper_shed_total", "reason" => reason).increment(0);
-        if shared.observe {
+        if observe {
             counter!("damper_would_shed_total", "reason" => reason).increment(0);
         }
     }

@@ -36,12 +36,15 @@ struct Admin {
     charts: Mutex<Charts>,
 }
 
-pub fn start(listener: TcpListener, server: Arc<Server>) -> Result<(), String> {
-    let counters = catalogue::install(&server.shared).map_err(|error| format!("cannot start the metrics: {error}"))?;
+/// The exporter calibrates a clock, which can keep the thread busy for 200 ms. So call this before listening.
+pub fn install_counters(observe: bool) -> Result<PrometheusHandle, String> {
+    catalogue::install(observe).map_err(|error| format!("cannot start the metrics: {error}"))
+}
+
+pub fn start(listener: TcpListener, counters: PrometheusHandle, server: Arc<Server>) {
     let admin = Arc::new(Admin { dials: Dials::new(server.clone()), server, counters, charts: Mutex::default() });
     tokio::spawn(admin.clone().keep_up());
     tokio::spawn(http::serve(listener, admin));
-    Ok(())
 }
 
 impl Admin {

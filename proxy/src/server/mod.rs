@@ -54,6 +54,7 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     // Each client takes two descriptors. If the limit cannot be raised, running out is survived.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     keep_freed_memory();
+    let counters = admin::install_counters(config.observe)?;
     let (admin_listener, listener) = (bind(&config.admin, "admin").await?, bind(&config.listen, "listen").await?);
     announce(&config, &listener, &admin_listener);
     let server = Arc::new(Server {
@@ -65,7 +66,7 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
         movers: Movers::default(),
         last_id: AtomicU64::new(0),
     });
-    admin::start(admin_listener, server.clone())?;
+    admin::start(admin_listener, counters, server.clone());
     tokio::spawn(tidy(server.shared.clone()));
     let accepting = tokio::spawn(accept(listener, server.clone()));
     signals.until_stop(&server, &sources).await;
