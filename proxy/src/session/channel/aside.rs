@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! requeue ─▶ grace ─┬─ cancel ─▶ handed back
-//!                   └─▶ copying ─┬─ confirmed ─▶ acked
-//!                                └─ not stored ─▶ held ─▶ requeued, with a note
+//!                   └─ time, or new work acked ─▶ copying ─┬─ confirmed ─▶ acked
+//!                                                          └─ not stored ─▶ held ─▶ requeued, with a note
 //! ```
 
 use std::collections::{BTreeMap, VecDeque};
@@ -25,6 +25,8 @@ use crate::stored::Envelope;
 
 /// pika rejects its prefetched messages just before it cancels.
 const GRACE: Duration = Duration::from_millis(50);
+/// Copies that leave together share one write to the broker's disk, which is most of what a copy costs it.
+const BATCH_EVERY: Duration = Duration::from_millis(20);
 /// After this the message is held instead. The copy may still arrive, as a duplicate.
 const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 const MASS: usize = 1000;
@@ -34,6 +36,7 @@ const MOST_COPIES_TO_PASS: usize = 16;
 pub struct Aside {
     /// Requeued by the app at that time, and perhaps only handed back.
     grace: VecDeque<(Time, Delivery)>,
+    next_batch_at: Time,
     /// By ticket, with the time of the request.
     copying: BTreeMap<u64, (Time, Delivery)>,
     pub holds: Holds,
@@ -51,7 +54,7 @@ impl Aside {
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Delivery> + use<> {
-        let Self { grace, copying, holds } = std::mem::take(self);
+        let Self { grace, copying, holds, .. } = std::mem::take(self);
         grace.into_iter().chain(copying.into_values()).map(|(_, delivery)| delivery).chain(holds.into_deliveries())
     }
 }
@@ -72,6 +75,24 @@ impl Channel {
         }
         self.aside.grace.push_back((link.now, delivery));
         link.wake(link.now + GRACE);
+    }
+
+    /// A consumer that finishes work which it got after a requeue was not shutting down. Ending the grace early frees
+    /// a prefetch slot, and spares the broker a walk past that message at every later ack.
+    #[inline]
+    pub(super) fn end_grace_before(&mut self, acked: &Delivery, link: &mut Link) {
+        if link.now < self.aside.next_batch_at {
+            return;
+        }
+        // Those without a body wait for `tick_aside`, which keeps a mass of them in order.
+        while let Some((at, next)) = self.aside.grace.front()
+            && *at < acked.at
+            && Arc::ptr_eq(&next.source, &acked.source)
+            && next.body().is_some()
+        {
+            self.aside.next_batch_at = link.now + BATCH_EVERY;
+            self.fail_oldest(link);
+        }
     }
 
     /// No cancel came, and none can now.
@@ -97,6 +118,13 @@ impl Channel {
             } else {
                 self.aside.grace.push_back((at, delivery));
             }
+        }
+    }
+
+    #[cold]
+    fn fail_oldest(&mut self, link: &mut Link) {
+        if let Some((at, delivery)) = self.aside.grace.pop_front() {
+            self.fail(at, delivery, link);
         }
     }
 
@@ -153,9 +181,7 @@ impl Channel {
                 link.wake(*at + GRACE);
                 break;
             }
-            if let Some((at, delivery)) = self.aside.grace.pop_front() {
-                self.fail(at, delivery, link);
-            }
+            self.fail_oldest(link);
         }
         self.aside.grace.shrink_to(self.aside.grace.len() * 4);
         while let Some((serial, (asked_at, _))) = self.aside.copying.first_key_value() {

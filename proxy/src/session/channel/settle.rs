@@ -68,6 +68,7 @@ impl Channel {
         let Some(queue) = delivery.queue() else { return };
         match outcome {
             Outcome::Ack => {
+                self.end_grace_before(&delivery, link);
                 queue.state().succeeded(link.now);
                 if delivery.attempts() > 0 {
                     queue.metrics().record_attempts(delivery.attempts().saturating_add(1));

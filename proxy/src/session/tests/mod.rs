@@ -50,9 +50,13 @@ impl Script {
     }
 
     /// With a consumer `c` of the queue `q`.
-    fn consuming(mut self) -> Self {
-        self.client(&call(1, calls::consume("q", "c", Default::default())));
-        self.broker(&basic(basic::AMQPMethod::ConsumeOk(basic::ConsumeOk { consumer_tag: "c".into() })));
+    fn consuming(self) -> Self {
+        self.consuming_as("c")
+    }
+
+    fn consuming_as(mut self, tag: &str) -> Self {
+        self.client(&call(1, calls::consume("q", tag, Default::default())));
+        self.broker(&basic(basic::AMQPMethod::ConsumeOk(basic::ConsumeOk { consumer_tag: tag.into() })));
         self.forget()
     }
 

@@ -51,6 +51,30 @@ fn what_is_handed_back_around_a_cancel_costs_nothing() {
 }
 
 #[test]
+fn only_new_work_of_the_same_consumer_shows_that_no_cancel_is_coming() {
+    let mut script = with_three_delivered(|_| {}).consuming_as("other");
+    script.client(&settle(Requeue, 1, false));
+    script.wait(1);
+    script.broker(&[delivery_to("other", 4, false, Table::default(), "d"), deliver(5, "e")].concat());
+    script.client(&[settle(Ack, 2, false), settle(Ack, 4, false)].concat());
+    assert!(script.copies.is_empty());
+    script.client(&settle(Ack, 5, false));
+    assert_eq!(script.mover(true).envelope.attempts, 1);
+}
+
+#[test]
+fn the_copies_of_a_busy_consumer_leave_in_batches() {
+    let (mut script, mut batches) = (Script::new(|_| {}).consuming(), Vec::new());
+    for tag in 1..=50 {
+        script.broker(&deliver(tag, "a"));
+        script.client(&settle(if tag % 2 == 1 { Requeue } else { Ack }, tag, false));
+        batches.extend(Some(std::mem::take(&mut script.copies).len()).filter(|copies| *copies > 0));
+        script.wait(1);
+    }
+    assert_eq!(batches, [1, 10, 10]);
+}
+
+#[test]
 fn a_close_waits_for_the_copy_of_what_was_just_nacked() {
     let mut script = with_three_delivered(|_| {});
     script.client(&[settle(Requeue, 0, true), close(0, 200, "")].concat());
