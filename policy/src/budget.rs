@@ -55,6 +55,11 @@ impl Budget {
         self.arrivals_paced_to = paced_to.min(now + LONGEST_ARRIVAL_DEBT);
     }
 
+    /// How long retries may gather into a batch of at most `most` without falling behind the rate. Under 50 ms.
+    pub fn time_to_gather(&self, most: u32) -> Duration {
+        self.ceiling.period * most.min(self.ceiling.burst.get() - 1)
+    }
+
     /// Pays for one retry, or says when to ask again.
     pub fn spend(&mut self, now: Time) -> Result<(), Time> {
         let ahead = (self.arrivals_paced_to - now).saturating_sub(ARRIVAL_SLACK + self.ceiling.period);
@@ -79,6 +84,7 @@ impl Budget {
 struct Pace {
     limiter: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
     period: Duration,
+    burst: NonZeroU32,
     advanced_to: Time,
 }
 
@@ -88,7 +94,12 @@ impl Pace {
         // A twentieth of a second's worth absorbs timer lag without showing as a burst.
         let burst = NonZeroU32::new((per_second / 20.0) as u32).unwrap_or(NonZeroU32::MIN);
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
-        Self { limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()), period, advanced_to: now }
+        Self {
+            limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()),
+            period,
+            burst,
+            advanced_to: now,
+        }
     }
 
     fn take(&mut self, now: Time) -> Result<(), Time> {
@@ -124,6 +135,21 @@ mod tests {
         let counts = granted(6, |second| second >= 3);
         assert_eq!(counts[..3], [5, 5, 5]);
         assert_eq!(counts[4..], [100, 100]);
+    }
+
+    #[test]
+    fn batches_keep_up_with_any_rate() {
+        for rate in [1.0, 19.0, 39.0, 40.0, 59.0, 100.0, 777.0] {
+            let mut budget = Budget::new(&Retry { rate, outage_rate: rate, ..Retry::default() }, Time::EPOCH);
+            let (mut now, mut granted) = (Time::EPOCH, 0.0);
+            while now < Time::from_millis(100_000) {
+                match budget.spend(now) {
+                    Ok(()) => granted += 1.0,
+                    Err(again_at) => now = again_at.max(now + budget.time_to_gather(250)),
+                }
+            }
+            assert!((granted / 100.0 / rate - 1.0).abs() < 0.02, "{granted} in 100 s at {rate} a second");
+        }
     }
 
     #[test]

@@ -145,6 +145,10 @@ impl QueueState {
         if self.paused { Err(now + PAUSE_RECHECK) } else { self.budget.spend(now) }
     }
 
+    pub fn time_to_gather_retries(&self, most: u32) -> Duration {
+        self.budget.time_to_gather(most)
+    }
+
     pub fn lane_began(&mut self) {
         self.lanes += 1;
     }

@@ -50,6 +50,8 @@ pub struct Window {
     filled_at: Time,
     may_grow_at: Time,
     may_rotate_at: Time,
+    /// Retries go in batches, since each batch costs the broker a write to disk.
+    may_release_at: Time,
     /// Entries copied to the tail in this round.
     rotated: u64,
     pub purged_at: Time,
@@ -69,6 +71,7 @@ impl Default for Window {
             filled_at: Time::EPOCH,
             may_grow_at: Time::EPOCH,
             may_rotate_at: Time::EPOCH,
+            may_release_at: Time::EPOCH,
             rotated: 0,
             purged_at: Time::EPOCH,
             header_too_large_at: Time::EPOCH,
@@ -204,12 +207,14 @@ impl Lane {
     }
 
     fn release_due(&mut self, number: u16, side: &mut Side) {
-        let now = side.now;
+        let (now, batch_at) = (side.now, self.window.may_release_at);
+        // A larger batch would leave the window empty for part of the time.
+        let next_batch_at = now + self.queue.state().time_to_gather_retries((self.window.size / 4).into());
         while let Some((&(due_at, _), next)) = self.window.retries.first_key_value() {
             let has_expired = next.envelope.expiry.as_ref().is_some_and(|expiry| now >= expiry.at);
             let is_orphan = self.setup.is_queue_gone();
-            if now < due_at {
-                return self.wake(due_at);
+            if now < due_at.max(batch_at) {
+                return self.wake(due_at.max(batch_at));
             }
             if !is_orphan && !self.may_publish(Route::Back, side) {
                 return;
@@ -227,6 +232,7 @@ impl Lane {
                 self.window.insert(job);
                 self.wake(now + Duration::from_millis(1));
             } else {
+                self.window.may_release_at = next_batch_at;
                 self.publish(job, Route::Back, number, side);
             }
         }
