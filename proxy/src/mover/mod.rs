@@ -2,10 +2,10 @@
 //! messages back when they are due. No I/O and no clock.
 
 mod lane;
+mod lanes;
 mod probe;
 mod side;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use damper_codec::{Deframer, Error, Flow, Frame, Kind, Method, put};
 use damper_policy::{Mode, Time};
 
 use self::lane::Lane;
+use self::lanes::Lanes;
 use self::probe::Probe;
 use self::side::{Reach, Side};
 use crate::calls;
@@ -47,7 +48,7 @@ pub struct Mover {
     stage: Stage,
     vhost: String,
     login: Login,
-    lanes: BTreeMap<String, Lane>,
+    lanes: Lanes,
     probe: Probe,
     blocked: Option<Witness>,
     /// The login has a new secret that the open connection has not been told.
@@ -65,7 +66,7 @@ impl Mover {
             stage: Stage::Down { dial_at: now },
             vhost: vhost.to_owned(),
             login,
-            lanes: BTreeMap::new(),
+            lanes: Lanes::default(),
             probe: Probe::default(),
             blocked: None,
             secret_to_send: None,
@@ -114,57 +115,52 @@ impl Mover {
         (self.frames, self.blocked) = (Deframer::default(), None);
         self.side.reset(if was_wanted { Reach::Connecting } else { Reach::Down(cause.to_owned()) }, now);
         self.probe.on_disconnected(&mut self.side);
-        self.lanes.values_mut().for_each(|lane| lane.on_disconnected(&mut self.side));
-        self.advance_all();
+        self.lanes.change_all(|lane| lane.on_disconnected(&mut self.side));
+        self.advance_due();
     }
 
     pub fn on_request(&mut self, session: SessionId, request: Request, now: Time) {
         self.side.now = now;
-        let key = match request {
-            Request::Probe => {
-                self.probe.ask(session, &mut self.side);
-                None
-            }
+        match request {
+            Request::Probe => self.probe.ask(session, &mut self.side),
             Request::UpdateSecret(secret) => {
                 self.login = self.login.with_secret(&secret);
                 self.secret_to_send = Some(secret);
-                None
             }
-            Request::Attend(queue) => self.with_own_lane(&queue, Lane::attend),
-            Request::Leave(queue) => {
-                self.lanes.get_mut(&queue.name).map(|lane| lane.leave(now)).map(|()| queue.name.clone())
-            }
-            Request::Purge(queue) => self.with_own_lane(&queue, |lane| lane.purge(now)),
-            Request::Delete(queue) => self.with_own_lane(&queue, |lane| lane.delete(now)),
+            Request::Attend(queue) => self.tell_own_lane(&queue, Lane::attend),
+            Request::Leave(queue) => self.tell_lane(&queue.name, |lane| lane.leave(now)),
+            Request::Purge(queue) => self.tell_own_lane(&queue, |lane| lane.purge(now)),
+            Request::Delete(queue) => self.tell_own_lane(&queue, |lane| lane.delete(now)),
             Request::Copy(copy) => {
-                let key =
-                    if copy.queue.state().own_names().is_some() { &copy.queue.name } else { SHARED_LANE }.to_owned();
-                let lane =
-                    self.lanes.entry(key.clone()).or_insert_with(|| Lane::new(copy.queue.clone(), key == SHARED_LANE));
-                lane.copy(session, copy, now);
-                Some(key)
+                let queue = copy.queue.clone();
+                let is_shared = queue.state().own_names().is_none();
+                let key = if is_shared { SHARED_LANE } else { &queue.name };
+                self.lanes.ensure(key, || Lane::new(queue.clone(), is_shared));
+                self.tell_lane(key, |lane| lane.copy(session, copy, now));
             }
-        };
-        if let Some(lane) = key.and_then(|key| self.lanes.get_mut(&key)) {
-            lane.advance(&mut self.side);
         }
         self.advance_connection();
     }
 
-    /// Returns the lane's key, unless the queue can have no lane.
-    fn with_own_lane(&mut self, queue: &Arc<Queue>, act: impl FnOnce(&mut Lane)) -> Option<String> {
-        let state = queue.state();
-        if state.own_names().is_none() {
-            let is_too_long = !state.traits.temporary && state.mode() == Mode::Hold;
-            drop(state);
-            if is_too_long {
-                queue.report(Trouble::NameTooLong, &format!("it has {} bytes", queue.name.len()), self.side.now);
-            }
-            return None;
+    fn tell_lane(&mut self, key: &str, act: impl FnOnce(&mut Lane)) {
+        self.lanes.change(key, |lane| {
+            act(lane);
+            lane.advance(&mut self.side);
+        });
+    }
+
+    /// Unless the queue can have no lane.
+    fn tell_own_lane(&mut self, queue: &Arc<Queue>, act: impl FnOnce(&mut Lane)) {
+        let (has_names, is_too_long) = {
+            let state = queue.state();
+            (state.own_names().is_some(), !state.traits.temporary && state.mode() == Mode::Hold)
+        };
+        if has_names {
+            self.lanes.ensure(&queue.name, || Lane::new(queue.clone(), false));
+            self.tell_lane(&queue.name, act);
+        } else if is_too_long {
+            queue.report(Trouble::NameTooLong, &format!("it has {} bytes", queue.name.len()), self.side.now);
         }
-        drop(state);
-        act(self.lanes.entry(queue.name.clone()).or_insert_with(|| Lane::new(queue.clone(), false)));
-        Some(queue.name.clone())
     }
 
     /// An error says why the connection is over.
@@ -184,8 +180,8 @@ impl Mover {
             0 => {}
             probe::CHANNEL => self.probe.on_frame(frame, &mut self.side)?,
             number => {
-                if let Some(lane) = self.side.owner_of(number).and_then(|key| self.lanes.get_mut(key)) {
-                    lane.on_frame(frame, &mut self.side)?;
+                if let Some(key) = self.side.owner_of(number) {
+                    self.lanes.change(&key, |lane| lane.on_frame(frame, &mut self.side)).transpose()?;
                 }
             }
         }
@@ -261,37 +257,27 @@ impl Mover {
     }
 
     fn has_work(&self) -> bool {
-        !self.side.is_stopping && (self.probe.is_wanted(self.side.now) || self.lanes.values().any(Lane::needs_broker))
+        !self.side.is_stopping && (self.probe.is_wanted(self.side.now) || self.lanes.iter().any(Lane::needs_broker))
     }
 
     fn advance_all(&mut self) {
-        self.lanes.values_mut().for_each(|lane| lane.wake_at = Time::EPOCH);
+        self.lanes.change_all(|_| {});
         self.advance_due();
     }
 
     fn advance_due(&mut self) {
-        let side = &mut self.side;
-        side.lane_count = self.lanes.len();
-        self.lanes.retain(|_, lane| {
-            if lane.wake_at <= side.now {
-                lane.advance(side);
-            }
-            side.wake(lane.wake_at);
-            !lane.is_over()
-        });
+        self.lanes.advance_due(&mut self.side);
         self.advance_connection();
     }
 
     fn advance_connection(&mut self) {
         let now = self.side.now;
-        self.probe.advance(|| self.lanes.values().find_map(Lane::writable_exchange), &mut self.side);
+        self.probe.advance(|| self.lanes.iter().find_map(Lane::writable_exchange), &mut self.side);
         match self.stage {
             Stage::Down { dial_at } if now < dial_at => self.side.wake(dial_at),
             Stage::Down { .. } => {}
             Stage::Handshake { since, .. } => self.side.wake(since + HANDSHAKE_TIMEOUT),
-            Stage::Open
-                if self.blocked.is_none() && !self.has_work() && !self.lanes.values().any(Lane::has_channel) =>
-            {
+            Stage::Open if self.blocked.is_none() && !self.has_work() && !self.lanes.iter().any(Lane::has_channel) => {
                 put::close(self.side.out.tail(), 0, constants::REPLY_SUCCESS, "no longer needed");
                 (self.stage, self.side.reach) = (Stage::Closing, Reach::Connecting);
                 self.side.wake(now + HEARTBEAT_EVERY);

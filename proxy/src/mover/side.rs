@@ -42,7 +42,7 @@ pub struct Side {
     pub declaring: usize,
     channel_max: u16,
     /// The key of the lane that has each channel.
-    owners: BTreeMap<u16, String>,
+    owners: BTreeMap<u16, Arc<str>>,
 }
 
 impl Side {
@@ -89,7 +89,7 @@ impl Side {
         let after_last = self.owners.last_key_value().map_or(probe::CHANNEL, |(number, _)| *number).checked_add(1);
         let number = (after_last.filter(|number| *number <= self.channel_max))
             .or_else(|| (probe::CHANNEL + 1..=self.channel_max).find(|number| !self.owners.contains_key(number)))?;
-        self.owners.insert(number, key.to_owned());
+        self.owners.insert(number, key.into());
         Some(number)
     }
 
@@ -97,8 +97,8 @@ impl Side {
         self.owners.remove(&number);
     }
 
-    pub fn owner_of(&self, number: u16) -> Option<&String> {
-        self.owners.get(&number)
+    pub fn owner_of(&self, number: u16) -> Option<Arc<str>> {
+        self.owners.get(&number).cloned()
     }
 
     /// A certificate or a token does not say which user it stands for, but the broker's refusal of another does.
