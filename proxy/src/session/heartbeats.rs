@@ -40,8 +40,6 @@ impl Heartbeats {
 
 impl Link {
     pub fn plan_heartbeats(&mut self, reads_client: bool, reads_broker: bool) {
-        let broker_was_read = !self.heartbeats.broker.unread;
-        self.excuse_broker(reads_broker != broker_was_read);
         (self.heartbeats.client.unread, self.heartbeats.broker.unread) = (!reads_client, !reads_broker);
         for due in [self.heartbeats.due_to_broker(), self.heartbeats.due_to_client()].into_iter().flatten() {
             self.wake(due.max(self.now + POLL));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use damper_policy::Time;
 
 use super::client::Client;
+use super::hearing::Hearing;
 use super::heartbeats::Heartbeats;
 use super::isolation::Isolation;
 use super::publishing::Publishing;
@@ -32,6 +33,7 @@ pub struct Link {
     pub vhost: String,
     pub client: Client,
     pub frame_max: usize,
+    pub hearing: Hearing,
     pub heartbeats: Heartbeats,
     pub isolation: Isolation,
     /// When a channel last closed while the app had work on another. What it had by then was not alone.
@@ -64,6 +66,7 @@ impl Link {
             vhost: String::new(),
             client: Client::default(),
             frame_max: 0,
+            hearing: Hearing::default(),
             heartbeats: Heartbeats::default(),
             isolation: Isolation::default(),
             had_company_at: Time::EPOCH,
@@ -138,7 +141,6 @@ impl Link {
     }
 
     pub fn tick(&mut self) {
-        self.excuse_broker(false);
         self.send_heartbeats();
         self.watch_alarm();
     }

@@ -6,6 +6,7 @@ mod client;
 mod connection;
 mod delivery;
 mod fault;
+mod hearing;
 mod heartbeats;
 mod isolation;
 mod ledger;
@@ -24,6 +25,7 @@ use damper_codec::Deframer;
 use damper_policy::Time;
 
 use self::connection::Connection;
+use self::hearing::Listening;
 use self::link::Link;
 use crate::login::Login;
 use crate::request::{Reply, Request, Signer};
@@ -114,8 +116,9 @@ impl Session {
     pub fn sent(&mut self, to_client: usize, to_broker: usize, now: Time) {
         self.connection.link.now = now;
         self.connection.link.sent(to_client, to_broker);
-        let (reads_client, reads_broker) = (self.reads_client(), self.reads_broker());
-        self.connection.link.plan_heartbeats(reads_client, reads_broker);
+        let (reads_client, listening) = (self.reads_client(), self.connection.listening());
+        self.connection.link.hearing.set(listening, now);
+        self.connection.link.plan_heartbeats(reads_client, listening == Listening::Yes);
     }
 
     pub fn reads_client(&self) -> bool {
@@ -123,7 +126,7 @@ impl Session {
     }
 
     pub fn reads_broker(&self) -> bool {
-        self.connection.reads_broker()
+        !self.is_finished() && self.connection.listening() == Listening::Yes
     }
 
     pub fn wake_at(&self) -> Time {

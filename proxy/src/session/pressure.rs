@@ -37,11 +37,6 @@ struct BackedUp {
 impl Pressure {
     pub fn published(&mut self, bytes: u64, now: Time) {
         self.mean_publish_bytes = self.mean_publish_bytes - self.mean_publish_bytes / 8 + bytes / 8;
-        self.expect(bytes, now);
-    }
-
-    /// A large message takes the broker longer, and so does a large copy, which confirms may wait for unread.
-    pub fn expect(&mut self, bytes: u64, now: Time) {
         if bytes > self.largest_publish_bytes || now >= self.largest_until {
             self.largest_publish_bytes = bytes;
             self.largest_until = now + patience_for(bytes, Duration::from_secs(1)).saturating_mul(2);
@@ -57,18 +52,20 @@ impl Pressure {
         self.backed_up.is_some()
     }
 
-    /// A confirm that had to queue shows the broker at work, as a write to a full socket does.
-    pub fn confirmed_late(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
-        self.taken.record(0, 0, now, after);
-        node.state().intake.record(1, bytes, now, after);
-    }
-
-    /// A broker may read a bulk load as fast as it comes, so that only its confirms show how much it has taken.
     #[inline]
-    pub fn confirmed(&mut self, bytes: u64, node: &Node, now: Time, after: Duration) {
-        if bytes >= BULKY_BYTES && !self.is_backed_up() {
-            self.taken.record(0, 0, now, after);
+    pub fn confirmed(&mut self, bytes: u64, latency: Duration, node: &Node, now: Time, after: Duration) {
+        // A broker may read a bulk load as fast as it comes, so that only its confirms show how much it has taken.
+        let is_bulk = bytes >= BULKY_BYTES && !self.is_backed_up();
+        // A confirm that had to queue shows the broker at work, as a write to a full socket does.
+        let had_to_queue = latency >= after / 4;
+        if is_bulk {
             node.state().digestion.record(bytes, now, after.saturating_mul(TURNS));
+        }
+        if had_to_queue {
+            node.state().intake.record(1, bytes, now, after);
+        }
+        if is_bulk || had_to_queue {
+            self.taken.record(0, 0, now, after);
         }
     }
 

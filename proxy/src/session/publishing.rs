@@ -35,8 +35,6 @@ pub struct Publishing {
     pub unconfirmed_at: Option<Time>,
     /// The publishes behind one that got no slot have waited just as long.
     pub waited_out: bool,
-    /// When confirms last went unread, which is not the broker's fault.
-    pub deaf_at: Time,
     pub probe_answered_at: Time,
     /// When the client's frames that are now being handled were read.
     pub read_at: Time,
@@ -80,18 +78,11 @@ impl Link {
     /// Whether a call made at `asked_at` should stop waiting for the broker's answer, having had `patience`.
     pub fn gives_up_on(&mut self, asked_at: Time, patience: Duration) -> bool {
         let Some(after) = self.sheds_after().filter(|_| self.publishing.last_at.is_some()) else { return false };
-        let overdue = self.now - asked_at.max(self.publishing.deaf_at) >= patience && !self.is_flowing(after);
+        let waited = self.now - self.hearing.blames_from(asked_at, self.now, after);
+        let overdue = waited >= patience && !self.is_flowing(after);
         self.publishing.unresponsive |= overdue;
         self.wake(self.now + POLL);
         self.publishing.unresponsive || self.blocked.is_some() || self.is_stuck() || self.publishing.limit.is_stalled()
-    }
-
-    /// Confirms that go unread are not late. But where damper stops reading to let copies finish, only their
-    /// progress excuses the broker, or a stall would hang the publishers too.
-    pub fn excuse_broker(&mut self, has_progressed: bool) {
-        if has_progressed || !self.takes_broker_bytes() {
-            self.publishing.deaf_at = self.now;
-        }
     }
 
     /// After a refusal for want of buffer, until there is room again.

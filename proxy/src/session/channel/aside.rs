@@ -64,6 +64,11 @@ impl Channel {
         !self.aside.copying.is_empty()
     }
 
+    pub fn next_copy_bytes(&self) -> Option<u64> {
+        let (_, oldest) = self.aside.copying.values().next()?;
+        Some(oldest.body()?.lease.amount())
+    }
+
     pub fn has_copies_to_finish(&self) -> bool {
         self.is_copying() || !self.aside.grace.is_empty() || self.has_own_to_commit()
     }
@@ -147,7 +152,6 @@ impl Channel {
             None => self.bounce(delivery, link),
             Some(body) => {
                 let (ticket, envelope) = (link.ticket(self.number), envelope_for(&delivery, &body, &queue, link));
-                link.publishing.pressure.expect(body.lease.amount(), link.now);
                 link.request(Request::Copy(Box::new(CopyOrder { ticket, queue, body, envelope })));
                 self.aside.copying.insert(ticket.serial, (link.now, delivery));
                 link.wake(link.now + COPY_TIMEOUT);

@@ -163,17 +163,13 @@ impl Confirms {
 impl Publish {
     #[inline]
     fn learn_from(&mut self, after: Duration, link: &mut Link) {
-        // Time in which damper was not reading the broker is not the broker's.
-        let (now, latency) = (link.now, link.now - self.sent_at.max(link.publishing.deaf_at));
+        let (now, latency) = (link.now, link.hearing.listened_for(self.sent_at, link.now));
         let latency = latency.saturating_sub(link.publishing.pressure.patience(after) - after);
         link.publishing.limit.confirmed(self.ahead, self.bytes, latency, now, after);
         if let Some((destination, ahead)) = self.slot.take() {
             destination.lock().confirmed(ahead, self.bytes, latency, now, after);
         }
-        link.publishing.pressure.confirmed(self.bytes, &link.node, now, after);
-        if latency >= after / 4 {
-            link.publishing.pressure.confirmed_late(self.bytes, &link.node, now, after);
-        }
+        link.publishing.pressure.confirmed(self.bytes, latency, &link.node, now, after);
         self.answer = Answer::FromBroker;
     }
 }
@@ -216,9 +212,10 @@ impl Channel {
         confirms.pending.shrink_to(confirms.pending.len() * 4);
         let (now, patience, is_flowing) = (link.now, link.publishing.pressure.patience(after), link.is_flowing(after));
         for publish in confirms.pending.iter_mut().filter(|publish| publish.answer == Answer::Awaited) {
-            let deadline = publish.sent_at.max(link.publishing.deaf_at) + patience;
+            let deadline = link.hearing.blames_from(publish.sent_at, now, after) + patience;
             if now < deadline || is_flowing {
-                link.wake(deadline.max(now + POLL));
+                // The deadline comes closer once a large copy is made.
+                link.wake(deadline.min(now + patience).max(now + POLL));
                 break;
             }
             if publish.slot.as_ref().is_some_and(|(destination, _)| destination.lock().is_healthy(now, after)) {
@@ -228,7 +225,8 @@ impl Channel {
             publish.answer = Answer::TimedOut;
             link.publishing.limit.timed_out(now, after);
             // Its confirm may be among what is unread, so other connections must learn nothing from that.
-            if let Some((destination, _)) = publish.slot.as_ref().filter(|_| !link.heartbeats.broker.unread) {
+            let is_unanswered = link.hearing.listened_for(publish.sent_at, now) >= patience;
+            if let Some((destination, _)) = publish.slot.as_ref().filter(|_| is_unanswered) {
                 destination.lock().timed_out(now, after);
             }
             if link.refuse(Refusal::Timeout) {

@@ -19,6 +19,7 @@ use damper_policy::Time;
 use super::channel::{Channel, Death, Removal};
 use super::client::Client;
 use super::fault::Fault;
+use super::hearing::Listening;
 use super::link::{Link, POLL};
 use super::uplink::Fence;
 use crate::login::Login;
@@ -96,10 +97,19 @@ impl Connection {
         !self.client_lost && !self.is_done_with_client() && (closing || self.link.takes_client_bytes())
     }
 
-    pub fn reads_broker(&self) -> bool {
-        let overdrawn =
-            self.link.shared.bodies.is_spent() && self.channels.values().any(|channel| channel.is_copying());
-        !self.is_finished() && (self.is_done_with_client() || self.link.takes_broker_bytes()) && !overdrawn
+    #[inline]
+    pub fn listening(&self) -> Listening {
+        if !self.is_done_with_client() && !self.link.takes_broker_bytes() {
+            return Listening::ClientLags;
+        }
+        let next_copy_bytes = || self.channels.values().filter_map(|channel| channel.next_copy_bytes()).max();
+        self.link
+            .shared
+            .bodies
+            .is_spent()
+            .then(next_copy_bytes)
+            .flatten()
+            .map_or(Listening::Yes, Listening::CopiesFirst)
     }
 
     #[inline]
@@ -304,7 +314,7 @@ impl Connection {
         let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else {
             return self.link.publishing.probe_answered_at = self.link.now;
         };
-        self.link.excuse_broker(self.link.heartbeats.broker.unread);
+        self.link.hearing.copied(self.link.now);
         if let Some(channel) = self.channels.get_mut(&ticket.channel) {
             channel.on_copied(ticket.serial, reply == Reply::Stored(ticket), &mut self.link);
         }

@@ -3,11 +3,38 @@ use damper_codec::Outcome::{Ack, Requeue};
 
 use super::*;
 
+impl Script {
+    fn confirming(mut self) -> Self {
+        self.client(&call(1, calls::select_confirms()));
+        self.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
+        self.forget()
+    }
+
+    /// Leaves the copy of `body` in flight. It takes the tags `tag` and `tag + 1`, and the app's next tag.
+    fn fail_past_the_budget(&mut self, tag: u64, body: &str) {
+        self.broker(&deliver(tag, body));
+        self.client(&settle(Requeue, tag.div_ceil(2), false));
+        self.wait(50);
+        self.broker(&redeliver(tag + 1, body));
+        assert!(self.copies.len() == 1 && !self.session.reads_broker());
+    }
+
+    fn publish_after_a_probe(&mut self, body: &str) {
+        self.session.on_reply(Reply::Probed, self.now);
+        self.client(&publish(body));
+    }
+
+    fn has_nacked(&mut self) -> bool {
+        self.client_got().iter().any(|line| line.starts_with("Discard"))
+    }
+}
+
 fn confirming() -> Script {
-    let mut script = Script::new(|_| {});
-    script.client(&call(1, calls::select_confirms()));
-    script.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
-    script.forget()
+    Script::new(|_| {}).confirming()
+}
+
+fn without_room_for_bodies() -> Script {
+    Script::new(|config| config.limits.body_memory_bytes = 1).consuming().confirming()
 }
 
 #[test]
@@ -40,15 +67,8 @@ fn a_stall_times_out_one_publish_and_refuses_the_next_at_once() {
 
 #[test]
 fn a_publish_times_out_while_damper_waits_for_a_stuck_copy() {
-    let mut script = Script::new(|config| config.limits.body_memory_bytes = 1).consuming();
-    script.client(&call(1, calls::select_confirms()));
-    script.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
-    script.broker(&deliver(1, "a"));
-    script.client(&settle(Requeue, 1, false));
-    script.wait(50);
-    script.broker(&redeliver(2, "a"));
-    assert!(script.copies.len() == 1 && !script.session.reads_broker());
-
+    let mut script = without_room_for_bodies();
+    script.fail_past_the_budget(1, "a");
     let mut script = script.forget();
     script.client(&publish("b"));
     for _ in 0..15 {
@@ -56,6 +76,39 @@ fn a_publish_times_out_while_damper_waits_for_a_stuck_copy() {
         script.client(&frames(put::heartbeat));
     }
     assert_eq!(script.client_got(), ["Discard 1"]);
+    assert!(!script.shared.nodes[0].tightest_limit().1, "an unread confirm must not stall other connections");
+}
+
+#[test]
+fn copies_that_keep_moving_put_a_timeout_off_but_not_for_ever() {
+    let mut script = without_room_for_bodies();
+    script.publish_after_a_probe("stuck");
+    let nacked_in_round = (0..20).find(|round| {
+        script.fail_past_the_budget(round * 2 + 1, "a");
+        script.wait(350);
+        script.mover(true);
+        script.has_nacked()
+    });
+    assert_eq!(nacked_in_round, Some(12), "five seconds, at 400 ms a round");
+    assert!(!script.shared.nodes[0].tightest_limit().1, "an unread confirm must not stall other connections");
+}
+
+#[test]
+fn a_large_copy_puts_a_timeout_off_only_while_confirms_go_unread() {
+    let megabyte = "x".repeat(1_000_000);
+    let mut unread = without_room_for_bodies();
+    unread.fail_past_the_budget(1, &megabyte);
+    let mut read = confirming().consuming();
+    read.broker(&deliver(1, &megabyte));
+    read.client(&settle(Requeue, 1, false));
+    read.wait(50);
+    for (mut script, patience_millis) in [(unread, 1500), (read, 1000)] {
+        script.publish_after_a_probe("stuck");
+        script.wait(patience_millis - 30);
+        assert!(script.copies.len() == 1 && !script.has_nacked());
+        script.wait(60);
+        assert!(script.has_nacked());
+    }
 }
 
 #[test]

@@ -1,0 +1,71 @@
+//! Whether damper is reading the broker. An answer that goes unread is not late, so this decides from when a wait counts.
+
+use std::time::Duration;
+
+use damper_policy::{Time, patience_for};
+
+/// Copies that keep moving excuse the broker for this many times `shed.after`, or a stuck publish would hang behind them.
+const COPIES_EXCUSE_FOR: u32 = 4;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Listening {
+    #[default]
+    Yes,
+    /// The client has not taken what was read before.
+    ClientLags,
+    /// There is no room for more bodies until a copy is made. The next one has this many bytes.
+    CopiesFirst(u64),
+}
+
+impl Listening {
+    fn waits_for_copies(self) -> bool {
+        matches!(self, Self::CopiesFirst(_))
+    }
+}
+
+#[derive(Default)]
+pub struct Hearing {
+    listening: Listening,
+    client_lagged_until: Time,
+    /// When damper last began or stopped waiting for copies, or one that it waited for was made.
+    copies_moved_at: Time,
+}
+
+impl Hearing {
+    #[inline]
+    pub fn set(&mut self, listening: Listening, now: Time) {
+        let before = std::mem::replace(&mut self.listening, listening);
+        if before == Listening::ClientLags {
+            self.client_lagged_until = now;
+        }
+        if before.waits_for_copies() != listening.waits_for_copies() {
+            self.copies_moved_at = now;
+        }
+    }
+
+    pub fn copied(&mut self, now: Time) {
+        if self.listening.waits_for_copies() {
+            self.copies_moved_at = now;
+        }
+    }
+
+    /// How long damper has been reading for an answer to what was sent at that time.
+    #[inline]
+    pub fn listened_for(&self, sent_at: Time, now: Time) -> Duration {
+        match self.listening {
+            Listening::Yes => now - sent_at.max(self.client_lagged_until).max(self.copies_moved_at),
+            Listening::ClientLags | Listening::CopiesFirst(_) => Duration::ZERO,
+        }
+    }
+
+    /// From when the broker is to blame for that wait. A copy that is stuck is its fault too.
+    pub fn blames_from(&self, sent_at: Time, now: Time, after: Duration) -> Time {
+        let since = sent_at.max(self.client_lagged_until);
+        let moved_at = self.copies_moved_at.min(since + after.saturating_mul(COPIES_EXCUSE_FOR));
+        match self.listening {
+            Listening::Yes => since.max(moved_at),
+            Listening::ClientLags => since.max(now),
+            Listening::CopiesFirst(bytes) => since.max(moved_at + patience_for(bytes, Duration::ZERO)),
+        }
+    }
+}
