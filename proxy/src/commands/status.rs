@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::Result;
-use super::terminal::{say, table};
+use super::terminal::{age, say, table};
 use crate::admin::client;
 use crate::admin::status::{self, Broker, Queue};
 use crate::text::escape_controls;
@@ -150,6 +150,5 @@ fn chart(counts: &[u32]) -> String {
 }
 
 fn ago(seconds: u64) -> String {
-    let age = humantime::format_duration(Duration::from_secs(seconds)).to_string();
-    format!("{} ago", age.split(' ').next().unwrap_or_default())
+    format!("{} ago", age(seconds))
 }

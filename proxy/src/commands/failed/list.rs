@@ -8,7 +8,7 @@ use super::filter::{Filter, Parked};
 use super::place::Place;
 use crate::clock;
 use crate::commands::Result;
-use crate::commands::terminal::{say, table};
+use crate::commands::terminal::{age, say, table};
 
 /// Past these, routing keys and consumers are lumped together. Either may differ for every message.
 const MAX_COUNTED_GROUPS: usize = 5000;
@@ -89,7 +89,8 @@ impl Summary {
         let now = clock::now();
         let heading = ["COUNT", "REASON", "DIAGNOSIS", "OLDEST", "NEWEST", "QUEUE", "ROUTING KEY", "CONSUMER"];
         let rows = self.largest_groups().into_iter().map(|(key, group)| {
-            let [oldest, newest] = [group.oldest, group.newest].map(|time| age(time, now));
+            let [oldest, newest] = [group.oldest, group.newest]
+                .map(|time| time.map_or(UNKNOWN.to_owned(), |time| age((now - time).as_secs())));
             let [reason, diagnosis] = [key.reason, key.diagnosis].map(str::to_owned);
             [group.count.to_string(), reason, diagnosis, oldest, newest, key.queue, key.routing_key, key.consumer]
         });
@@ -112,16 +113,5 @@ impl Summary {
         }
         groups.extend(rest);
         groups
-    }
-}
-
-/// In at most two units.
-pub fn age(time: Option<Time>, now: Time) -> String {
-    match time.map(|time| (now - time).as_secs()) {
-        None => UNKNOWN.to_owned(),
-        Some(seconds @ ..60) => format!("{seconds}s"),
-        Some(seconds @ ..3600) => format!("{}m{}s", seconds / 60, seconds % 60),
-        Some(seconds @ ..86_400) => format!("{}h{}m", seconds / 3600, seconds % 3600 / 60),
-        Some(seconds) => format!("{}d{}h", seconds / 86_400, seconds % 86_400 / 3600),
     }
 }

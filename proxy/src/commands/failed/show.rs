@@ -7,10 +7,10 @@ use damper_policy::{Diagnosis, Time};
 use serde_json::Value;
 
 use super::filter::Parked;
-use super::{Selection, format, list};
+use super::{Selection, format};
 use crate::clock;
 use crate::commands::Result;
-use crate::commands::terminal::{say, table};
+use crate::commands::terminal::{age, say, table};
 use crate::config::Config;
 use crate::stored::{Envelope, is_ours, is_transient};
 
@@ -105,7 +105,7 @@ fn moment(time: Time) -> String {
         return "-".to_owned();
     }
     let when = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(time.as_millis()));
-    format!("{when} ({} ago)", list::age(Some(time), clock::now()))
+    format!("{when} ({} ago)", age((clock::now() - time).as_secs()))
 }
 
 fn print_body(body: &[u8]) {
