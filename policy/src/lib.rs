@@ -9,6 +9,7 @@ mod budget;
 mod health;
 mod meter;
 mod rules;
+mod rush;
 mod time;
 mod verdict;
 
@@ -17,5 +18,6 @@ pub use budget::Budget;
 pub use health::{Condition, Diagnosis, Health};
 pub use meter::{Digestion, Meter, patience_for};
 pub use rules::{Failed, Mode, QueueRules, QueueType, Retry, Rules, Shed, Unconfirmed};
+pub use rush::Rush;
 pub use time::Time;
 pub use verdict::{Reason, Verdict, backoff, judge};

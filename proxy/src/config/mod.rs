@@ -36,6 +36,7 @@ pub struct Config {
     pub observe: bool,
     pub connect_timeout: Duration,
     pub shutdown_grace: Duration,
+    pub batch_when_busy: bool,
     pub rules: Rules,
     pub shed: Shed,
     /// For side connections, in place of each app's own.
@@ -61,6 +62,7 @@ impl Default for Config {
             observe: false,
             connect_timeout: Duration::from_secs(5),
             shutdown_grace: Duration::from_secs(25),
+            batch_when_busy: true,
             rules: Rules::default(),
             shed: Shed::default(),
             login: None,

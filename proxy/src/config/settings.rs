@@ -41,6 +41,7 @@ pub static PROCESS: &[Setting<Draft>] = settings! {
     "observe" => config.observe: Switch,
     "connect_timeout" => config.connect_timeout: Span::POSITIVE,
     "shutdown_grace" => config.shutdown_grace: Span::ANY,
+    "batch_when_busy" => config.batch_when_busy: Switch,
     "shed.after" => config.shed.after: SpanOr("never"),
     "shed.buffer" => config.shed.buffer_bytes: Size,
     "shed.unconfirmed" => config.shed.unconfirmed: UNCONFIRMED,

@@ -1,5 +1,6 @@
 //! The running proxy, from its start to its exit.
 
+mod batching;
 mod drain;
 mod listen;
 mod movers;
@@ -16,6 +17,7 @@ use dashmap::DashMap;
 use parking_lot::RwLock;
 use tokio::time::sleep;
 
+use self::batching::Batching;
 use self::drain::{Phase, drain};
 use self::listen::{accept, announce, bind};
 use self::movers::Movers;
@@ -32,6 +34,7 @@ pub struct Server {
     pub config: Config,
     pub shared: Arc<Shared>,
     phase: RwLock<Phase>,
+    batching: Batching,
     reloadable: RwLock<Reloadable>,
 
     sessions: DashMap<SessionId, Arc<Mailbox>>,
@@ -60,6 +63,7 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     let server = Arc::new(Server {
         shared: Arc::new(Shared::new(&config)),
         reloadable: RwLock::new(Reloadable::new(&config)?),
+        batching: Batching::new(config.batch_when_busy),
         config,
         phase: RwLock::new(Phase::Serving),
         sessions: DashMap::with_shard_amount(4),
@@ -67,7 +71,7 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
         last_id: AtomicU64::new(0),
     });
     admin::start(admin_listener, counters, server.clone());
-    tokio::spawn(tidy(server.shared.clone()));
+    tokio::spawn(tidy(server.clone()));
     let accepting = tokio::spawn(accept(listener, server.clone()));
     signals.until_stop(&server, &sources).await;
     tokio::select! {
@@ -82,9 +86,10 @@ fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
-async fn tidy(shared: Arc<Shared>) {
+async fn tidy(server: Arc<Server>) {
     loop {
         sleep(Duration::from_secs(1)).await;
-        shared.tidy(clock::now());
+        server.shared.tidy(clock::now());
+        server.batching.count(0, clock::now());
     }
 }

@@ -87,6 +87,7 @@ impl Relay {
                 (reads_client && self.read_client(context, now)) | (reads_broker && self.read_broker(context, now));
             self.pass_requests(now);
             self.write(context, now);
+            self.server.batching.count(self.session.take_message_count(), now);
             if self.session.is_finished() {
                 return Poll::Ready(());
             }

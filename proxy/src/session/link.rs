@@ -41,6 +41,7 @@ pub struct Link {
     /// Since when the client's next frame has been made to wait.
     pub paused_at: Option<Time>,
     pub unread_answers: u32,
+    pub message_count: u32,
     /// Consumers that ack, and channels that poll.
     pub consumes: bool,
     pub publishing: Publishing,
@@ -72,6 +73,7 @@ impl Link {
             had_company_at: Time::EPOCH,
             paused_at: None,
             unread_answers: 0,
+            message_count: 0,
             consumes: false,
             publishing: Publishing::default(),
             blocked: None,
@@ -82,6 +84,11 @@ impl Link {
     #[inline]
     pub fn wake(&mut self, at: Time) {
         self.wake_at = self.wake_at.min(at);
+    }
+
+    #[inline]
+    pub fn count_message(&mut self) {
+        self.message_count = self.message_count.saturating_add(1);
     }
 
     /// Makes the client's next frame wait, for at most `longest`. False once that has passed.

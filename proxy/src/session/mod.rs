@@ -138,6 +138,11 @@ impl Session {
         std::mem::take(&mut self.connection.link.requests)
     }
 
+    /// Publishes and deliveries since the last call.
+    pub fn take_message_count(&mut self) -> u32 {
+        std::mem::take(&mut self.connection.link.message_count)
+    }
+
     /// The vhost and login, once the broker has accepted them.
     pub fn identity(&self) -> Option<(&str, &Login)> {
         self.connection.identity()

@@ -3,6 +3,8 @@
 mod admin;
 mod alarms;
 mod auto_replay;
+#[cfg(target_os = "linux")]
+mod batching;
 mod buffering;
 mod chaos;
 mod cluster;

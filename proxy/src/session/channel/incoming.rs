@@ -90,6 +90,7 @@ impl Channel {
                 sink.take(frame, link);
             }
             (Incoming::Announced, Kind::Header) => {
+                link.count_message();
                 let announcement = std::mem::take(&mut self.announcement);
                 self.incoming = self.begin_delivery(&announcement, frame, link)?;
                 self.announcement = announcement;

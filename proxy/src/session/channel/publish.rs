@@ -65,6 +65,7 @@ impl Channel {
         if let Some(transaction) = &mut self.transaction {
             transaction.is_dirty = true;
         }
+        link.count_message();
         link.publishing.last_at = Some(link.now);
         if self.confirms.is_none() {
             link.publishing.unconfirmed_at = Some(link.now);

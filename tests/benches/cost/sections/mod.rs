@@ -22,6 +22,8 @@ pub enum Section {
     Throughput,
     /// Added latency through RabbitMQ at a fixed rate
     Latency,
+    /// CPU and latency at a rate that turns batching on, with cores free and with none
+    Rush,
     /// CPU and throughput against the stand-in broker
     Ceiling,
     /// At rest and with idle connections
@@ -40,6 +42,7 @@ pub fn run(chosen: &[Section], rig: &Rig) {
         targets.extend(match section {
             Section::Throughput => relay::throughput(rig),
             Section::Latency => relay::latency(rig),
+            Section::Rush => relay::rush(rig),
             Section::Ceiling => ceiling::run(rig),
             Section::Memory => memory::run(rig),
             Section::Scale => scale::run(rig),

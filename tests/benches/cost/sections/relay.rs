@@ -1,9 +1,11 @@
 //! Healthy traffic through RabbitMQ.
 
+use std::sync::Arc;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use super::SIZES;
-use crate::hop::{Upstream, Via};
+use crate::hop::{Hop, Upstream, Via};
 use crate::load::{Load, Run};
 use crate::report::{Bound, Figure, Table, Target};
 use crate::rig::Rig;
@@ -88,4 +90,45 @@ pub fn latency(rig: &Rig) -> Vec<Target> {
     tables.into_iter().for_each(|(_, table)| table.print());
     cpu.print();
     targets
+}
+
+/// Here damper asks for batch scheduling, which can cost latency where no core is free.
+pub fn rush(rig: &Rig) -> Vec<Target> {
+    println!("## At 6,000 messages of 1 KiB a second, each a publish and a delivery\n");
+    let columns = ["Other tasks, and proxy", "CPU a message, µs", "p50, µs", "p99, µs"];
+    let mut table = Table::new("From publish to delivery:", &columns);
+    let ((_vhost, upstream), mut targets) = (rig.rabbit.vhost(), Vec::new());
+    let load = Load { batch: 6, pause: Some(Duration::from_millis(1)), ..rig.load_for_millis(1_000) };
+    let proxies = [
+        ("HAProxy", Via::Haproxy, &[][..]),
+        ("damper", Via::Damper, &[]),
+        ("damper without batching", Via::Damper, &[("DAMPER_BATCH_WHEN_BUSY", "false")]),
+    ];
+    for (others, spinners) in [("None", 0), ("One on each core", available_parallelism().unwrap().get())] {
+        let measure = |(_, via, settings)| load.run(&Hop::launch(via, &upstream, settings, &[]));
+        let runs = beside_spinners(spinners, || rig.in_turns(proxies, measure));
+        let latency = |runs: &[Run], percentile| Figure::of(runs, |run| run.latency_micros(percentile));
+        for ((name, ..), runs) in proxies.iter().zip(&runs) {
+            let figures = [Figure::of(runs, Run::cpu_micros), latency(runs, 50), latency(runs, 99)];
+            table.row(&format!("{others}; {name}"), figures);
+        }
+        let name = format!("p99 latency in a rush, µs over HAProxy's; other tasks: {}", others.to_lowercase());
+        let added = latency(&runs[1], 99).minus(&latency(&runs[0], 99));
+        targets.push(Target::new(name, added, Bound::AtMost(100.0), Bound::AtMost(0.0)));
+    }
+    table.print();
+    targets
+}
+
+fn beside_spinners<T>(count: usize, measure: impl FnOnce() -> T) -> T {
+    // They stop when this is dropped, even by a panic.
+    let running = Arc::new(());
+    for running in std::iter::repeat_n(Arc::downgrade(&running), count) {
+        std::thread::spawn(move || {
+            while running.strong_count() > 0 {
+                std::hint::spin_loop();
+            }
+        });
+    }
+    measure()
 }

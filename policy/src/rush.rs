@@ -1,0 +1,66 @@
+//! Whether traffic is so heavy that larger batches are worth a wait for the CPU.
+
+use std::time::Duration;
+
+use crate::Time;
+
+/// This many within `WINDOW` are 10,000 a second.
+const MESSAGES: u32 = 1000;
+const WINDOW: Duration = Duration::from_millis(100);
+/// The waits may be what ended the rush, as with a small prefetch. Trying again at once would keep such a flow slow.
+const REST: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Rush {
+    is_on: bool,
+    messages: u32,
+    window_ends_at: Time,
+    rests_until: Time,
+}
+
+impl Rush {
+    /// Counts publishes and deliveries. Returns whether there is a rush, if that has changed.
+    #[inline]
+    pub fn count(&mut self, messages: u32, now: Time) -> Option<bool> {
+        let was_on = self.is_on;
+        if now >= self.window_ends_at {
+            if std::mem::take(&mut self.is_on) {
+                self.rests_until = self.window_ends_at + REST;
+            }
+            (self.messages, self.window_ends_at) = (0, now + WINDOW);
+        }
+        self.messages = self.messages.saturating_add(messages);
+        if self.messages >= MESSAGES {
+            self.is_on = now >= self.rests_until;
+            (self.messages, self.window_ends_at) = (0, now + WINDOW);
+        }
+        (self.is_on != was_on).then_some(self.is_on)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds of 2.5 s in which there is a rush. `rate` gives the messages in each.
+    fn millis_in_a_rush(rate: impl Fn(u64, bool) -> u32) -> usize {
+        let (mut rush, mut is_on) = (Rush::default(), false);
+        let mut tick = |millis| {
+            is_on = rush.count(rate(millis, is_on), Time::from_millis(millis)).unwrap_or(is_on);
+            is_on
+        };
+        (0..2500).filter(|millis| tick(*millis)).count()
+    }
+
+    #[test]
+    fn only_heavy_traffic_is_a_rush_and_only_while_it_lasts() {
+        assert_eq!(millis_in_a_rush(|_, _| 9), 0);
+        assert_eq!(millis_in_a_rush(|_, _| 20), 2451);
+        assert_eq!(millis_in_a_rush(|millis, _| if millis < 1000 { 20 } else { 0 }), 1050);
+    }
+
+    #[test]
+    fn a_flow_that_batching_slows_is_mostly_left_alone() {
+        assert_eq!(millis_in_a_rush(|_, is_on| if is_on { 3 } else { 20 }), 300);
+    }
+}
