@@ -31,13 +31,13 @@ fn has_default_policy() -> bool {
     stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(POLICY_AFTER_NAME)) == Some("0")
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
 fn set_batching(is_on: bool) -> bool {
     use scheduler::Policy;
     scheduler::set_self_policy(if is_on { Policy::Batch } else { Policy::Other }, 0).is_ok()
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn set_batching(_: bool) -> bool {
     false
 }

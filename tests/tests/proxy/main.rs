@@ -3,7 +3,7 @@
 mod admin;
 mod alarms;
 mod auto_replay;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod batching;
 mod buffering;
 mod chaos;
