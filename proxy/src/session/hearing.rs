@@ -49,6 +49,10 @@ impl Hearing {
         }
     }
 
+    pub fn have_copies_moved_within(&self, span: Duration, now: Time) -> bool {
+        now - self.copies_moved_at < span
+    }
+
     /// How long damper has been reading for an answer to what was sent at that time.
     #[inline]
     pub fn listened_for(&self, sent_at: Time, now: Time) -> Duration {

@@ -223,7 +223,9 @@ impl Channel {
                 break;
             }
             publish.answer = Answer::TimedOut;
-            link.publishing.limit.timed_out(now, after);
+            if !link.hearing.have_copies_moved_within(patience, now) {
+                link.publishing.limit.timed_out(now, after);
+            }
             // Its confirm may be among what is unread, so other connections must learn nothing from that.
             let is_unanswered = link.hearing.listened_for(publish.sent_at, now) >= patience;
             if let Some((destination, _)) = publish.slot.as_ref().filter(|_| is_unanswered) {

@@ -90,7 +90,9 @@ fn copies_that_keep_moving_put_a_timeout_off_but_not_for_ever() {
         script.has_nacked()
     });
     assert_eq!(nacked_in_round, Some(12), "five seconds, at 400 ms a round");
-    assert!(!script.shared.nodes[0].tightest_limit().1, "an unread confirm must not stall other connections");
+    let mut script = script.forget();
+    script.publish_after_a_probe("next");
+    assert_eq!(script.broker_got(), ["Publish next"], "a broker that takes copies has not stalled");
 }
 
 #[test]
