@@ -44,8 +44,8 @@ impl Budget {
         }
     }
 
-    pub fn earn(&mut self, successes: u32, now: Time) {
-        self.saved = self.saved.saturating_add(successes.saturating_mul(EARNED_BY_A_SUCCESS)).min(self.most_saved);
+    pub fn earn(&mut self, now: Time) {
+        self.saved = self.saved.saturating_add(EARNED_BY_A_SUCCESS).min(self.most_saved);
         self.earned_at = now;
     }
 
@@ -55,9 +55,10 @@ impl Budget {
         self.arrivals_paced_to = paced_to.min(now + LONGEST_ARRIVAL_DEBT);
     }
 
-    /// How long retries may gather into a batch of at most `most` without falling behind the rate. Under 50 ms.
+    /// How long retries may gather into a batch of at most `most` without falling behind the pace. Under 50 ms.
     pub fn time_to_gather(&self, most: u32) -> Duration {
-        self.ceiling.period * most.min(self.ceiling.burst.get() - 1)
+        let under = |pace: &Pace| pace.period * most.min(pace.burst.get() - 1);
+        if self.saved == 0 { under(&self.trickle).min(under(&self.ceiling)) } else { under(&self.ceiling) }
     }
 
     /// Pays for one retry, or says when to ask again.
@@ -123,7 +124,7 @@ mod tests {
             if budget.spend(now).is_ok() {
                 counts[(millis / 1000) as usize] += 1;
                 if succeeds(millis / 1000) {
-                    budget.earn(1, now);
+                    budget.earn(now);
                 }
             }
         }
@@ -140,15 +141,21 @@ mod tests {
     #[test]
     fn batches_keep_up_with_any_rate() {
         for rate in [1.0, 19.0, 39.0, 40.0, 59.0, 100.0, 777.0] {
-            let mut budget = Budget::new(&Retry { rate, outage_rate: rate, ..Retry::default() }, Time::EPOCH);
-            let (mut now, mut granted) = (Time::EPOCH, 0.0);
-            while now < Time::from_millis(100_000) {
-                match budget.spend(now) {
-                    Ok(()) => granted += 1.0,
-                    Err(again_at) => now = again_at.max(now + budget.time_to_gather(250)),
+            for (ceiling, succeeds) in [(rate, true), (rate, false), (1000.0, false)] {
+                let outage_rate = if succeeds { 1.0 } else { rate };
+                let mut budget = Budget::new(&Retry { rate: ceiling, outage_rate, ..Retry::default() }, Time::EPOCH);
+                let (mut now, mut batch_at, mut granted) = (Time::EPOCH, Time::EPOCH, 0.0);
+                while now < Time::from_millis(100_000) {
+                    if succeeds {
+                        budget.earn(now);
+                    }
+                    match budget.spend(now) {
+                        Ok(()) => (granted, batch_at) = (granted + 1.0, now + budget.time_to_gather(250)),
+                        Err(again_at) => now = again_at.max(batch_at),
+                    }
                 }
+                assert!((granted / 100.0 / rate - 1.0).abs() < 0.02, "{granted} in 100 s at {rate} of {ceiling}");
             }
-            assert!((granted / 100.0 / rate - 1.0).abs() < 0.02, "{granted} in 100 s at {rate} a second");
         }
     }
 

@@ -75,9 +75,9 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn succeeded(&mut self, count: u32, now: Time) {
+    pub fn succeeded(&mut self, now: Time) {
         let second = self.second(now);
-        second.successes = second.successes.saturating_add(count);
+        second.successes = second.successes.saturating_add(1);
         self.last_success = Some(now);
         if self.failing_since.take().is_some() {
             self.last_recovery = Some(now);
@@ -181,7 +181,7 @@ mod tests {
                 health.failed(now);
             }
             if !(100..200).contains(&tick) {
-                health.succeeded(1, now);
+                health.succeeded(now);
             }
             changes.extend(health.review(now));
         }
@@ -192,17 +192,17 @@ mod tests {
     fn only_a_success_after_the_first_failure_makes_poison() {
         let mut health = Health::default();
         assert_eq!(health.diagnose(at(5)), Diagnosis::Outage);
-        health.succeeded(1, at(10));
+        health.succeeded(at(10));
         assert_eq!((health.diagnose(at(5)), health.diagnose(at(11))), (Diagnosis::Poison, Diagnosis::Outage));
     }
 
     #[test]
     fn a_success_earlier_in_the_same_second_does_not_make_poison() {
         let mut health = Health::default();
-        health.succeeded(1, at(7200));
+        health.succeeded(at(7200));
         health.failed(at(7500));
         assert_eq!(health.diagnose(health.place_failure(at(7000))), Diagnosis::Outage);
-        health.succeeded(1, at(7600));
+        health.succeeded(at(7600));
         health.failed(at(7700));
         assert_eq!(health.diagnose(health.place_failure(at(7000))), Diagnosis::Poison);
     }

@@ -82,7 +82,7 @@ mod tests {
         let (shared, mut charts) = (Shared::new(&Config::default()), Charts::default());
         let queue = shared.queue("/", "q", at(0)).unwrap();
         for second in 0..30 {
-            queue.state().health.succeeded(2, at(second));
+            (0..2).for_each(|_| queue.state().health.succeeded(at(second)));
             charts.sample(&shared.queues(), at(second + 1));
         }
         assert_eq!(charts.of(&queue, at(30)).0, [vec![0; 90], vec![2; 30]].concat());
@@ -95,7 +95,7 @@ mod tests {
     fn a_failing_queue_gets_a_chart_among_thousands_of_busy_ones() {
         let (shared, mut charts) = (Shared::new(&Config::default()), Charts::default());
         for number in 0..3000 {
-            shared.queue("/", &number.to_string(), at(0)).unwrap().state().health.succeeded(1, at(0));
+            shared.queue("/", &number.to_string(), at(0)).unwrap().state().health.succeeded(at(0));
         }
         let failing = shared.queue("/", "z", at(0)).unwrap();
         failing.state().health.failed(at(0));

@@ -131,8 +131,8 @@ impl QueueState {
 
     pub fn succeeded(&mut self, now: Time) {
         self.unflushed.1 += 1;
-        self.health.succeeded(1, now);
-        self.budget.earn(1, now);
+        self.health.succeeded(now);
+        self.budget.earn(now);
     }
 
     pub fn retry_arrived(&mut self, now: Time) {

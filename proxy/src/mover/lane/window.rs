@@ -208,8 +208,6 @@ impl Lane {
 
     fn release_due(&mut self, number: u16, side: &mut Side) {
         let (now, batch_at) = (side.now, self.window.may_release_at);
-        // A larger batch would leave the window empty for part of the time.
-        let next_batch_at = now + self.queue.state().time_to_gather_retries((self.window.size / 4).into());
         while let Some((&(due_at, _), next)) = self.window.retries.first_key_value() {
             let has_expired = next.envelope.expiry.as_ref().is_some_and(|expiry| now >= expiry.at);
             let is_orphan = self.setup.is_queue_gone();
@@ -232,7 +230,9 @@ impl Lane {
                 self.window.insert(job);
                 self.wake(now + Duration::from_millis(1));
             } else {
-                self.window.may_release_at = next_batch_at;
+                // A larger batch would leave the window empty for part of the time.
+                let most = self.window.size / 4;
+                self.window.may_release_at = now + self.queue.state().time_to_gather_retries(most.into());
                 self.publish(job, Route::Back, number, side);
             }
         }
