@@ -8,7 +8,7 @@ use damper_codec::{Close, Method};
 use damper_policy::Time;
 
 use super::copies::Job;
-use super::setup::{Fact, Step};
+use super::setup::{Fact, Step, WaitVariant};
 use super::{Lane, WAIT_CONSUMER};
 use crate::calls;
 use crate::mover::side::Side;
@@ -20,11 +20,11 @@ impl Lane {
     pub(super) fn ask(&mut self, step: Step, number: u16, side: &mut Side) {
         side.declaring += usize::from(step.is_heavy());
         side.call(number, &self.call_for(step, side));
-        (self.call, self.called_at) = (Some(step), side.now);
+        self.call = Some((step, side.now));
     }
 
     pub(super) fn take_call(&mut self, side: &mut Side) -> Option<Step> {
-        self.call.take().inspect(|step| side.declaring -= usize::from(step.is_heavy()))
+        self.call.take().map(|(step, _)| step).inspect(|step| side.declaring -= usize::from(step.is_heavy()))
     }
 
     fn call_for(&mut self, step: Step, side: &Side) -> AMQPClass {
@@ -47,8 +47,8 @@ impl Lane {
             Step::Pause => calls::delete_exchange(&names.pause, true),
             Step::Exchange => names.declare_exchange(),
             Step::Wait if self.declares_wait() => {
-                let bound = self.setup.wait_bound.unwrap_or(rules.retry.max_waiting_bytes);
-                names.declare_wait(rules.retry.queue_type, bound, !self.setup.wait_is_plain)
+                let bound = self.setup.wait_variant.bound.unwrap_or(rules.retry.max_waiting_bytes);
+                names.declare_wait(rules.retry.queue_type, bound, !self.setup.wait_variant.is_plain)
             }
             Step::Wait | Step::WaitDepth => calls::find_queue(&names.wait),
             Step::FindFailed | Step::FailedDepth => calls::find_queue(&names.failed),
@@ -86,7 +86,7 @@ impl Lane {
         match step {
             Step::Purge => self.discard_window(side),
             Step::Delete => {
-                self.setup.forget_all();
+                self.setup.forget_topology();
                 self.window.start_afresh();
                 self.setup.forget_consumer();
                 self.serves_until = if self.attendants == 0 { Time::EPOCH } else { self.serves_until };
@@ -94,7 +94,7 @@ impl Lane {
             Step::FindOwner => self.queue.state().is_dampers = true,
             Step::FindQueue => {
                 if self.setup.is_queue_gone() {
-                    self.setup.forget_all();
+                    self.setup.forget_topology();
                 } else if let Some(what) = self.setup.missing.take() {
                     self.trouble(Trouble::Deleted, &what, side.now);
                 }
@@ -108,7 +108,7 @@ impl Lane {
             Step::Wait | Step::WaitDepth => {
                 self.queue.state().waiting = Some(depth + self.window.len() as u64);
                 // Once the failures stop, no copy comes to show that there is room again.
-                if depth == 0 && !self.is_full(Route::Wait, side.now) {
+                if depth == 0 && !self.fullness.is_full(Route::Wait, side.now) {
                     self.recover_from(&[Trouble::WaitQueueFull]);
                 }
             }
@@ -172,7 +172,7 @@ impl Lane {
             _ => Trouble::Declare,
         };
         if step == Step::Wait {
-            (self.setup.wait_bound, self.setup.wait_is_plain) = (None, false);
+            self.setup.wait_variant = WaitVariant::default();
         }
         self.trouble(trouble, &text, now);
         Some(Fact::Failed)
@@ -182,9 +182,9 @@ impl Lane {
     /// such a variant left to try.
     fn adapt_wait_queue(&mut self, text: &str) -> bool {
         if let Some(("x-max-length-bytes", Some(AMQPValue::LongLongInt(bound @ 0..)))) = refusal::difference(text)
-            && self.setup.wait_bound.is_none()
+            && self.setup.wait_variant.bound.is_none()
         {
-            self.setup.wait_bound = Some(bound.unsigned_abs());
+            self.setup.wait_variant.bound = Some(bound.unsigned_abs());
             let (vhost, queue) = (&self.queue.vhost, &self.queue.name);
             tracing::warn!(
                 vhost,
@@ -194,7 +194,7 @@ impl Lane {
             );
             return true;
         }
-        refusal::is_about_dead_lettering(text) && !std::mem::replace(&mut self.setup.wait_is_plain, true)
+        refusal::is_about_dead_lettering(text) && !std::mem::replace(&mut self.setup.wait_variant.is_plain, true)
     }
 
     /// The broker closed the channel over a publish. False if it is not clear why.

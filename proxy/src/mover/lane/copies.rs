@@ -17,7 +17,6 @@ use crate::stored::{Envelope, Route};
 const MAX_FLIGHTS: usize = 256;
 /// A quorum queue overshoots its bound by the publishes in flight.
 const MAX_PARKING_FLIGHTS: usize = 8;
-const FULL_FOR: Duration = Duration::from_millis(500);
 const SOCKET_POLL: Duration = Duration::from_millis(2);
 /// A copy that was returned, or was in flight on a channel that closed, goes out this often in all.
 const MAX_TRIES: u32 = 3;
@@ -60,8 +59,7 @@ impl Lane {
         let parks = next.is_some_and(Job::is_at_cap)
             || self.window.has_parking()
             || (self.setup.is_queue_gone() && !self.window.is_empty());
-        let cannot_park =
-            self.status(Route::Failed).is_hopeless() || self.full_until[Route::Failed as usize] > Time::EPOCH;
+        let cannot_park = self.status(Route::Failed).is_hopeless() || self.fullness.has_refused(Route::Failed);
         let waits = next.is_some_and(|job| !job.is_replay() && (!job.is_at_cap() || cannot_park));
         let replays = self.sweep.is_replaying() || next.is_some_and(Job::is_replay);
         let demand = [
@@ -79,7 +77,8 @@ impl Lane {
             let onward =
                 [if self.jobs.front().is_some_and(Job::is_replay) { self.replay_route() } else { Route::Wait }];
             let routes = if is_at_cap { &[Route::Failed, Route::Wait][..] } else { &onward };
-            let is_open = |route: &&Route| !self.is_full(**route, side.now) && !self.status(**route).is_hopeless();
+            let is_open =
+                |route: &&Route| !self.fullness.is_full(**route, side.now) && !self.status(**route).is_hopeless();
             let route = routes.iter().find(is_open).copied();
             if route.is_some_and(|route| self.status(route) != Status::Ready) {
                 return self.wake(side.now + SOCKET_POLL);
@@ -99,14 +98,14 @@ impl Lane {
 
     /// If not, a confirm or the timer will bring the lane back.
     pub(super) fn may_publish(&mut self, route: Route, side: &Side) -> bool {
-        let full_until = self.full_until[route as usize];
+        let full_until = self.fullness.try_again_at(route).unwrap_or_default();
         if side.now < full_until || !side.has_room() {
             self.wake(full_until.max(side.now + SOCKET_POLL));
             return false;
         }
         let most = match route {
             // One tries whether there is room again.
-            _ if full_until > Time::EPOCH => 1,
+            _ if self.fullness.has_refused(route) => 1,
             Route::Failed => MAX_PARKING_FLIGHTS,
             Route::Back | Route::Wait => MAX_FLIGHTS,
         };
@@ -167,13 +166,13 @@ impl Lane {
             };
             if answer.outcome != Outcome::Ack {
                 job.queue.report(trouble, &format!("{name} refused a copy"), side.now);
-                self.full_until[route as usize] = side.now + FULL_FOR;
+                self.fullness.refused(route, side.now);
                 self.try_again(job, side.now);
             } else if returned {
                 self.try_again(job, side.now);
             } else {
-                if !self.is_full(route, side.now) {
-                    self.full_until[route as usize] = Time::EPOCH;
+                if !self.fullness.is_full(route, side.now) {
+                    self.fullness.has_room_again(route);
                     job.queue.state().recovered(trouble);
                 }
                 self.on_stored(&job, route, number, side);

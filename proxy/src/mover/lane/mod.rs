@@ -6,6 +6,7 @@
 mod agenda;
 mod answers;
 mod copies;
+mod fullness;
 mod setup;
 mod sweep;
 mod window;
@@ -19,6 +20,7 @@ use damper_codec::{Assembler, Close, Error, Frame, Kind, Message, Method, Via, p
 use damper_policy::{Mode, QueueRules, Time};
 
 use self::copies::{Flight, Job, Origin};
+use self::fullness::Fullness;
 use self::setup::{Setup, Step};
 use self::sweep::Sweep;
 use self::window::Window;
@@ -26,7 +28,7 @@ use super::side::{Reach, Side};
 use super::{SHARED_LANE, SessionId};
 use crate::request::CopyOrder;
 use crate::shared::{Queue, Trouble};
-use crate::stored::{Names, Route};
+use crate::stored::Names;
 use crate::{calls, refusal};
 
 /// How long the wait queue is served after the app stops, so that what it left is finished.
@@ -65,16 +67,14 @@ pub struct Lane {
     serves_until: Time,
     is_over: bool,
     setup: Setup,
-    /// The call whose answer is awaited.
-    call: Option<Step>,
-    called_at: Time,
+    /// The call whose answer is awaited, and when it was made.
+    call: Option<(Step, Time)>,
     assembler: Assembler,
     jobs: VecDeque<Job>,
     /// By publish number.
     flights: BTreeMap<u64, Flight>,
     published: u64,
-    /// For each route, until when its queue counts as full.
-    full_until: [Time; 3],
+    fullness: Fullness,
     window: Window,
     sweep: Sweep,
 }
@@ -95,12 +95,11 @@ impl Lane {
             is_over: false,
             setup: Setup::default(),
             call: None,
-            called_at: Time::EPOCH,
             assembler: Assembler::default(),
             jobs: VecDeque::new(),
             flights: BTreeMap::new(),
             published: 0,
-            full_until: [Time::EPOCH; 3],
+            fullness: Fullness::default(),
             window: Window::default(),
             sweep: Sweep::default(),
         }
@@ -175,7 +174,7 @@ impl Lane {
         let plan = Plan::of(&self.queue, self.is_shared);
         if plan != self.plan && self.call.is_none() && self.flights.is_empty() && !self.sweep.holds_lock() {
             self.plan = plan;
-            self.setup.forget_all();
+            self.setup.forget_topology();
             self.window.start_afresh();
         }
         if let Some((trouble, detail)) = self.obstacle(side) {
@@ -220,7 +219,8 @@ impl Lane {
             Channel::None { .. } => self.open(side),
             Channel::Opening(_) | Channel::Closing(_) => {}
             Channel::Open(_) if self.call.is_some() => {
-                if side.now - self.called_at >= CALL_IS_STUCK_AFTER && !self.jobs.is_empty() {
+                let is_stuck = self.call.is_some_and(|(_, made_at)| side.now - made_at >= CALL_IS_STUCK_AFTER);
+                if is_stuck && !self.jobs.is_empty() {
                     self.setup.troubled_at = side.now;
                     self.refuse_jobs(
                         Trouble::Declare,
@@ -301,7 +301,7 @@ impl Lane {
         self.drop_channel(side.now, side);
         self.sweep.drop_lock();
         // The broker that comes back may have lost anything.
-        self.setup.forget_all();
+        self.setup.forget_topology();
     }
 
     /// All that was unacked on it is back in its queue.
@@ -320,10 +320,6 @@ impl Lane {
     fn recover_from(&self, troubles: &[Trouble]) {
         let mut state = self.queue.state();
         troubles.iter().for_each(|trouble| state.recovered(*trouble));
-    }
-
-    fn is_full(&self, route: Route, now: Time) -> bool {
-        now < self.full_until[route as usize]
     }
 }
 

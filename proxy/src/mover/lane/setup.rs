@@ -62,15 +62,21 @@ impl Status {
     }
 }
 
+/// How the wait queue differs from the one that the settings describe.
+#[derive(Default)]
+pub struct WaitVariant {
+    /// The bound that it was declared with under other settings.
+    pub bound: Option<u64>,
+    /// The login may not dead-letter through the default exchange.
+    pub is_plain: bool,
+}
+
 #[derive(Default)]
 pub struct Setup {
     /// Calls that the app's own have made necessary, and when.
     pub errands: BTreeMap<Step, Time>,
     pub facts: BTreeMap<Step, (Fact, Time)>,
-    /// The bound of a wait queue that was declared under other settings.
-    pub wait_bound: Option<u64>,
-    /// The login may not dead-letter through the default exchange.
-    pub wait_is_plain: bool,
+    pub wait_variant: WaitVariant,
     /// What went missing. It is a trouble only if the app's queue is still there.
     pub missing: Option<String>,
     pub troubled_at: Time,
@@ -87,13 +93,14 @@ impl Setup {
 
     pub fn expect_queue(&mut self) {
         if self.is_queue_gone() {
-            self.forget_all();
+            self.forget_topology();
         }
     }
 
-    pub fn forget_all(&mut self) {
+    /// What was learnt of the app's own queue stands, and the consumer lasts as long as its channel.
+    pub fn forget_topology(&mut self) {
         self.facts.retain(|step, _| matches!(step, Step::FindOwner | Step::FindType | Step::Prefetch | Step::Consume));
-        (self.wait_bound, self.wait_is_plain) = (None, false);
+        self.wait_variant = WaitVariant::default();
     }
 
     pub fn forget_consumer(&mut self) {
@@ -101,7 +108,7 @@ impl Setup {
     }
 
     pub fn lost(&mut self, what: String) {
-        self.forget_all();
+        self.forget_topology();
         self.missing = Some(what);
     }
 

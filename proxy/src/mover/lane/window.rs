@@ -246,8 +246,7 @@ impl Lane {
             (state.waiting, state.paused)
         };
         let is_moving = window.retries.first_key_value().is_some_and(|((due_at, _), _)| *due_at < now + NEARLY_DUE);
-        let cannot_park =
-            self.full_until[Route::Failed as usize] > Time::EPOCH || self.status(Route::Failed) != Status::Ready;
+        let cannot_park = self.fullness.has_refused(Route::Failed) || self.status(Route::Failed) != Status::Ready;
         if !window.is_full() || is_moving || paused || waiting.is_some_and(|waiting| waiting <= window.count as u64) {
             return;
         }
