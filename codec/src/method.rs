@@ -1,5 +1,8 @@
 //! Borrowed views of the methods that damper follows. Every other method is `Other`.
 
+use std::borrow::Cow;
+use std::fmt;
+
 use amq_protocol::protocol::{AMQPClass, parse_class};
 
 use crate::reader::Reader;
@@ -12,6 +15,18 @@ const MAX_NESTED: usize = 64;
 pub struct Close<'a> {
     pub code: u16,
     pub text: &'a [u8],
+}
+
+impl<'a> Close<'a> {
+    pub fn reason(&self) -> Cow<'a, str> {
+        String::from_utf8_lossy(self.text)
+    }
+}
+
+impl fmt::Display for Close<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.code, self.reason())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -20,4 +20,4 @@ pub use meter::{Digestion, Meter, patience_for};
 pub use rules::{Failed, Mode, QueueRules, QueueType, Retry, Rules, Shed, Unconfirmed};
 pub use rush::Rush;
 pub use time::Time;
-pub use verdict::{Reason, Verdict, backoff, judge};
+pub use verdict::{Reason, Verdict, judge};

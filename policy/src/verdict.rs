@@ -40,7 +40,7 @@ pub fn judge(retry: &Retry, attempts: u32, random: &mut fastrand::Rng) -> Verdic
 }
 
 /// The longest wait after this many failed deliveries.
-pub fn backoff(retry: &Retry, attempts: u32) -> Duration {
+fn backoff(retry: &Retry, attempts: u32) -> Duration {
     retry.backoff.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1))).min(retry.max_backoff)
 }
 

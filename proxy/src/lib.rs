@@ -14,8 +14,11 @@ pub mod login;
 #[deny(clippy::disallowed_methods)]
 pub mod mover;
 pub mod net;
+#[deny(clippy::disallowed_methods)]
 mod outbox;
+#[deny(clippy::disallowed_methods)]
 mod refusal;
+#[deny(clippy::disallowed_methods)]
 pub mod request;
 mod server;
 #[deny(clippy::disallowed_methods)]
@@ -24,6 +27,7 @@ pub mod session;
 pub mod shared;
 #[deny(clippy::disallowed_methods)]
 pub mod stored;
+#[deny(clippy::disallowed_methods)]
 mod text;
 mod trace;
 

@@ -74,7 +74,7 @@ impl Handshake {
             Method::OpenOk => return Ok(Some(self.tune)),
             Method::ConnectionClose(close) => {
                 put::close_ok(out, 0);
-                return Err(format!("{} {}", close.code, String::from_utf8_lossy(close.text)));
+                return Err(close.to_string());
             }
             Method::Secure => return Err("this login mechanism takes a second step; use PLAIN or EXTERNAL".to_owned()),
             _ => return Err("the broker sent an unexpected method during the handshake".to_owned()),

@@ -3,7 +3,7 @@
 use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::shared::Refusal;
+use crate::shared::ShedReason;
 
 /// Each counter's name and help, and the label and values that it has from the start.
 type Counter = (&'static str, &'static str, Zeros);
@@ -68,7 +68,7 @@ pub fn install(observe: bool) -> Result<PrometheusHandle, BuildError> {
             Zeros::By(key, values) => values.iter().for_each(|&value| counter!(name, key => value).increment(0)),
         }
     }
-    for reason in Refusal::ALL.map(Refusal::name) {
+    for reason in ShedReason::ALL.map(ShedReason::name) {
         counter!("damper_shed_total", "reason" => reason).increment(0);
         if observe {
             counter!("damper_would_shed_total", "reason" => reason).increment(0);

@@ -208,7 +208,7 @@ impl Mover {
             }
             Method::ConnectionClose(close) => {
                 put::close_ok(self.side.out.tail(), 0);
-                return Err(Ended(format!("{} {}", close.code, String::from_utf8_lossy(close.text))));
+                return Err(Ended(close.to_string()));
             }
             Method::ConnectionCloseOk => return Err(Ended("damper closed it".to_owned())),
             _ => {}

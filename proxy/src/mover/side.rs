@@ -103,7 +103,7 @@ impl Side {
 
     /// A certificate or a token does not say which user it stands for, but the broker's refusal of another does.
     pub fn learn_signer(&mut self, close: Close<'_>) -> bool {
-        let text = String::from_utf8_lossy(close.text);
+        let text = close.reason();
         refusal::authenticated_user(&text).map(|user| *self.signer.write() = user.into()).is_some()
     }
 }

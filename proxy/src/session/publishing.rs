@@ -8,7 +8,7 @@ use super::link::{Link, POLL};
 use super::pressure::Pressure;
 use super::uplink::Fence;
 use crate::request::Request;
-use crate::shared::Refusal;
+use crate::shared::ShedReason;
 
 /// Damper's own answers to a client that does not read them. Past this the client is not read either.
 const MAX_UNREAD_ANSWERS: u32 = 100_000;
@@ -56,9 +56,9 @@ impl Link {
     }
 
     /// Counts a refusal, and says whether to carry it out.
-    pub fn refuse(&mut self, refusal: Refusal) -> bool {
+    pub fn refuse(&mut self, refusal: ShedReason) -> bool {
         self.node.refused(refusal, self.shared.observe, self.now);
-        if refusal != Refusal::Alarm {
+        if refusal != ShedReason::Alarm {
             self.probe();
         }
         !self.shared.observe

@@ -20,7 +20,7 @@ use parking_lot::RwLock;
 pub use history::{Failure, History, Pending, Suspicion};
 pub use journal::{Event, Journal, Offender, message_id};
 pub use labels::QueueMetrics;
-pub use node::{Destination, Node, Refusal, Witness};
+pub use node::{Destination, Node, ShedReason, Witness};
 pub use pool::{Body, Lease, Pool};
 pub use queue::{Queue, QueueState, Traits};
 pub use trouble::Trouble;

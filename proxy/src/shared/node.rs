@@ -20,7 +20,7 @@ pub type Destination = Arc<Mutex<Limit>>;
 
 /// Why a publish was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum ShedReason {
     Alarm,
     Stall,
     /// It got no slot under the adaptive limit.
@@ -31,7 +31,7 @@ pub enum Refusal {
     BufferFull,
 }
 
-impl Refusal {
+impl ShedReason {
     pub const ALL: [Self; 5] = [Self::Alarm, Self::Stall, Self::Limit, Self::Timeout, Self::BufferFull];
 
     pub fn name(self) -> &'static str {
@@ -145,7 +145,7 @@ impl Node {
     }
 
     /// Counts a refusal, or under `observe` one that damper would have made.
-    pub fn refused(&self, refusal: Refusal, observe: bool, now: Time) {
+    pub fn refused(&self, refusal: ShedReason, observe: bool, now: Time) {
         let name = if observe { "damper_would_shed_total" } else { "damper_shed_total" };
         metrics::counter!(name, "reason" => refusal.name()).increment(1);
         let mut state = self.state();

@@ -19,7 +19,7 @@ pub struct Expiry {
 }
 
 impl Expiry {
-    pub fn starting(now: Time, lifetime_millis: u64) -> Self {
+    fn starting(now: Time, lifetime_millis: u64) -> Self {
         Self { lifetime_millis, at: now + Duration::from_millis(lifetime_millis) }
     }
 }

@@ -11,6 +11,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use amq_protocol::protocol::AMQPClass;
+use amq_protocol::protocol::constants::REPLY_SUCCESS;
 use damper_codec::{
     Assembler, Close, Deframer, Delivery, Flow, Frame, Kind, Message, Method, Settle, Table, Tune, Via, put,
 };
@@ -28,11 +29,11 @@ pub const CONTROL: u16 = 1;
 /// The longest wait for an answer from the broker.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(3);
 /// A memory alarm can pass in a moment.
 const ALARM_PATIENCE: Duration = Duration::from_secs(3);
 /// The broker delivers headers larger than `frame_max`, up to the size of a message.
 const MAX_FRAME_BYTES: usize = 128 << 20;
-const REPLY_SUCCESS: u16 = 200;
 
 /// The broker's reason for closing a channel.
 #[derive(Debug)]
@@ -49,7 +50,7 @@ impl fmt::Display for Refusal {
 
 impl From<Close<'_>> for Refusal {
     fn from(close: Close<'_>) -> Self {
-        Self { code: close.code, text: String::from_utf8_lossy(close.text).into_owned() }
+        Self { code: close.code, text: close.reason().into_owned() }
     }
 }
 
@@ -208,7 +209,7 @@ impl Drop for Client {
     fn drop(&mut self) {
         if self.state.failure.is_none() {
             put::close(self.out(), 0, REPLY_SUCCESS, "done");
-            let _ = self.answer(0, ALARM_PATIENCE);
+            let _ = self.answer(0, CLOSE_PATIENCE);
         }
     }
 }

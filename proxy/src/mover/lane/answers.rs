@@ -121,7 +121,7 @@ impl Lane {
     }
 
     fn on_refusal(&mut self, step: Step, close: Close<'_>, now: Time) -> Option<Fact> {
-        let text = String::from_utf8_lossy(close.text);
+        let text = close.reason();
         let is_unavailable = close.code == NOT_FOUND && !refusal::is_absence(&text);
         let trouble = match (step, close.code) {
             (Step::FindQueue, _) if is_unavailable => return Some(Fact::Done),
@@ -199,7 +199,7 @@ impl Lane {
 
     /// The broker closed the channel over a publish. False if it is not clear why.
     pub(super) fn on_publish_error(&mut self, close: Close<'_>, side: &mut Side) -> bool {
-        let text = String::from_utf8_lossy(close.text);
+        let text = close.reason();
         match close.code {
             NOT_FOUND => self.setup.lost(text.into_owned()),
             ACCESS_REFUSED => {

@@ -289,7 +289,7 @@ impl Lane {
     fn on_close(&mut self, close: Close<'_>, number: u16, side: &mut Side) {
         put::close_ok(side.out.tail(), number);
         // A consumer timeout can close the channel in the middle of any call.
-        let is_explained = self.call.is_some() && !refusal::is_consumer_timeout(&String::from_utf8_lossy(close.text));
+        let is_explained = self.call.is_some() && !refusal::is_consumer_timeout(&close.reason());
         if is_explained {
             self.on_answer(Err(close), side);
         }

@@ -10,7 +10,7 @@ use damper_policy::{Admission, Time};
 use super::{Channel, State};
 use crate::session::fault::Fault;
 use crate::session::link::{Link, POLL};
-use crate::shared::{Destination, Refusal};
+use crate::shared::{Destination, ShedReason};
 
 const MAX_UNCONFIRMED: usize = 1_000_000;
 /// Slots come free on other connections, which announce nothing.
@@ -75,7 +75,7 @@ impl Confirms {
         }
         self.aim(exchange, key, link);
         let refusal = self.refusal(after, link);
-        if refusal == Some(Refusal::Limit)
+        if refusal == Some(ShedReason::Limit)
             && !link.shared.observe
             && !link.publishing.waited_out
             && link.now < link.publishing.read_at + after / SLOT_WAIT_SHARE
@@ -125,9 +125,9 @@ impl Confirms {
     }
 
     #[inline]
-    fn refusal(&self, after: Duration, link: &mut Link) -> Option<Refusal> {
+    fn refusal(&self, after: Duration, link: &mut Link) -> Option<ShedReason> {
         if link.node.in_alarm() {
-            return Some(Refusal::Alarm);
+            return Some(ShedReason::Alarm);
         }
         let (now, own) = (link.now, &mut link.publishing.limit);
         let mut destination = self.destination.as_ref().map(|destination| destination.lock());
@@ -137,8 +137,8 @@ impl Confirms {
         let may_try = destination.as_ref().is_some_and(|limit| limit.in_flight() == 0) && link.blocked.is_none();
         let refusal = match own.admit(may_try, now, after).max(shared) {
             Admission::Open if !link.publishing.pressure.is_stuck(now) => return None,
-            Admission::Open | Admission::Full => Refusal::Limit,
-            Admission::Stalled => Refusal::Stall,
+            Admission::Open | Admission::Full => ShedReason::Limit,
+            Admission::Stalled => ShedReason::Stall,
         };
         let is_healthy = destination.is_some_and(|limit| limit.is_healthy(now, after)) || link.is_flowing(after);
         (!is_healthy).then_some(refusal)
@@ -231,7 +231,7 @@ impl Channel {
             if let Some((destination, _)) = publish.slot.as_ref().filter(|_| is_unanswered) {
                 destination.lock().timed_out(now, after);
             }
-            if link.refuse(Refusal::Timeout) {
+            if link.refuse(ShedReason::Timeout) {
                 confirms.has_answered = true;
                 let number = self.number;
                 put::settle(self.client_out(link), number, Settle::one(publish.number, Outcome::Discard));

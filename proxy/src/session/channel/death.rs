@@ -32,7 +32,7 @@ impl Death {
     }
 
     pub fn closed_by_broker(close: Close<'_>) -> Self {
-        let text = String::from_utf8_lossy(close.text);
+        let text = close.reason();
         let failures = [AMQPHardError::CONNECTIONFORCED, AMQPHardError::INTERNALERROR, AMQPHardError::RESOURCEERROR];
         if refusal::is_consumer_timeout(&text) {
             Self::ConsumerTimeout(refusal::consumer_timeout(&text))
@@ -44,7 +44,7 @@ impl Death {
     }
 
     fn error(close: Close<'_>) -> Self {
-        Self::Crash(Some(Arc::new(format!("{} {}", close.code, String::from_utf8_lossy(close.text)))))
+        Self::Crash(Some(Arc::new(close.to_string())))
     }
 
     fn name(&self) -> &'static str {

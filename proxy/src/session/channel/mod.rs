@@ -40,7 +40,7 @@ use super::fault::Fault;
 use super::ledger::Ledger;
 use super::link::Link;
 use super::uplink::Fence;
-use crate::shared::Refusal;
+use crate::shared::ShedReason;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -111,7 +111,7 @@ impl Channel {
             reordered: false,
         };
         // A client that cannot take this is refused at its next publish instead.
-        if link.refuses_channels() && !link.client.needs_open_ok && link.refuse(Refusal::BufferFull) {
+        if link.refuses_channels() && !link.client.needs_open_ok && link.refuse(ShedReason::BufferFull) {
             channel.refuse(Removal::Nothing, BUFFER_FULL, link);
             return channel;
         }

@@ -11,7 +11,7 @@ use super::{Channel, Removal, State};
 use crate::session::fault::Fault;
 use crate::session::link::Link;
 use crate::session::uplink::Fence;
-use crate::shared::Refusal;
+use crate::shared::ShedReason;
 
 /// What is known of an alarm goes stale this soon, since the broker announces one only after a publish.
 const NEWS_LASTS: Duration = Duration::from_millis(250);
@@ -83,12 +83,12 @@ impl Channel {
         let (in_alarm, ghost) = (link.node.in_alarm(), Removal::Ghost { owed_close_ok: false });
         if link.shared.observe {
             if may_close && link.publishing.pressure.is_stuck(link.now) {
-                link.refuse(Refusal::BufferFull);
+                link.refuse(ShedReason::BufferFull);
             }
             return Fate::Forward;
         }
         // Its commit would wait out the whole alarm.
-        if self.transaction.is_some() && in_alarm && may_close && link.refuse(Refusal::Alarm) {
+        if self.transaction.is_some() && in_alarm && may_close && link.refuse(ShedReason::Alarm) {
             self.refuse(ghost, TRANSACTION_IN_ALARM, link);
         }
         if self.transaction.is_some() && matches!(self.state, State::Refusing(_)) {
@@ -100,7 +100,7 @@ impl Channel {
         if may_close
             && link.shared.backlog.is_spent()
             && (in_alarm || link.is_stuck())
-            && link.refuse(Refusal::BufferFull)
+            && link.refuse(ShedReason::BufferFull)
         {
             link.publishing.refusing = true;
             self.refuse(ghost, BUFFER_FULL, link);

@@ -279,7 +279,7 @@ impl Connection {
         match method {
             Method::ChannelClose(close) => {
                 ghosts.owed_close_ok = true;
-                let (code, text) = (close.code, String::from_utf8_lossy(close.text));
+                let (code, text) = (close.code, close.reason());
                 tracing::warn!(code, text = &*text, "the broker refused buffered work of a channel that had closed");
             }
             // The answer to damper's close. Only now can a close-ok no longer overtake the channel's own frames.
