@@ -1,18 +1,8 @@
-//! The state of each broker node: what the connections have learnt, and whether it can be dialled.
+//! The state of a broker node, as the metrics and the status report it.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use damper_policy::Time;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
-use crate::clock;
-use crate::server::Server;
 use crate::shared::Node;
-
-/// However many ask, a node is dialled no more often than this.
-const DIAL_LASTS: Duration = Duration::from_secs(1);
 
 pub const STATES: [&str; 5] = ["ok", "slow", "stalled", "alarm", "unreachable"];
 
@@ -30,12 +20,12 @@ pub struct Broker {
 }
 
 impl Broker {
-    fn new(node: &Node, dial: &Dial) -> Self {
+    pub fn new(node: &Node, dial_failure: Option<&str>) -> Self {
         let (publish_limit, is_stalled) = node.tightest_limit();
         let known = node.state();
         let shed = known.shedding.map(|(_, refused)| refused);
-        let (state, detail) = match &dial.failure {
-            Some(cause) => ("unreachable", Some(cause.clone())),
+        let (state, detail) = match dial_failure {
+            Some(cause) => ("unreachable", Some(cause.to_owned())),
             None if node.in_alarm() => ("alarm", Some(known.alarm_reason.clone())),
             None if is_stalled => ("stalled", None),
             None if publish_limit.is_some() || shed.is_some() => ("slow", None),
@@ -43,64 +33,4 @@ impl Broker {
         };
         Self { address: node.address.clone(), state: state.to_owned(), detail, publish_limit, shed }
     }
-}
-
-/// The last dial that ended. It stands while the next one hangs, so a far broker does not pass for a dead one.
-struct Dial {
-    ended_at: Time,
-    failure: Option<String>,
-    is_dialling: bool,
-}
-
-/// Dials only when asked, so a sidecar that nobody watches stays silent.
-pub struct Dials {
-    server: Arc<Server>,
-    /// In the order of the upstreams.
-    dials: watch::Sender<Vec<Dial>>,
-}
-
-impl Dials {
-    pub fn new(server: Arc<Server>) -> Self {
-        let untried = |node: &Arc<Node>| Dial {
-            ended_at: Time::EPOCH,
-            failure: Some(format!("cannot reach the broker: {}: no answer yet", node.address)),
-            is_dialling: false,
-        };
-        Self { dials: watch::Sender::new(server.shared.nodes.iter().map(untried).collect()), server }
-    }
-
-    pub async fn any(&self, patience: Duration) -> Result<(), String> {
-        self.refresh(patience, |dial| !dial.is_dialling && dial.failure.is_none()).await;
-        let failures: Option<Vec<_>> = self.dials.borrow().iter().map(|dial| dial.failure.clone()).collect();
-        // A dial fails over, so one failure already names every upstream.
-        failures.and_then(|failures| failures.into_iter().next()).map_or(Ok(()), Err)
-    }
-
-    pub async fn brokers(&self, patience: Duration) -> Vec<Broker> {
-        self.refresh(patience, |_| false).await;
-        self.server.shared.nodes.iter().zip(&*self.dials.borrow()).map(|(node, dial)| Broker::new(node, dial)).collect()
-    }
-
-    /// Returns once all dials have ended, one `is_enough`, or `patience` is spent.
-    async fn refresh(&self, patience: Duration, is_enough: fn(&Dial) -> bool) {
-        self.dials.send_modify(|dials| {
-            for (node, dial) in dials.iter_mut().enumerate() {
-                if !dial.is_dialling && clock::now() - dial.ended_at >= DIAL_LASTS {
-                    dial.is_dialling = true;
-                    tokio::spawn(redial(node, self.server.clone(), self.dials.clone()));
-                }
-            }
-        });
-        let is_known = |dials: &Vec<Dial>| dials.iter().any(is_enough) || dials.iter().all(|dial| !dial.is_dialling);
-        let _ = tokio::time::timeout(patience, self.dials.subscribe().wait_for(is_known)).await;
-    }
-}
-
-async fn redial(node: usize, server: Arc<Server>, dials: watch::Sender<Vec<Dial>>) {
-    let failure = match server.dialer().dial(Some(node)).await {
-        Ok((_, reached)) if reached == node => None,
-        Ok((_, reached)) => Some(format!("the dial failed over to {}", server.shared.nodes[reached].address)),
-        Err(cause) => Some(cause),
-    };
-    dials.send_modify(|dials| dials[node] = Dial { ended_at: clock::now(), failure, is_dialling: false });
 }

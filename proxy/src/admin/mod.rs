@@ -4,6 +4,7 @@ mod broker;
 mod catalogue;
 mod charts;
 pub mod client;
+mod dials;
 mod gauges;
 mod http;
 pub mod status;
@@ -16,8 +17,9 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
-use self::broker::{Broker, Dials};
+use self::broker::Broker;
 use self::charts::Charts;
+use self::dials::Dials;
 use self::http::Page;
 use self::status::Status;
 use crate::clock;

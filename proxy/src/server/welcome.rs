@@ -67,7 +67,7 @@ fn refusal(error: AMQPHardError, cause: &str) -> Vec<u8> {
 
 /// A client that reconnects in a loop must not flood the log.
 pub fn warn(server: &Server, text: &str, cause: &str) {
-    if let Some(suppressed) = server.shared.journal.may_log_connection(clock::now()) {
+    if let Some(suppressed) = server.shared.connection_lines.admit(clock::now()) {
         tracing::warn!(cause, suppressed, "{text}");
     }
 }

@@ -1,4 +1,4 @@
-//! Recent events and the worst messages, for the status, and the limit on log lines in a storm.
+//! Recent events and the worst messages, for the status.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,8 +11,6 @@ const MAX_EVENTS: usize = 100;
 const MAX_OFFENDERS: usize = 20;
 /// An old offender gives way to any new one.
 const OFFENDER_LASTS: Duration = Duration::from_secs(600);
-const LINES_A_WINDOW: u64 = 50;
-const LOG_WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -42,15 +40,6 @@ pub struct Offender {
 pub struct Journal {
     events: Mutex<VecDeque<Event>>,
     offenders: Mutex<Vec<Offender>>,
-    message_lines: Mutex<LogWindow>,
-    connection_lines: Mutex<LogWindow>,
-}
-
-#[derive(Default)]
-struct LogWindow {
-    began_at: Time,
-    lines: u64,
-    suppressed: u64,
 }
 
 impl Journal {
@@ -88,46 +77,10 @@ impl Journal {
     pub fn offenders(&self) -> Vec<Offender> {
         self.offenders.lock().clone()
     }
-
-    /// Whether a line about one message may be logged, and if so how many were suppressed before it.
-    pub fn may_log(&self, now: Time) -> Option<u64> {
-        self.message_lines.lock().admit(now)
-    }
-
-    /// The same for a line about one connection.
-    pub fn may_log_connection(&self, now: Time) -> Option<u64> {
-        self.connection_lines.lock().admit(now)
-    }
-}
-
-impl LogWindow {
-    fn admit(&mut self, now: Time) -> Option<u64> {
-        if now - self.began_at >= LOG_WINDOW {
-            (self.began_at, self.lines) = (now, 0);
-        }
-        self.lines += 1;
-        if self.lines > LINES_A_WINDOW {
-            self.suppressed += 1;
-            return None;
-        }
-        Some(std::mem::take(&mut self.suppressed))
-    }
 }
 
 /// What people know a message by.
 pub fn message_id(header: &Header<'_>) -> String {
     let id = header.get(Property::MessageId).or(header.get(Property::CorrelationId));
     String::from_utf8_lossy(id.unwrap_or_default()).into_owned()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_storm_of_lines_is_cut_and_counted() {
-        let journal = Journal::default();
-        assert_eq!((0..80).filter_map(|_| journal.may_log(Time::from_millis(20_000))).count(), 50);
-        assert_eq!(journal.may_log(Time::from_millis(30_000)), Some(30));
-    }
 }

@@ -3,10 +3,12 @@
 mod history;
 mod journal;
 mod labels;
+mod log_limit;
 mod node;
 mod notebook;
 mod pool;
 mod queue;
+mod traits;
 mod trouble;
 
 use std::sync::Arc;
@@ -20,9 +22,11 @@ use parking_lot::RwLock;
 pub use history::{Failure, History, Pending, Suspicion};
 pub use journal::{Event, Journal, Offender, message_id};
 pub use labels::QueueMetrics;
+pub use log_limit::LogLimit;
 pub use node::{Destination, Node, ShedReason, Witness};
 pub use pool::{Body, Lease, Pool};
-pub use queue::{Queue, QueueState, Traits};
+pub use queue::{Queue, QueueState};
+pub use traits::Traits;
 pub use trouble::Trouble;
 
 use crate::config::Config;
@@ -53,6 +57,8 @@ pub struct Shared {
     /// Bytes from clients that the broker has not taken yet.
     pub backlog: Arc<Pool>,
     pub journal: Arc<Journal>,
+    pub message_lines: LogLimit,
+    pub connection_lines: LogLimit,
     pub connections: AtomicU64,
     notes: Arc<Pool>,
     labels: Arc<labels::Labels>,
@@ -74,6 +80,8 @@ impl Shared {
             windows: Pool::new(WINDOW_BYTES),
             backlog: Pool::new(config.shed.buffer_bytes),
             journal,
+            message_lines: LogLimit::default(),
+            connection_lines: LogLimit::default(),
             connections: AtomicU64::new(0),
             notes: Pool::new(NOTES_BYTES),
             labels: Arc::default(),

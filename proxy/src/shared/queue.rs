@@ -5,13 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use damper_codec::{Declare, Value};
-use damper_policy::{Budget, Condition, Health, Mode, QueueRules, QueueType, Time};
+use damper_policy::{Budget, Condition, Health, Mode, QueueRules, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::labels::Labels;
 use super::notebook::Notebook;
-use super::{Journal, QueueMetrics, Shared, Trouble};
+use super::{Journal, QueueMetrics, Shared, Traits, Trouble};
 use crate::stored::Names;
 
 /// Under the broker's default consumer timeout of 30 minutes.
@@ -19,41 +18,6 @@ const LONGEST_HOLD: Duration = Duration::from_secs(25 * 60);
 /// A trouble that comes and goes is one incident.
 const WARN_AGAIN_AFTER: Duration = Duration::from_secs(600);
 const PAUSE_RECHECK: Duration = Duration::from_millis(250);
-
-/// What a declare, or the broker, has shown about a queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traits {
-    /// It may be gone at any moment, so it gets no queues beside it.
-    pub temporary: bool,
-    /// A copy at its tail would break its order, restart its TTL or push another message out.
-    pub needs_hold: bool,
-    /// A stream, or one of damper's own.
-    pub passes_through: bool,
-    pub queue_type: Option<QueueType>,
-    pub consumer_timeout: Option<Duration>,
-}
-
-impl Traits {
-    pub fn declared(declare: &Declare<'_>) -> Self {
-        let arguments = declare.arguments;
-        let has = |key| arguments.get(key).is_some();
-        let limited = has("x-max-length") || has("x-max-length-bytes");
-        Self {
-            temporary: declare.exclusive || declare.auto_delete || declare.queue.is_empty() || has("x-expires"),
-            needs_hold: has("x-message-ttl")
-                || (limited && arguments.text("x-overflow") != Some(b"reject-publish"))
-                || arguments.get("x-single-active-consumer").is_some_and(Value::is_true),
-            passes_through: arguments.text("x-queue-type") == Some(b"stream"),
-            queue_type: match arguments.text("x-queue-type") {
-                Some(b"quorum") => Some(QueueType::Quorum),
-                Some(b"classic") => Some(QueueType::Classic),
-                // The vhost may have a default type.
-                _ => None,
-            },
-            consumer_timeout: arguments.unsigned("x-consumer-timeout").map(Duration::from_millis),
-        }
-    }
-}
 
 pub struct Queue {
     pub vhost: String,
@@ -89,12 +53,18 @@ pub struct QueueState {
     lanes: u32,
     /// As in `rules`, which a healthy message then need not touch.
     mode_setting: Mode,
-    /// Deliveries and acks since the last `flush_counters`. The exporter's own would each cost three cache misses.
-    unflushed: (u64, u64),
+    unflushed: Unflushed,
     budget: Budget,
     /// Whether each is active, and when it was last logged.
     troubles: BTreeMap<Trouble, (bool, Time)>,
     used_at: Time,
+}
+
+/// Counts since the last `flush_counters`. The exporter's own counters are each three pointers away.
+#[derive(Default)]
+struct Unflushed {
+    deliveries: u64,
+    acks: u64,
 }
 
 impl QueueState {
@@ -126,11 +96,11 @@ impl QueueState {
     }
 
     pub fn delivered(&mut self) {
-        self.unflushed.0 += 1;
+        self.unflushed.deliveries += 1;
     }
 
     pub fn succeeded(&mut self, now: Time) {
-        self.unflushed.1 += 1;
+        self.unflushed.acks += 1;
         self.health.succeeded(now);
         self.budget.earn(now);
     }
@@ -189,7 +159,7 @@ impl Queue {
             oldest_parked_at: None,
             lanes: 0,
             mode_setting: rules.retry.mode,
-            unflushed: (0, 0),
+            unflushed: Unflushed::default(),
             budget: Budget::new(&rules.retry, now),
             troubles: BTreeMap::new(),
             used_at: now,
@@ -220,7 +190,7 @@ impl Queue {
     }
 
     pub fn flush_counters(&self) {
-        let (deliveries, acks) = std::mem::take(&mut self.state().unflushed);
+        let Unflushed { deliveries, acks } = std::mem::take(&mut self.state().unflushed);
         if deliveries + acks > 0 {
             self.metrics().deliveries.increment(deliveries);
             self.metrics().acks.increment(acks);

@@ -248,7 +248,7 @@ fn announce_parked(job: &Job, side: &Side) {
     metrics.record_attempts(attempts);
     let (vhost, queue, id) = (job.queue.vhost.clone(), job.queue.name.clone(), message_id(&job.body.message.header()));
     let routing_key = String::from_utf8_lossy(&envelope.routing_key).into_owned();
-    if let Some(suppressed) = journal.may_log(side.now) {
+    if let Some(suppressed) = side.shared.message_lines.admit(side.now) {
         let diagnosis = envelope.diagnosis.map(Diagnosis::name);
         tracing::warn!(vhost, queue, id, routing_key, attempts, reason, diagnosis, suppressed, "parked a message");
     }

@@ -52,7 +52,7 @@ fn report(delivery: &Delivery, queue: &Queue, attempts: u32, reason: Reason, fat
     };
     let is_new = link.shared.journal.record_offender(offender.clone());
     if (is_news || is_new)
-        && let Some(suppressed) = link.shared.journal.may_log(link.now)
+        && let Some(suppressed) = link.shared.message_lines.admit(link.now)
     {
         let Offender { vhost, queue, id, routing_key, path, reason, .. } = offender;
         tracing::warn!(vhost, queue, id, routing_key, attempts, reason, path, suppressed, "a message {fate}");

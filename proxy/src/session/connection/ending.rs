@@ -63,7 +63,7 @@ impl Connection {
 
     #[cold]
     pub fn client_faulted(&mut self, fault: &Fault) {
-        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
+        if let Some(suppressed) = self.link.shared.connection_lines.admit(self.link.now) {
             tracing::warn!(cause = %fault, connection = self.link.client.connection_name, suppressed, "ended a client's connection");
         }
         metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
@@ -76,7 +76,7 @@ impl Connection {
 
     #[cold]
     pub fn broker_faulted(&mut self, fault: &Fault) {
-        if let Some(suppressed) = self.link.shared.journal.may_log_connection(self.link.now) {
+        if let Some(suppressed) = self.link.shared.connection_lines.admit(self.link.now) {
             tracing::warn!(cause = %fault, broker = self.link.node.address, suppressed, "ended a connection over what the broker sent");
         }
         metrics::counter!("damper_protocol_errors_total", "peer" => "broker").increment(1);

@@ -9,6 +9,7 @@
 //! ```
 
 mod ending;
+mod ghosts;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,12 +17,12 @@ use std::time::Duration;
 use damper_codec::{Flow, Frame, Kind, Method, put};
 use damper_policy::Time;
 
+use self::ghosts::Ghosts;
 use super::channel::{Channel, Death, Removal};
 use super::client::Client;
 use super::fault::Fault;
 use super::hearing::Listening;
 use super::link::{Link, POLL};
-use super::uplink::Fence;
 use crate::login::Login;
 use crate::request::{Reply, Request};
 use crate::shared::Witness;
@@ -44,21 +45,13 @@ enum Stage {
     Finished,
 }
 
-/// Channels of one number that the client has been told are closed, while the broker has yet to say so.
-#[derive(Default)]
-struct Ghosts {
-    count: u32,
-    /// The broker closed the oldest by itself, and waits for a close-ok.
-    owed_close_ok: bool,
-}
-
 pub struct Connection {
     pub link: Link,
     stage: Stage,
     /// The client's socket has ended, though frames that it sent may still wait.
     client_lost: bool,
     channels: BTreeMap<u16, Box<Channel>>,
-    ghosts: BTreeMap<u16, Ghosts>,
+    ghosts: Ghosts,
     login: Login,
     is_authenticated: bool,
     new_secret: Option<Vec<u8>>,
@@ -72,7 +65,7 @@ impl Connection {
             stage: Stage::Handshake,
             client_lost: false,
             channels: BTreeMap::new(),
-            ghosts: BTreeMap::new(),
+            ghosts: Ghosts::default(),
             login: Login::default(),
             is_authenticated: false,
             new_secret: None,
@@ -154,7 +147,7 @@ impl Connection {
             (0, None) => self.link.to_broker.ahead_of_fences().extend_from_slice(frame.bytes),
             (0, Some(method)) => return Ok(self.on_client_method(method, frame)),
             (number, Some(Method::ChannelOpen)) if self.stage == Stage::Open && number <= self.channel_max => {
-                let channel = Channel::open(frame, self.ghosts.contains_key(&number), &mut self.link);
+                let channel = Channel::open(frame, self.ghosts.contains(number), &mut self.link);
                 self.channels.insert(number, Box::new(channel));
             }
             // The broker knows best what to say to it.
@@ -216,9 +209,9 @@ impl Connection {
         let is_method = frame.kind == Kind::Method;
         if frame.channel == 0 && is_method {
             self.on_broker_method(Method::parse(frame.payload)?, frame);
-        } else if self.ghosts.contains_key(&frame.channel) {
+        } else if self.ghosts.contains(frame.channel) {
             if is_method {
-                self.on_ghost_method(frame.channel, Method::parse(frame.payload)?);
+                self.ghosts.on_broker_method(frame.channel, Method::parse(frame.payload)?, &mut self.link.to_broker);
             }
         } else if self.is_done_with_client() || matches!(self.stage, Stage::Dismissed { .. }) {
             // Nobody is left to take it. What is unacked goes back when the connection closes.
@@ -274,38 +267,12 @@ impl Connection {
     }
 
     #[cold]
-    fn on_ghost_method(&mut self, number: u16, method: Method<'_>) {
-        let Some(ghosts) = self.ghosts.get_mut(&number) else { return };
-        match method {
-            Method::ChannelClose(close) => {
-                ghosts.owed_close_ok = true;
-                let (code, text) = (close.code, close.reason());
-                tracing::warn!(code, text = &*text, "the broker refused buffered work of a channel that had closed");
-            }
-            // The answer to damper's close. Only now can a close-ok no longer overtake the channel's own frames.
-            Method::ChannelCloseOk => {
-                if std::mem::take(&mut ghosts.owed_close_ok) {
-                    put::close_ok(self.link.to_broker.ahead_of_fences(), number);
-                }
-                ghosts.count -= 1;
-                if ghosts.count == 0 {
-                    self.ghosts.remove(&number);
-                }
-                self.link.to_broker.lift(Fence::Reopen(number));
-            }
-            _ => {}
-        }
-    }
-
-    #[cold]
     fn remove(&mut self, number: u16, removal: Removal) {
         if let Some(channel) = self.channels.remove(&number) {
             channel.end(&mut self.link);
         }
         if let Removal::Ghost { owed_close_ok } = removal {
-            let ghosts = self.ghosts.entry(number).or_default();
-            ghosts.count += 1;
-            ghosts.owed_close_ok |= owed_close_ok;
+            self.ghosts.add(number, owed_close_ok);
         }
     }
 
