@@ -80,6 +80,7 @@ proptest! {
         header.write(&mut frame, 1);
         prop_assert_eq!(frame.len(), header.frame_size());
         prop_assert_eq!(Header::parse(payload(&frame)), Ok(header));
+        prop_assert_eq!(Header::skim(payload(&frame)), Ok((header.body_size, header.headers())));
     }
 
     #[test]
@@ -128,6 +129,7 @@ proptest! {
         Header::default().with_headers(table.table()).write(&mut frame, 1);
         let payload = payload(&frame);
         prop_assert_eq!(Header::parse(&payload[..cut.index(payload.len())]), Err(Error::Truncated));
+        prop_assert_eq!(Header::skim(&payload[..cut.index(payload.len())]), Err(Error::Truncated));
     }
 }
 

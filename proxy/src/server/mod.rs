@@ -50,6 +50,18 @@ impl Server {
     pub fn dialer(&self) -> Dialer {
         self.reloadable.read().dialer.clone()
     }
+
+    fn warn(&self, text: &str, cause: &str) {
+        if let Some(suppressed) = self.shared.connection_lines.admit(clock::now()) {
+            tracing::warn!(cause, suppressed, "{text}");
+        }
+    }
+
+    fn handshake_timed_out(&self) {
+        metrics::counter!("damper_limit_reached_total", "limit" => "handshake").increment(1);
+        let limit = humantime::format_duration(self.config.limits.handshake);
+        self.warn("ended a connection", &format!("its handshake timed out after {limit} (limits.handshake)"));
+    }
 }
 
 pub async fn run(sources: Sources, config: Config) -> Result<(), String> {

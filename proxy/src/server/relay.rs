@@ -8,10 +8,10 @@ use std::time::Duration;
 use damper_policy::Time;
 use tokio::io::AsyncWriteExt;
 
+use super::Server;
 use super::drain::Phase;
 use super::movers::Attachment;
 use super::pump::{self, Mailbox, Read, Timer};
-use super::{Server, welcome};
 use crate::clock;
 use crate::mover::SessionId;
 use crate::net::Stream;
@@ -52,7 +52,7 @@ impl Relay {
         let mailbox =
             Arc::new(Mailbox::new(std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await));
         server.sessions.insert(id, mailbox.clone());
-        let mut session = Session::new(server.shared.clone(), node, &[], random_seed(id), clock::now());
+        let mut session = Session::new(server.shared.clone(), node, random_seed(id), clock::now());
         session.on_broker_bytes(answer, clock::now());
         Self {
             id,
@@ -114,7 +114,7 @@ impl Relay {
             self.handshake_deadline = Time::NEVER;
         }
         if now >= self.handshake_deadline {
-            welcome::timed_out(&self.server);
+            self.server.handshake_timed_out();
             self.session.shut_down(now);
         }
         if *self.server.phase.read() == Phase::Dismissing {
@@ -150,7 +150,7 @@ impl Relay {
             Read::Took(()) => {}
             Read::Ended(cause) => {
                 let address = &self.server.shared.nodes[self.node].address;
-                welcome::warn(&self.server, "lost a connection to the broker", &format!("{address}: {cause}"));
+                self.server.warn("lost a connection to the broker", &format!("{address}: {cause}"));
                 self.session.on_broker_lost(now);
             }
         }

@@ -52,7 +52,7 @@ pub fn begin(socket: TcpStream, server: &Arc<Server>) {
 
 pub fn turn_away(socket: TcpStream, limit: &'static str, cause: &str, server: &Server) {
     metrics::counter!("damper_limit_reached_total", "limit" => limit).increment(1);
-    warn(server, "turned a client away", cause);
+    server.warn("turned a client away", cause);
     if let Ok(mut socket) = socket.into_std() {
         // A courtesy: the socket closes either way.
         let _ = socket.write(&refusal(AMQPHardError::RESOURCEERROR, cause));
@@ -65,25 +65,12 @@ fn refusal(error: AMQPHardError, cause: &str) -> Vec<u8> {
     frame
 }
 
-/// A client that reconnects in a loop must not flood the log.
-pub fn warn(server: &Server, text: &str, cause: &str) {
-    if let Some(suppressed) = server.shared.connection_lines.admit(clock::now()) {
-        tracing::warn!(cause, suppressed, "{text}");
-    }
-}
-
-pub fn timed_out(server: &Server) {
-    metrics::counter!("damper_limit_reached_total", "limit" => "handshake").increment(1);
-    let limit = humantime::format_duration(server.config.limits.handshake);
-    warn(server, "ended a connection", &format!("its handshake timed out after {limit} (limits.handshake)"));
-}
-
 async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
     let deadline = |now: Time| now + server.config.limits.handshake;
     let (mut client, greeting) = match timeout_at(clock::instant(deadline(clock::now())), greet(socket, server)).await {
         Ok(greeted) => greeted?,
         Err(_) => {
-            timed_out(server);
+            server.handshake_timed_out();
             return None;
         }
     };
@@ -93,7 +80,7 @@ async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
             Ok(dialled) => dialled,
             Err(cause) => {
                 metrics::counter!("damper_dial_failures_total").increment(1);
-                warn(server, "ended a client's connection", &cause);
+                server.warn("ended a client's connection", &cause);
                 let _ = client.write_all(&refusal(AMQPHardError::CONNECTIONFORCED, "cannot reach the broker")).await;
                 let _ = client.shutdown().await;
                 return None;
@@ -105,8 +92,7 @@ async fn open(socket: TcpStream, server: &Arc<Server>) -> Option<Box<Relay>> {
         ));
     }
     metrics::counter!("damper_unprotected_connections_total").increment(1);
-    warn(
-        server,
+    server.warn(
         "a connection is relayed untouched and is not protected",
         "it speaks AMQP 1.0, or another version than 0-9-1",
     );
@@ -144,7 +130,7 @@ async fn greet(socket: TcpStream, server: &Server) -> Option<(Stream, [u8; 8])> 
         // A port check connects and leaves.
         Err(error) if error.kind() != std::io::ErrorKind::InvalidData => return None,
         Err(error) => {
-            warn(server, "ended a client's connection", &format!("TLS failed: {error}; this port takes amqps:// only"));
+            server.warn("ended a client's connection", &format!("TLS failed: {error}; this port takes amqps:// only"));
             return None;
         }
     };
@@ -154,7 +140,7 @@ async fn greet(socket: TcpStream, server: &Server) -> Option<(Stream, [u8; 8])> 
     metrics::counter!("damper_protocol_errors_total", "peer" => "client").increment(1);
     let cause =
         format!("it is not AMQP, and began \"{}\"; check the client's port and TLS setting", greeting.escape_ascii());
-    warn(server, "ended a client's connection", &cause);
+    server.warn("ended a client's connection", &cause);
     let _ = client.write_all(PROTOCOL_HEADER).await;
     let _ = client.shutdown().await;
     None

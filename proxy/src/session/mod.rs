@@ -41,14 +41,12 @@ pub struct Session {
 }
 
 impl Session {
-    /// `greeting` is the client's protocol header, and `node` the index of the upstream that was dialled.
-    pub fn new(shared: Arc<Shared>, node: usize, greeting: &[u8], seed: u64, now: Time) -> Self {
-        let mut link = Link::new(shared, node, seed, now);
-        link.to_broker.tail().extend_from_slice(greeting);
+    /// Starts after the protocol header. `node` is the index of the upstream that was dialled.
+    pub fn new(shared: Arc<Shared>, node: usize, seed: u64, now: Time) -> Self {
         Self {
             client_frames: Deframer::default(),
             broker_frames: Deframer::default(),
-            connection: Connection::new(link),
+            connection: Connection::new(Link::new(shared, node, seed, now)),
         }
     }
 

@@ -98,11 +98,12 @@ impl Sidecar {
 
     pub fn accept(&mut self, stream: crate::audit::Stream, broker: &mut Broker, env: &mut Env) -> Option<Socket> {
         let broker = if self.is_stopping { None } else { broker.dial() }?;
+        broker.write_all(PROTOCOL_HEADER, env);
         let [client, theirs] = Socket::pair(self.network);
         self.last_id += 1;
         self.relays.push(Relay {
             id: self.last_id,
-            session: Session::new(self.shared.clone(), 0, PROTOCOL_HEADER, env.random.u64(..), env.now),
+            session: Session::new(self.shared.clone(), 0, env.random.u64(..), env.now),
             client: Some(client),
             broker,
             stream,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection};
-use damper_codec::{Delivery, Frame, Header, Kind, Method, Outcome, PROTOCOL_HEADER, Settle, Table, Via, put};
+use damper_codec::{Delivery, Frame, Header, Kind, Method, Outcome, Settle, Table, Via, put};
 use damper_policy::Time;
 
 use super::Session;
@@ -38,7 +38,7 @@ impl Script {
     }
 
     fn on(shared: Arc<Shared>, now: Time) -> Self {
-        let session = Session::new(shared.clone(), 0, PROTOCOL_HEADER, 1, now);
+        let session = Session::new(shared.clone(), 0, 1, now);
         let (to_client, to_broker, copies) = Default::default();
         let mut script = Self { session, shared, now, to_client, to_broker, copies, broker_reads: true };
         let tune_ok = connection::TuneOk { channel_max: 10, frame_max: 4096, heartbeat: 60 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use arbitrary::Arbitrary;
-use damper_codec::{Assembler, Delivery, Frame, Kind, Message, Method, Outcome, PROTOCOL_HEADER, Settle, Via, put};
+use damper_codec::{Assembler, Delivery, Frame, Kind, Message, Method, Outcome, Settle, Via, put};
 
 use crate::content::Content;
 use crate::pick;
@@ -81,8 +81,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new() -> Self {
-        let mut pipe = Pipe::new(PROTOCOL_HEADER.len());
+    pub fn new(greeting_bytes: usize) -> Self {
+        let mut pipe = Pipe::new(greeting_bytes);
         pipe.call(0, (10, 10), &[&[0, 9], &long(b""), &long(b"PLAIN"), &long(b"en_US")]);
         Self { pipe, published: Vec::new(), channels: BTreeMap::new(), confirms_at_once: true, refusal: None, depth: 0 }
     }

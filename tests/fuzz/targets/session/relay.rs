@@ -6,7 +6,6 @@ use arbitrary::Arbitrary;
 use damper::request::{Reply, Request};
 use damper::session::Session;
 use damper::shared::Shared;
-use damper_codec::PROTOCOL_HEADER;
 use damper_policy::Time;
 
 use crate::broker::Broker;
@@ -40,9 +39,9 @@ impl Relay {
         Self {
             id,
             client: Client::new(settings),
-            broker: Broker::new(),
+            broker: Broker::new(0),
             replies: Vec::new(),
-            session: Session::new(shared.clone(), 0, PROTOCOL_HEADER, id, now),
+            session: Session::new(shared.clone(), 0, id, now),
             delays_replies: false,
             is_client_gone: false,
             is_broker_gone: false,

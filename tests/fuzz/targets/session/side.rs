@@ -29,7 +29,12 @@ pub struct Side {
 impl Side {
     pub fn new(shared: &Arc<Shared>, now: Time) -> Self {
         let mover = Mover::new(shared.clone(), 0, "/", Login::plain(b"app", b"secret"), now);
-        Self { mover, broker: Broker::new(), is_connected: false, refuses_dials: false }
+        Self {
+            mover,
+            broker: Broker::new(damper_codec::PROTOCOL_HEADER.len()),
+            is_connected: false,
+            refuses_dials: false,
+        }
     }
 
     pub fn act(&mut self, act: Act, now: Time) {
@@ -78,7 +83,7 @@ impl Side {
     }
 
     fn disconnect(&mut self, cause: &str, now: Time) {
-        (self.broker, self.is_connected) = (Broker::new(), false);
+        (self.broker, self.is_connected) = (Broker::new(damper_codec::PROTOCOL_HEADER.len()), false);
         self.mover.on_disconnected(cause, now);
     }
 }
