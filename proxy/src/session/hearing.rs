@@ -49,8 +49,9 @@ impl Hearing {
         }
     }
 
-    pub fn have_copies_moved_within(&self, span: Duration, now: Time) -> bool {
-        now - self.copies_moved_at < span
+    pub fn are_copies_moving(&self, patience: Duration, now: Time) -> bool {
+        let bytes = if let Listening::CopiesFirst(bytes) = self.listening { bytes } else { 0 };
+        now - self.copies_moved_at < patience_for(bytes, patience)
     }
 
     /// How long damper has been reading for an answer to what was sent at that time.

@@ -97,7 +97,7 @@ impl Setup {
         }
     }
 
-    /// What was learnt of the app's own queue stands, and the consumer lasts as long as its channel.
+    /// The queue's owner and type stand, and the consumer lasts as long as its channel.
     pub fn forget_topology(&mut self) {
         self.facts.retain(|step, _| matches!(step, Step::FindOwner | Step::FindType | Step::Prefetch | Step::Consume));
         self.wait_variant = WaitVariant::default();

@@ -223,7 +223,7 @@ impl Channel {
                 break;
             }
             publish.answer = Answer::TimedOut;
-            if !link.hearing.have_copies_moved_within(patience, now) {
+            if !link.hearing.are_copies_moving(patience, now) {
                 link.publishing.limit.timed_out(now, after);
             }
             // Its confirm may be among what is unread, so other connections must learn nothing from that.

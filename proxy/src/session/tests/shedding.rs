@@ -81,18 +81,21 @@ fn a_publish_times_out_while_damper_waits_for_a_stuck_copy() {
 
 #[test]
 fn copies_that_keep_moving_put_a_timeout_off_but_not_for_ever() {
-    let mut script = without_room_for_bodies();
-    script.publish_after_a_probe("stuck");
-    let nacked_in_round = (0..20).find(|round| {
-        script.fail_past_the_budget(round * 2 + 1, "a");
-        script.wait(350);
-        script.mover(true);
-        script.has_nacked()
-    });
-    assert_eq!(nacked_in_round, Some(12), "five seconds, at 400 ms a round");
-    let mut script = script.forget();
-    script.publish_after_a_probe("next");
-    assert_eq!(script.broker_got(), ["Publish next"], "a broker that takes copies has not stalled");
+    // The timeouts come after 5 s and 5.9 s, the second of them 1.1 s into a copy.
+    for (bytes, millis_a_round, last_round) in [(1, 400, 12), (1_800_000, 1600, 3)] {
+        let mut script = without_room_for_bodies();
+        script.publish_after_a_probe("stuck");
+        let nacked_in_round = (0..20).find(|round| {
+            script.fail_past_the_budget(round * 2 + 1, &"x".repeat(bytes));
+            script.wait(millis_a_round - 50);
+            script.mover(true);
+            script.has_nacked()
+        });
+        assert_eq!(nacked_in_round, Some(last_round));
+        let mut script = script.forget();
+        script.publish_after_a_probe("next");
+        assert_eq!(script.broker_got(), ["Publish next"], "a broker that takes copies has not stalled");
+    }
 }
 
 #[test]
