@@ -57,8 +57,9 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     }
     if let Ok(decoded) = decode_method(payload) {
         match view {
-            // The full decoder sorts tables, and the view of one that it drops or reorders has other bytes.
-            Ok(Method::StartOk { .. } | Method::QueueDeclare(_) | Method::Consume(_)) | Err(_) => {}
+            // The full decoder sorts tables and respells some types, so the view of one may have other bytes.
+            Ok(Method::Start { .. } | Method::StartOk { .. } | Method::QueueDeclare(_) | Method::Consume(_))
+            | Err(_) => {}
             Ok(method) => reads_as(method, |out| put::method(out, 1, &decoded)),
         }
     }
