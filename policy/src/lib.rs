@@ -16,6 +16,6 @@ pub use broker::*;
 pub use gate::*;
 pub use heavy_traffic::HeavyTraffic;
 pub use retry::*;
-pub use rules::{Failed, KindRule, Mode, QueueRules, QueueType, Republish, Retry, Rules, Shed, Unconfirmed};
+pub use rules::{Failed, KindRule, Mode, QueueRules, QueueType, Republish, Retry, Rules, Shed, ShedWho, Unconfirmed};
 pub use time::{Time, timestamp};
 pub use wall::WallOffset;

@@ -169,17 +169,31 @@ pub enum Unconfirmed {
     Block,
 }
 
+/// Whose publishes may be refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShedWho {
+    /// Only a caller that waits for the answer, and so can pass a refusal on.
+    Callers,
+    Everyone,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shed {
     /// `None` never sheds.
     pub after: Option<Duration>,
     pub buffer_bytes: u64,
     pub unconfirmed: Unconfirmed,
+    pub who: ShedWho,
 }
 
 impl Default for Shed {
     fn default() -> Self {
-        Self { after: Some(Duration::from_secs(1)), buffer_bytes: 16 << 20, unconfirmed: Unconfirmed::Close }
+        Self {
+            after: Some(Duration::from_secs(1)),
+            buffer_bytes: 16 << 20,
+            unconfirmed: Unconfirmed::Close,
+            who: ShedWho::Callers,
+        }
     }
 }
 

@@ -5,6 +5,7 @@ pub mod actions;
 mod admin;
 #[deny(clippy::disallowed_methods)]
 pub mod amqp;
+pub mod broker;
 mod commands;
 pub mod config;
 mod console;

@@ -44,7 +44,8 @@ impl Authority {
     }
 
     fn trusted(&self, identity: Identity) -> Config {
-        let upstream_tls = UpstreamTls { ca_file: self.save("ca.pem", &self.issuer.pem()), identity };
+        let upstream_tls =
+            UpstreamTls { ca_file: self.save("ca.pem", &self.issuer.pem()), identity, ..UpstreamTls::default() };
         Config { upstream_tls, connect_timeout: Duration::from_secs(60), ..Config::default() }
     }
 }

@@ -29,7 +29,7 @@ pub fn damper_command() -> Command {
         command.env_remove(name);
     }
     // The default port may be another broker's.
-    command.env("AMQP_MANAGEMENT_URL", "off").stdin(Stdio::null());
+    command.env("AMQP_MANAGEMENT_URL", "off").env("DAMPER_MANAGEMENT_URL", "off").stdin(Stdio::null());
     command
 }
 

@@ -5,15 +5,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
-use hyper::client::conn::http1;
 use hyper::{Request, StatusCode, header};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
+use crate::net::http::exchange;
+
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
-const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub async fn get(admin: &str, path: &str) -> Result<(StatusCode, Bytes), String> {
     let address = dialable(admin);
@@ -41,17 +38,6 @@ fn dialable(admin: &str) -> String {
 async fn ask(address: &str, path: &str) -> Result<(StatusCode, Bytes), Box<dyn Error + Send + Sync>> {
     let request = Request::get(path).header(header::HOST, address).body(String::new())?;
     exchange(TcpStream::connect(address).await?, request).await
-}
-
-/// One request, and its answer of a bounded size. The caller bounds the time.
-pub async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    request: Request<String>,
-) -> Result<(StatusCode, Bytes), Box<dyn Error + Send + Sync>> {
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    let response = sender.send_request(request).await?;
-    Ok((response.status(), Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await?.to_bytes()))
 }
 
 #[cfg(test)]

@@ -30,6 +30,15 @@ impl Login {
         .unwrap_or_default()
     }
 
+    /// `None` for a mechanism that has none.
+    pub fn password(&self) -> Option<&[u8]> {
+        match self.mechanism.as_slice() {
+            b"PLAIN" => self.response.splitn(3, |byte| *byte == 0).nth(2),
+            b"AMQPLAIN" => Table::parse(&self.response).ok().and_then(|fields| fields.text("PASSWORD")),
+            _ => None,
+        }
+    }
+
     /// The same login after `connection.update-secret`.
     #[must_use]
     pub fn with_secret(&self, secret: &[u8]) -> Self {

@@ -28,7 +28,8 @@ pub fn warnings(config: &Config, written: &Written) -> Vec<String> {
     if config.upstream_tls != UpstreamTls::default() && !config.upstreams.iter().any(|upstream| upstream.tls) {
         warnings.push("[upstream_tls] is set, but no upstream is amqps://, so the proxy uses no TLS".to_owned());
     }
-    if let Some(password) = entry("login.password").filter(|entry| entry.value.text() == Some(HIDDEN)) {
+    let passwords = ["login.password", "management.password"].into_iter().filter_map(entry);
+    for password in passwords.filter(|entry| entry.value.text() == Some(HIDDEN)) {
         warnings.push(password.refuse("this is the placeholder that `damper check` prints").to_string());
     }
     let rules = &written.rules;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use damper_policy::{Rules, Shed};
 use tracing::Level;
 
+use super::management::Management;
 use super::upstream::Upstream;
 use crate::amqp::login::Login;
 
@@ -27,6 +28,7 @@ pub struct Config {
     pub login: Option<Login>,
     /// Where the password in `login` was read, if from a file.
     pub password_file: Option<PathBuf>,
+    pub management: Management,
     pub upstream_tls: UpstreamTls,
     pub listen_tls: Identity,
     pub limits: Limits,
@@ -51,6 +53,7 @@ impl Default for Config {
             shed: Shed::default(),
             login: None,
             password_file: None,
+            management: Management::default(),
             upstream_tls: UpstreamTls::default(),
             listen_tls: Identity::default(),
             limits: Limits { connections: 16_384, handshake: Duration::from_secs(10), body_memory_bytes: 32 << 20 },
@@ -73,6 +76,15 @@ pub struct UpstreamTls {
     /// `None` trusts the system's roots.
     pub ca_file: Option<PathBuf>,
     pub identity: Identity,
+    pub external_for: ExternalFor,
+}
+
+/// The clients that may log in with `EXTERNAL`, which makes them the user of damper's own certificate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExternalFor {
+    #[default]
+    Loopback,
+    Everyone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

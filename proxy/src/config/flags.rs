@@ -16,6 +16,9 @@ pub struct Flags {
     /// The broker; repeat it for failover [default: amqp://127.0.0.1:5672]
     #[arg(long, value_name = "URL")]
     upstream: Vec<String>,
+    /// The broker's management API, which shows a queue's policies, or `off` [default: the broker's host]
+    #[arg(long, value_name = "URL")]
+    management: Option<String>,
     /// Where metrics, health and the status page are served [default: 127.0.0.1:9673]
     #[arg(long, global = true, value_name = "ADDR")]
     admin: Option<String>,
@@ -49,6 +52,7 @@ impl Flags {
         let flags = [
             ("--listen", "listen", self.listen),
             ("--upstream", "upstream", list(self.upstream)),
+            ("--management", "management.url", self.management),
             ("--admin", "admin", self.admin),
             ("--observe", "observe", switch(self.observe)),
             ("--trace", "trace.enabled", switch(self.trace || self.trace_bodies || shaped)),

@@ -8,6 +8,7 @@ mod advice;
 mod document;
 mod effective;
 mod flags;
+mod management;
 mod names;
 mod print;
 mod resolve;
@@ -18,8 +19,9 @@ mod upstream;
 mod value;
 mod written;
 
-pub use self::effective::{Config, Identity, Limits, Log, Trace, UpstreamTls};
+pub use self::effective::{Config, ExternalFor, Identity, Limits, Log, Trace, UpstreamTls};
 pub use self::flags::Flags;
+pub use self::management::{ApiAddress, Management, ManagementUrl};
 pub use self::sources::Sources;
 pub use self::upstream::Upstream;
 pub use self::written::ConfigError;

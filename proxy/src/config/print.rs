@@ -2,15 +2,17 @@
 
 use super::effective::Config;
 use super::names::{PATTERN, RULES, split};
-use super::settings::{Draft, PER_QUEUE, PROCESS, Setting};
+use super::settings::{Draft, DraftLogin, PER_QUEUE, PROCESS, Setting};
 use super::value::quoted;
+use crate::amqp::login::Login;
 
 impl Config {
     /// A password is replaced by a placeholder.
     pub fn to_toml(&self) -> String {
-        let user = self.login.as_ref().map(|login| String::from_utf8_lossy(login.user()).into_owned());
-        let password = (user.is_some() && self.password_file.is_none()).then(String::new);
-        let process = shown(PROCESS, &Draft { config: self.clone(), user, password });
+        let login = DraftLogin::hiding_password(self.login.as_ref(), self.password_file.is_some());
+        let management =
+            DraftLogin::hiding_password(self.management.login.as_ref(), self.management.password_file.is_some());
+        let process = shown(PROCESS, &Draft { config: self.clone(), login, management });
         let (top, sections): (Vec<_>, Vec<_>) = process.into_iter().partition(|(key, _)| !key.contains('.'));
 
         let mut toml = String::new();
@@ -28,6 +30,14 @@ impl Config {
             toml.extend(shown(PER_QUEUE, rules).iter().map(|(key, value)| format!("{key} = {value}\n")));
         }
         toml
+    }
+}
+
+impl DraftLogin {
+    fn hiding_password(login: Option<&Login>, has_password_file: bool) -> Self {
+        let user = login.map(|login| String::from_utf8_lossy(login.user()).into_owned());
+        let password = (user.is_some() && !has_password_file).then(String::new);
+        Self { user, password }
     }
 }
 

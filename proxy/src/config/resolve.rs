@@ -1,12 +1,13 @@
 //! From what was written to the effective settings, refusing contradictions.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use damper_policy::{Mode, QueueRules, Rules};
 
 use super::address::Address;
 use super::effective::Config;
-use super::settings::{Draft, OWN_TIMING, PER_QUEUE, PROCESS, Setting};
+use super::settings::{Draft, DraftLogin, OWN_TIMING, PER_QUEUE, PROCESS, Setting};
 use super::value::Span;
 use super::written::{ConfigError, Entry, Written, deciding};
 use super::{advice, document};
@@ -16,8 +17,10 @@ pub fn resolve(written: Written) -> Result<Config, ConfigError> {
     let mut draft = Draft::default();
     apply(PROCESS, &written.entries, &mut draft)?;
     draft.config.rules = rules(&written, draft.config.observe)?;
-    draft.config.login = login(&mut draft, &written.entries)?;
     let mut config = draft.config;
+    config.login = login("login", draft.login, &mut config.password_file, &written.entries)?;
+    config.management.login =
+        login("management", draft.management, &mut config.management.password_file, &written.entries)?;
     check_addresses(&config, &written.entries)?;
     check_key_pairs(&written.entries)?;
     config.warnings = advice::warnings(&config, &written);
@@ -102,24 +105,33 @@ impl Ceilings<'_> {
     }
 }
 
-fn login(draft: &mut Draft, entries: &[Entry]) -> Result<Option<Login>, ConfigError> {
+/// Joins a section's `user` with its `password` or its `password_file`.
+fn login(
+    section: &str,
+    draft: DraftLogin,
+    password_file: &mut Option<PathBuf>,
+    entries: &[Entry],
+) -> Result<Option<Login>, ConfigError> {
     let [user, inline, file] =
-        ["login.user", "login.password", "login.password_file"].map(|key| deciding(entries, key));
+        ["user", "password", "password_file"].map(|name| deciding(entries, &format!("{section}.{name}")));
     let password = match (inline, file) {
         (Some(inline), Some(file)) if inline.origin == file.origin => {
-            return Err(file.refuse(format_args!("login.password is set too ({}); keep only one", inline.place)));
+            return Err(file.refuse(format_args!("{section}.password is set too ({}); keep only one", inline.place)));
         }
         _ => inline.into_iter().chain(file).max_by_key(|entry| entry.origin),
     };
     let password = match (user, password) {
         (None, None) => return Ok(None),
-        (Some(user), None) => return Err(user.refuse("it has no password; set login.password or login.password_file")),
-        (None, Some(password)) => return Err(password.refuse("it has no user; set login.user")),
+        (Some(user), None) => {
+            let advice = format!("it has no password; set {section}.password or {section}.password_file");
+            return Err(user.refuse(advice));
+        }
+        (None, Some(password)) => return Err(password.refuse(format_args!("it has no user; set {section}.user"))),
         (Some(_), Some(password)) => password,
     };
-    draft.config.password_file.take_if(|_| password.key == "login.password");
-    let secret = match &draft.config.password_file {
-        None => draft.password.take().unwrap_or_default(),
+    password_file.take_if(|_| !password.key.ends_with("_file"));
+    let secret = match password_file {
+        None => draft.password.unwrap_or_default(),
         Some(path) => {
             let refuse = |problem: &str| password.refuse(format_args!("{}: {problem}", path.display()));
             let text = document::read_text(path).map_err(|problem| refuse(&problem))?;

@@ -1,10 +1,11 @@
 //! Every setting: its key, its field and its kind. Reading, printing, variables and suggestions all follow from here.
 
 use damper_codec::method_names;
-use damper_policy::{KindRule, Mode, QueueRules, QueueType, Republish, Unconfirmed};
+use damper_policy::{KindRule, Mode, QueueRules, QueueType, Republish, ShedWho, Unconfirmed};
 use tracing::Level;
 
-use super::effective::Config;
+use super::effective::{Config, ExternalFor};
+use super::management::ManagementUrl;
 use super::upstream::Upstream;
 use super::value::{Count, File, Kind, OneOf, Rate, Size, Span, SpanOr, Switch, Text, Value, quoted, quoted_list};
 use super::{address, typos};
@@ -23,6 +24,13 @@ pub struct Setting<T> {
 #[derive(Default)]
 pub struct Draft {
     pub config: Config,
+    pub login: DraftLogin,
+    pub management: DraftLogin,
+}
+
+/// A user and a password as they were written.
+#[derive(Default)]
+pub struct DraftLogin {
     pub user: Option<String>,
     pub password: Option<String>,
 }
@@ -49,12 +57,18 @@ pub static PROCESS: &[Setting<Draft>] = settings! {
     "shed.after" => config.shed.after: SpanOr("never"),
     "shed.buffer" => config.shed.buffer_bytes: Size,
     "shed.unconfirmed" => config.shed.unconfirmed: UNCONFIRMED,
-    "login.user" => user: Text::ANY,
-    "login.password" => password: Secret,
+    "shed.who" => config.shed.who: SHED_WHO,
+    "login.user" => login.user: Text::ANY,
+    "login.password" => login.password: Secret,
     "login.password_file" => config.password_file: File,
+    "management.url" => config.management.url: ApiUrl,
+    "management.user" => management.user: Text::ANY,
+    "management.password" => management.password: Secret,
+    "management.password_file" => config.management.password_file: File,
     "upstream_tls.ca_file" => config.upstream_tls.ca_file: File,
     "upstream_tls.cert_file" => config.upstream_tls.identity.cert_file: File,
     "upstream_tls.key_file" => config.upstream_tls.identity.key_file: File,
+    "upstream_tls.external_for" => config.upstream_tls.external_for: EXTERNAL_FOR,
     "listen_tls.cert_file" => config.listen_tls.cert_file: File,
     "listen_tls.key_file" => config.listen_tls.key_file: File,
     "limits.connections" => config.limits.connections: Count(100_000_000),
@@ -99,6 +113,9 @@ const REPUBLISH: OneOf<Republish> =
     OneOf(&[("report", Republish::Report), ("cap", Republish::Cap), ("off", Republish::Off)]);
 const QUEUE_TYPE: OneOf<QueueType> = OneOf(&[("quorum", QueueType::Quorum), ("classic", QueueType::Classic)]);
 const UNCONFIRMED: OneOf<Unconfirmed> = OneOf(&[("close", Unconfirmed::Close), ("block", Unconfirmed::Block)]);
+const SHED_WHO: OneOf<ShedWho> = OneOf(&[("callers", ShedWho::Callers), ("everyone", ShedWho::Everyone)]);
+const EXTERNAL_FOR: OneOf<ExternalFor> =
+    OneOf(&[("loopback", ExternalFor::Loopback), ("everyone", ExternalFor::Everyone)]);
 const FORMAT: OneOf<bool> = OneOf(&[("text", false), ("json", true)]);
 const LEVEL: OneOf<Level> = OneOf(&[
     ("error", Level::ERROR),
@@ -192,6 +209,18 @@ impl Kind<Vec<Upstream>> for Urls {
 
     fn show(&self, upstreams: &Vec<Upstream>) -> Option<String> {
         Some(if let [only] = &upstreams[..] { quoted(&only.to_string()) } else { quoted_list(upstreams) })
+    }
+}
+
+struct ApiUrl;
+
+impl Kind<ManagementUrl> for ApiUrl {
+    fn read(&self, value: &Value) -> Result<ManagementUrl, String> {
+        ManagementUrl::parse(value.text().unwrap_or_default())
+    }
+
+    fn show(&self, url: &ManagementUrl) -> Option<String> {
+        Some(quoted(&url.to_string()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sockets: dialling the broker, accepting clients, and TLS on either side.
 
 mod dial;
+pub mod http;
 mod stream;
 mod tls;
 

@@ -1,12 +1,11 @@
 //! The keys of a policy that can delete or hide the messages in one of damper's queues.
 
-use damper_policy::QueueType;
 use serde_json::Value;
 
-use crate::actions::management::{QueueView, is_delaying};
+use crate::broker::{QueueKind, QueueSettings, is_delaying};
 
 pub struct Hazards<'a> {
-    pub queue: &'a QueueView,
+    pub queue: &'a QueueSettings,
     pub is_wait_queue: bool,
     /// `failed.retention`, which the team has asked for.
     pub retention_millis: Option<u64>,
@@ -34,7 +33,7 @@ impl Hazards<'_> {
             "delivery-limit" if queue.is_reachable_limit(value, self.major_version) => Some(
                 "deletes a message that is handed back more often, as by a restart or a look in the broker's tools",
             ),
-            "delayed-retry-type" if queue.kind == QueueType::Quorum && is_delaying(value) => {
+            "delayed-retry-type" if queue.kind == QueueKind::Quorum && is_delaying(value) => {
                 Some("hides a message that is handed back, so that the queue can seem empty")
             }
             _ => None,

@@ -7,7 +7,7 @@ use super::remedy::{exempt, exemption_name};
 use crate::actions::client::Client;
 use crate::actions::error::Result;
 use crate::actions::job::Job;
-use crate::actions::management::{Level, Policies, Policy};
+use crate::broker::{Level, Policies, Policy};
 use crate::stored::Names;
 
 /// Above the exemption that damper 0.1 printed, and above any policy that a team is likely to add.

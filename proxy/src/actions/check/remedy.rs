@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use super::probes::{Necessity, Need, Right};
-use crate::actions::management::Level;
 use crate::actions::text::shell_word;
+use crate::broker::Level;
 use crate::stored::NEWS_PREFIX;
 
 /// `rabbitmqctl set_permissions` replaces a user's patterns, and AMQP cannot read them. This reads them in the

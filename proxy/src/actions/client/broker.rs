@@ -25,8 +25,9 @@ impl Broker {
     pub fn new(url: &str, management: Option<&str>, config: &Config) -> Result<Self> {
         let (address, vhost, [user, password]) = parse(url.trim())
             .map_err(|problem| format!("--url: {problem} (percent-encode any / ? # @ or % in a password or vhost)"))?;
-        let management = Management::new(management, &address, &vhost, [&user, &password], config)?;
-        let (login, dialer) = (Login::plain(&user, &password), Dialer::only(&address, config)?);
+        let login = Login::plain(&user, &password);
+        let management = Management::new(management, &address, &vhost, &login, config)?;
+        let dialer = Dialer::only(&address, config)?;
         Ok(Self { vhost, login, address, management, trusts_overflow: false, dialer })
     }
 }

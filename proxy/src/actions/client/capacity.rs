@@ -5,7 +5,7 @@ use damper_policy::QueueType;
 
 use super::{Broker, Client};
 use crate::actions::error::Result;
-use crate::actions::management::QueueView;
+use crate::broker::QueueSettings;
 
 pub struct Capacity {
     max_messages: u64,
@@ -31,7 +31,7 @@ impl Capacity {
         capacity.recount(client, queue).map(|()| Some(capacity))
     }
 
-    fn by_policy(view: &QueueView) -> Option<Self> {
+    fn by_policy(view: &QueueSettings) -> Option<Self> {
         let [max_messages, max_bytes] =
             ["max-length", "max-length-bytes"].map(|key| view.smallest(key).unwrap_or(u64::MAX));
         let [bytes, count] = ["message_bytes_ready", "messages_ready"].map(|name| view.statistic(name).unwrap_or(0));

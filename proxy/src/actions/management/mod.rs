@@ -1,92 +1,73 @@
-//! The broker's management API, which alone shows policies, bindings and the list of queues.
+//! The commands' way to the management API. Each call blocks.
 
-mod address;
 mod listing;
-mod policy;
-mod queue;
 mod routes;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use damper_policy::QueueType;
-use hyper::{Request, StatusCode, header};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::runtime::Handle;
-use tokio::time::timeout;
 
-use self::address::Address;
 pub use self::listing::{Exchange, ListedQueue};
-pub use self::policy::{Level, Policies, Policy};
-pub use self::queue::{QueueView, is_delaying};
 pub use self::routes::Routes;
 use crate::actions::error::Result;
-use crate::admin::client::exchange;
-use crate::config::{Config, Upstream};
-use crate::net::Dialer;
-
-/// Short, since a firewall that hides the default port delays every command by this much.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+use crate::amqp::login::Login;
+use crate::broker::{ApiError, Arguments, ManagementApi, Policies, QueueFacts, QueueReport, QueueSettings};
+use crate::config::{Config, ManagementUrl, Upstream};
 
 #[derive(Clone)]
 pub struct Management {
-    /// `None` for `--management off`.
-    api: Option<(Address, Dialer)>,
-    vhost: String,
+    api: Result<ManagementApi, ApiError>,
     /// Whether the API answered at first, and is this broker's.
     contact: Arc<OnceLock<Result>>,
 }
 
 impl Management {
-    /// Asks nothing yet. `login` is the user and password of the AMQP URL.
-    pub fn new(url: Option<&str>, broker: &Upstream, vhost: &str, login: [&[u8]; 2], config: &Config) -> Result<Self> {
-        let address = match url.map(str::trim).filter(|url| !url.is_empty()) {
-            Some("off") => None,
-            Some(url) => Some(Address::parse(url, login).map_err(|problem| format!("--management: {problem}"))?),
-            None => Some(Address::beside(broker, login)),
+    /// Asks nothing yet. `url` is that of `--management`, and `login` that of the AMQP URL.
+    pub fn new(url: Option<&str>, broker: &Upstream, vhost: &str, login: &Login, config: &Config) -> Result<Self> {
+        let url = match url.filter(|url| !url.trim().is_empty()) {
+            Some(url) => ManagementUrl::parse(url).map_err(|problem| format!("--management: {problem}"))?,
+            None => config.management.url.clone(),
         };
-        let api = address.map(|address| Dialer::only(&address.server, config).map(|dialer| (address, dialer)));
-        Ok(Self { api: api.transpose()?, vhost: encoded(vhost), contact: Arc::default() })
+        Ok(Self { api: ManagementApi::new(&url, broker, vhost, login, config), contact: Arc::default() })
     }
 
-    /// These lists are current, while what the API says of a queue's policy lags by seconds.
     /// `cluster` is the name that the broker gave over AMQP.
     pub fn policies(&self, cluster: &str) -> Result<Policies> {
         self.reach(cluster)?;
-        let list = |kind: &str, level| {
-            let mut policies: Vec<Policy> = self.require(&format!("{kind}/{}", self.vhost))?;
-            policies.iter_mut().for_each(|policy| policy.level = level);
-            Ok::<_, String>(policies)
-        };
-        Ok(Policies([list("policies", Level::Regular)?, list("operator-policies", Level::Operator)?].concat()))
+        wait_for(self.api()?.policies())
     }
 
     /// A queue that exists.
-    pub fn queue(&self, cluster: &str, name: &str) -> Result<QueueView> {
+    pub fn queue(&self, cluster: &str, name: &str) -> Result<QueueSettings> {
         let policies = self.policies(cluster)?;
-        Ok(QueueView::new(name, self.require(&self.queue_path(name))?, &policies))
+        let report = self.report(name)?.ok_or_else(|| format!("the management API has no queue '{name}'"))?;
+        settings(name, &report, &policies)
     }
 
     /// A queue as it is, or else as it will be once damper has declared it.
-    pub fn queue_or_plan(&self, policies: &Policies, name: &str, kind: QueueType) -> Result<QueueView> {
-        let kind = if kind == QueueType::Classic { "classic" } else { "quorum" };
-        let arguments = serde_json::json!({ "x-overflow": "reject-publish", "x-delivery-limit": i32::MAX });
-        let plan = || serde_json::json!({ "type": kind, "arguments": arguments });
-        Ok(QueueView::new(name, self.get(&self.queue_path(name))?.unwrap_or_else(plan), policies))
+    pub fn queue_or_plan(&self, policies: &Policies, name: &str, kind: QueueType) -> Result<QueueSettings> {
+        if let Some(report) = self.report(name)? {
+            return settings(name, &report, policies);
+        }
+        let mut arguments = Arguments::default();
+        arguments.set("x-overflow", "reject-publish".into());
+        arguments.set("x-delivery-limit", i32::MAX.into());
+        Ok(QueueSettings::new(name, kind.into(), arguments, policies.applying(name, kind.into())))
     }
 
     /// All in the vhost.
     pub fn queues(&self, cluster: &str) -> Result<Vec<ListedQueue>> {
         self.reach(cluster)?;
-        self.require(&format!("queues/{}?columns={}&enable_queue_totals=true", self.vhost, ListedQueue::COLUMNS))
+        let api = self.api()?;
+        let path = format!("{}?columns={}&enable_queue_totals=true", api.path_in_vhost("queues"), ListedQueue::COLUMNS);
+        wait_for(api.require(&path))
     }
 
     pub fn exchanges(&self, cluster: &str) -> Result<Vec<Exchange>> {
         self.reach(cluster)?;
-        self.require(&format!("exchanges/{}?columns=name,type&disable_stats=true", self.vhost))
+        let api = self.api()?;
+        wait_for(api.require(&format!("{}?columns=name,type&disable_stats=true", api.path_in_vhost("exchanges"))))
     }
 
     /// The bindings of one exchange.
@@ -94,64 +75,35 @@ impl Management {
         if exchange.is_empty() {
             return Ok(Routes::default());
         }
-        let path = format!("exchanges/{}/{}", self.vhost, encoded(exchange));
-        let kind = self.get(&format!("{path}?columns=name,type&disable_stats=true"))?.map(|it: Exchange| it.kind);
-        Ok(Routes::new(kind.unwrap_or_default(), self.get(&format!("{path}/bindings/source"))?.unwrap_or_default()))
+        let api = self.api()?;
+        let path = format!("{}/{}", api.path_in_vhost("exchanges"), ManagementApi::encoded(exchange));
+        let found: Option<Exchange> = wait_for(api.get(&format!("{path}?columns=name,type&disable_stats=true")))?;
+        let bindings = wait_for(api.get(&format!("{path}/bindings/source")))?;
+        Ok(Routes::new(found.map(|it| it.kind).unwrap_or_default(), bindings.unwrap_or_default()))
     }
 
     /// Whether it can be asked, and is this broker's.
     pub fn reach(&self, cluster: &str) -> Result {
-        self.contact.get_or_init(|| self.verify(cluster)).clone()
+        self.contact.get_or_init(|| wait_for(self.api()?.verify(cluster))).clone()
     }
 
-    fn queue_path(&self, name: &str) -> String {
-        format!("queues/{}/{}", self.vhost, encoded(name))
+    fn report(&self, name: &str) -> Result<Option<QueueReport>> {
+        wait_for(self.api()?.queue(name, ""))
     }
 
-    /// Another broker's policies would say that all is safe.
-    fn verify(&self, cluster: &str) -> Result {
-        let answer: Value = self.require("cluster-name")?;
-        match (answer["name"].as_str().unwrap_or_default(), cluster) {
-            (theirs, ours) if theirs == ours => Ok(()),
-            (theirs, ours) => {
-                Err(self.failure(&format!("belongs to the cluster '{theirs:.100}', and the broker to '{ours:.100}'")))
-            }
-        }
-    }
-
-    fn require<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.get(path)?.ok_or_else(|| self.failure(&format!("has no /api/{path}")))
-    }
-
-    /// `None` for a 404. An error never quotes the answer, which could echo the login.
-    fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
-        let (address, dialer) = self.api.as_ref().ok_or("--management is off")?;
-        let request = Request::get(format!("{}/api/{path}", address.prefix))
-            .header(header::HOST, address.authority())
-            .header(header::AUTHORIZATION, &address.authorization)
-            .body(String::new());
-        let answer = Handle::current().block_on(async {
-            let stream = timeout(CONNECT_PATIENCE, dialer.open()).await.map_err(|_| "it takes no connection")??;
-            timeout(ANSWER_PATIENCE, exchange(stream, request?)).await.map_err(|_| "it does not answer")?
-        });
-        match answer.map_err(|error| self.failure(&format!("cannot be reached ({error})")))? {
-            (StatusCode::OK, body) => {
-                serde_json::from_slice(&body).map(Some).map_err(|_| self.failure("does not answer as RabbitMQ does"))
-            }
-            (StatusCode::NOT_FOUND, _) => Ok(None),
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => {
-                Err(self.failure("refused the login, which needs the tag 'management' and access to the vhost"))
-            }
-            (status, _) => Err(self.failure(&format!("answered {status}"))),
-        }
-    }
-
-    fn failure(&self, what: &str) -> String {
-        let place = self.api.as_ref().map(|(address, _)| format!(" at {address}")).unwrap_or_default();
-        format!("the management API{place} {what}")
+    fn api(&self) -> Result<&ManagementApi> {
+        self.api.as_ref().map_err(ApiError::to_string)
     }
 }
 
-fn encoded(name: &str) -> String {
-    utf8_percent_encode(name, const { &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_') }).to_string()
+fn settings(name: &str, report: &QueueReport, policies: &Policies) -> Result<QueueSettings> {
+    let mut facts = QueueFacts::unknown(name);
+    facts.learn_report(report);
+    facts.policies = Ok(Arc::new(policies.clone()));
+    let settings = facts.settings().map_err(|_| format!("'{name}' is of a type that damper does not know"))?;
+    Ok(settings.with_statistics(report.statistics.clone()))
+}
+
+fn wait_for<T>(answer: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+    Ok(Handle::current().block_on(answer)?)
 }

@@ -97,6 +97,7 @@ impl Scenario {
             sidecars,
             rules: QueueRules { retry, failed },
             shed: Shed {
+                who: damper_policy::ShedWho::Callers,
                 after: Some(millis(1000)).filter(|_| !one_in(random, 16)),
                 buffer_bytes: pick(random, &[4 << 10, 32 << 10, 16 << 20]),
                 unconfirmed: pick(random, &[Unconfirmed::Close, Unconfirmed::Close, Unconfirmed::Block]),

@@ -1,9 +1,10 @@
 //! Which policies apply to a queue, by the broker's own rules.
 
-use damper_policy::QueueType;
 use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+
+use super::arguments::QueueKind;
 
 /// A policy with a key that a type of queue does not support passes over such queues altogether.
 const FOR_STREAMS: &[&str] = &["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
@@ -41,17 +42,24 @@ pub struct Policy {
 }
 
 /// Those of one vhost.
+#[derive(Clone, Debug, Default)]
 pub struct Policies(pub Vec<Policy>);
 
 impl Policy {
+    #[must_use]
+    pub fn at_level(self, level: Level) -> Self {
+        Self { level, ..self }
+    }
+
     /// `None` if its pattern uses something of PCRE's that the library lacks.
-    pub fn matches(&self, queue: &str, kind: QueueType) -> Option<bool> {
+    pub fn matches(&self, queue: &str, kind: QueueKind) -> Option<bool> {
         let (own_kind, unsupported) = match kind {
-            QueueType::Quorum => ("quorum_queues", FOR_CLASSIC),
-            QueueType::Classic => ("classic_queues", FOR_QUORUM),
+            QueueKind::Quorum => ("quorum_queues", [FOR_CLASSIC, FOR_STREAMS]),
+            QueueKind::Classic => ("classic_queues", [FOR_QUORUM, FOR_STREAMS]),
+            QueueKind::Stream => ("streams", [FOR_CLASSIC, FOR_QUORUM]),
         };
         if !["all", "queues", own_kind].contains(&self.apply_to.as_str())
-            || unsupported.iter().chain(FOR_STREAMS).any(|key| self.definition.contains_key(*key))
+            || unsupported.into_iter().flatten().any(|key| self.definition.contains_key(*key))
         {
             return Some(false);
         }
@@ -68,7 +76,7 @@ impl Policy {
 
 impl Policies {
     /// The one of each level that applies. Where a tie or an unreadable pattern leaves that open, all that may.
-    pub fn applying(&self, queue: &str, kind: QueueType) -> Vec<Policy> {
+    pub fn applying(&self, queue: &str, kind: QueueKind) -> Vec<Policy> {
         let verdicts: Vec<_> = self.0.iter().map(|policy| (policy, policy.matches(queue, kind))).collect();
         let is_outranked = |policy: &Policy| {
             let mut sure = verdicts.iter().filter(|(_, verdict)| *verdict == Some(true));
@@ -93,7 +101,7 @@ mod tests {
             serde_json::from_value(fields).unwrap()
         };
         let all = [("low", ".*", 0), ("a", r"^(?!amq\.)", 1), ("b", r"^\xc3..$", 1), ("odd", "(", 2), ("no", "z", 3)];
-        let applying = Policies(all.map(policy).into()).applying("éq", QueueType::Quorum);
+        let applying = Policies(all.map(policy).into()).applying("éq", QueueKind::Quorum);
         assert_eq!(Vec::from_iter(applying.iter().map(|policy| &policy.name)), ["a", "b", "odd"]);
     }
 }

@@ -1,35 +1,84 @@
 //! What a queue's arguments and policies come to together.
 
-use damper_policy::QueueType;
+use std::time::Duration;
+
 use serde_json::Value;
 
-use super::policy::{Level, Policies, Policy};
+use super::arguments::{Arguments, QueueKind};
+use super::policy::{Level, Policy};
 
 /// No message is handed back this often. Damper's own queues are declared with more.
 const UNREACHABLE_LIMIT: i64 = 1_000_000;
 const DEFAULT_LIMIT_SINCE_4: i64 = 20;
 
-pub struct QueueView {
+#[derive(Clone, Debug)]
+pub struct QueueSettings {
     pub name: String,
-    pub kind: QueueType,
+    pub kind: QueueKind,
+    /// Those that apply, or may.
     pub policies: Vec<Policy>,
-    /// The API's object. Only its type and arguments are current.
-    details: Value,
+    arguments: Arguments,
+    statistics: Value,
 }
 
-impl QueueView {
-    pub fn new(name: &str, details: Value, policies: &Policies) -> Self {
-        let kind = if details["type"] == "classic" { QueueType::Classic } else { QueueType::Quorum };
-        Self { name: name.to_owned(), kind, policies: policies.applying(name, kind), details }
+/// `u64::MAX` stands for no bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LengthLimit {
+    pub messages: u64,
+    pub bytes: u64,
+    /// The full queue makes room by deleting its oldest messages. Otherwise it refuses new ones.
+    pub drops_head: bool,
+}
+
+impl LengthLimit {
+    /// How many messages fit. AMQP does not say how many bytes a queue holds, so all are taken to have this size.
+    pub fn in_messages_of(&self, bytes: u64) -> u64 {
+        self.messages.min(self.bytes / bytes.max(1))
+    }
+}
+
+impl QueueSettings {
+    pub fn new(name: &str, kind: QueueKind, arguments: Arguments, policies: Vec<Policy>) -> Self {
+        Self { name: name.to_owned(), kind, policies, arguments, statistics: Value::Null }
     }
 
+    /// With those of a `QueueReport`.
+    #[must_use]
+    pub fn with_statistics(self, statistics: Value) -> Self {
+        Self { statistics, ..self }
+    }
+
+    /// By its name in a policy, such as `max-length`.
     pub fn argument(&self, key: &str) -> &Value {
-        &self.details["arguments"][format!("x-{key}")]
+        self.arguments.get(&format!("x-{key}"))
+    }
+
+    pub fn message_ttl(&self) -> Option<Duration> {
+        self.smallest("message-ttl").map(Duration::from_millis)
+    }
+
+    /// The broker deletes the whole queue once it has been unused for this long.
+    pub fn expires(&self) -> Option<Duration> {
+        self.smallest("expires").map(Duration::from_millis)
+    }
+
+    pub fn length_limit(&self) -> Option<LengthLimit> {
+        let messages = self.smallest("max-length");
+        let bytes = self.smallest("max-length-bytes");
+        messages.or(bytes).map(|_| LengthLimit {
+            messages: messages.unwrap_or(u64::MAX),
+            bytes: bytes.unwrap_or(u64::MAX),
+            drops_head: self.drops_head(),
+        })
+    }
+
+    pub fn has_single_active_consumer(&self) -> bool {
+        self.argument("single-active-consumer") == true
     }
 
     /// A count that is some seconds old. There is none for a new queue, or where the broker collects none.
     pub fn statistic(&self, name: &str) -> Option<u64> {
-        self.details[name].as_u64()
+        self.statistics[name].as_u64()
     }
 
     /// For keys of which the broker takes the smallest value.
@@ -47,25 +96,26 @@ impl QueueView {
 
     /// On a classic queue the argument beats any policy, and on a quorum queue it is the other way round.
     pub fn has_fixed_overflow(&self) -> bool {
-        self.kind == QueueType::Classic && !self.argument("overflow").is_null()
+        self.kind == QueueKind::Classic && !self.argument("overflow").is_null()
     }
 
     /// A quorum queue does not know `reject-publish-dlx`, and falls back to its default.
     pub fn is_dropping(&self, overflow: &Value) -> bool {
-        overflow != "reject-publish" && (overflow != "reject-publish-dlx" || self.kind == QueueType::Quorum)
+        overflow != "reject-publish" && (overflow != "reject-publish-dlx" || self.kind == QueueKind::Quorum)
     }
 
     pub fn delays_requeues(&self) -> bool {
-        self.kind == QueueType::Quorum && self.prevailing("delayed-retry-type").into_iter().any(is_delaying)
+        self.kind == QueueKind::Quorum && self.prevailing("delayed-retry-type").into_iter().any(is_delaying)
     }
 
     /// `None` if there is none that a message could reach.
     pub fn delivery_limit(&self, major_version: u32) -> Option<i64> {
         // A policy that was just removed may not have left the queue yet.
         let values =
-            self.values("delivery-limit").chain([&self.details["effective_policy_definition"]["delivery-limit"]]);
+            self.values("delivery-limit").chain([&self.statistics["effective_policy_definition"]["delivery-limit"]]);
         let limits = values.filter_map(Value::as_i64).map(|limit| self.limit_in_effect(limit, major_version));
-        let default = if major_version >= 4 { DEFAULT_LIMIT_SINCE_4 } else { i64::MAX };
+        let default =
+            if self.kind == QueueKind::Quorum && major_version >= 4 { DEFAULT_LIMIT_SINCE_4 } else { i64::MAX };
         Some(limits.min().unwrap_or(default)).filter(|limit| *limit < UNREACHABLE_LIMIT)
     }
 
@@ -73,13 +123,13 @@ impl QueueView {
     pub fn limit_beside_policies(&self, major_version: u32) -> Option<i64> {
         let argument = self.argument("delivery-limit");
         let has_default =
-            self.kind == QueueType::Quorum && major_version >= 4 && self.values("delivery-limit").all(Value::is_null);
+            self.kind == QueueKind::Quorum && major_version >= 4 && self.values("delivery-limit").all(Value::is_null);
         let own = argument.as_i64().filter(|_| self.is_reachable_limit(argument, major_version));
         own.or(has_default.then_some(DEFAULT_LIMIT_SINCE_4))
     }
 
     pub fn would_get_default_limit(&self) -> bool {
-        self.kind == QueueType::Quorum && self.argument("delivery-limit").is_null()
+        self.kind == QueueKind::Quorum && self.argument("delivery-limit").is_null()
     }
 
     pub fn is_reachable_limit(&self, limit: &Value, major_version: u32) -> bool {
@@ -88,7 +138,7 @@ impl QueueView {
 
     /// A negative limit is none on RabbitMQ 4, and on 3 is passed at once.
     fn limit_in_effect(&self, limit: i64, major_version: u32) -> i64 {
-        if self.kind == QueueType::Classic || (limit < 0 && major_version >= 4) { i64::MAX } else { limit.max(0) }
+        if self.kind != QueueKind::Quorum || (limit < 0 && major_version >= 4) { i64::MAX } else { limit.max(0) }
     }
 
     fn values(&self, key: &str) -> impl Iterator<Item = &Value> {

@@ -1,0 +1,129 @@
+//! What a queue is: its type, its arguments and its policies. Each is known or unknown, and unknown is never "none".
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::api::QueueReport;
+use super::arguments::{Arguments, QueueKind};
+use super::policy::Policies;
+use super::settings::QueueSettings;
+
+pub type Known<T> = Result<T, Unknown>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unknown {
+    NotAsked,
+    /// Why the question got no answer, as part of a sentence.
+    Unanswered(String),
+}
+
+impl fmt::Display for Unknown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotAsked => f.write_str("damper has not asked"),
+            Self::Unanswered(why) => f.write_str(why),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct QueueFacts {
+    pub name: String,
+    pub kind: Known<QueueKind>,
+    pub arguments: Known<Arguments>,
+    /// All of the vhost's, since the type decides which of them apply.
+    pub policies: Known<Arc<Policies>>,
+}
+
+impl QueueFacts {
+    pub fn unknown(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind: Err(Unknown::NotAsked),
+            arguments: Err(Unknown::NotAsked),
+            policies: Err(Unknown::NotAsked),
+        }
+    }
+
+    /// From the management API.
+    pub fn learn_report(&mut self, report: &QueueReport) {
+        if let Some(kind) = QueueKind::named(&report.kind) {
+            self.kind = Ok(kind);
+        }
+        self.arguments = Ok(report.arguments.clone());
+    }
+
+    /// From a declare of the app's that the broker has accepted.
+    pub fn learn_declare(&mut self, arguments: Arguments) {
+        // A vhost can have a default type, and a broker with relaxed checks lets a quorum queue pass for a classic one.
+        if let Some(kind @ (QueueKind::Quorum | QueueKind::Stream)) = arguments.kind() {
+            self.kind = Ok(kind);
+        }
+        self.arguments = Ok(arguments);
+    }
+
+    /// From an `ArgumentSearch`. One that did not finish takes nothing away from what is known.
+    pub fn learn_search(&mut self, found: Known<Arguments>) {
+        match found {
+            Ok(arguments) => {
+                self.kind = Ok(arguments.kind().unwrap_or(QueueKind::Classic));
+                self.arguments = Ok(arguments);
+            }
+            Err(why) if self.arguments.is_err() => self.arguments = Err(why),
+            Err(_) => {}
+        }
+    }
+
+    /// What is in effect on the queue.
+    pub fn settings(&self) -> Known<QueueSettings> {
+        self.policies.as_ref().map_err(Unknown::clone)?;
+        self.settings_without_unknown_policies()
+    }
+
+    /// For a caller that goes on where the policies are unknown, and says so.
+    pub fn settings_without_unknown_policies(&self) -> Known<QueueSettings> {
+        let arguments = self.arguments.clone()?;
+        let kind = self.kind.clone()?;
+        let policies = self.policies.as_ref().map(|all| all.applying(&self.name, kind)).unwrap_or_default();
+        Ok(QueueSettings::new(&self.name, kind, arguments, policies))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn typed(kind: &str) -> Arguments {
+        let mut arguments = Arguments::default();
+        arguments.set("x-queue-type", kind.into());
+        arguments
+    }
+
+    #[test]
+    fn nothing_is_in_effect_until_all_three_are_known() {
+        let mut facts = QueueFacts::unknown("q");
+        assert!(facts.settings_without_unknown_policies().is_err());
+        facts.learn_search(Ok(typed("quorum")));
+        assert!(facts.settings_without_unknown_policies().is_ok() && facts.settings().is_err());
+        facts.policies = Ok(Arc::default());
+        assert_eq!(facts.settings().unwrap().kind, QueueKind::Quorum);
+    }
+
+    #[test]
+    fn a_declare_as_classic_does_not_show_the_type() {
+        let mut facts = QueueFacts::unknown("q");
+        facts.learn_declare(typed("classic"));
+        assert_eq!(facts.kind, Err(Unknown::NotAsked));
+    }
+
+    #[test]
+    fn an_unfinished_search_leaves_what_is_known() {
+        let unfinished = || Err(Unknown::Unanswered("it was cut short".to_owned()));
+        let mut facts = QueueFacts::unknown("q");
+        facts.learn_search(unfinished());
+        assert_eq!(facts.arguments, unfinished());
+        facts.learn_declare(typed("quorum"));
+        facts.learn_search(unfinished());
+        assert_eq!(facts.arguments, Ok(typed("quorum")));
+    }
+}

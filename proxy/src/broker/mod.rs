@@ -1,0 +1,15 @@
+//! What a queue is, and the ways to find that out. The sidecar and the commands share all of it.
+
+mod api;
+mod argument_search;
+mod arguments;
+mod facts;
+mod policy;
+mod settings;
+
+pub use self::api::{ApiError, ManagementApi, QueueReport};
+pub use self::argument_search::{ArgumentSearch, SearchStep};
+pub use self::arguments::{Arguments, QueueKind};
+pub use self::facts::{Known, QueueFacts, Unknown};
+pub use self::policy::{Level, Policies, Policy};
+pub use self::settings::{LengthLimit, QueueSettings, is_delaying};
