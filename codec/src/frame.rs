@@ -61,7 +61,7 @@ impl<'a> Frame<'a> {
 
     /// The kind and whole size that a frame's prefix announces.
     #[inline]
-    pub(crate) fn announced(bytes: &[u8], size_limit: usize) -> Result<Option<(Kind, usize)>, Error> {
+    pub fn announced(bytes: &[u8], size_limit: usize) -> Result<Option<(Kind, usize)>, Error> {
         let Some(&[kind, _, _, a, b, c, d]) = bytes.first_chunk::<PREFIX>() else { return Ok(None) };
         let kind = match kind {
             constants::FRAME_METHOD => Kind::Method,

@@ -5,7 +5,8 @@ use amq_protocol::types::ShortString;
 use bytes::BufMut;
 
 use crate::frame::PREFIX;
-use crate::{Delivery, FRAME_OVERHEAD, Frame, Header, Kind, Method, Outcome, Settle, Table, Via};
+use crate::reader::Reader;
+use crate::{Delivery, Error, FRAME_OVERHEAD, Frame, Header, Kind, Method, Outcome, Settle, Table, Via};
 
 const SHORT_MAX: usize = u8::MAX as usize;
 
@@ -76,6 +77,21 @@ pub fn close_ok(out: &mut Vec<u8>, number: u16) {
         AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {}))
     };
     method(out, number, &close_ok);
+}
+
+/// A `connection.start` as it came, but for its mechanisms.
+pub fn start_offering(out: &mut Vec<u8>, start: Frame<'_>, mechanisms: &[u8]) -> Result<(), Error> {
+    let mut rest = Reader(start.payload);
+    let class_method_and_version = rest.take(6)?;
+    let properties = rest.long()?;
+    let _offered = rest.long()?;
+    frame(out, Kind::Method, start.channel, |out| {
+        out.put_slice(class_method_and_version);
+        long(out, properties);
+        long(out, mechanisms);
+        out.put_slice(rest.0);
+    });
+    Ok(())
 }
 
 pub fn start_ok(out: &mut Vec<u8>, properties: Table<'_>, mechanism: &[u8], response: &[u8]) {

@@ -191,7 +191,6 @@ fn only_a_near_miss_of_a_variable_is_an_error() {
 fn doubtful_settings_draw_a_warning() {
     for (file, warning) in [
         ("upstream = 'amqp://rabbit/vhost'", "each client's own"),
-        ("listen = '0.0.0.0:5673'", "not loopback"),
         ("retry.backoff = '1s'", "set retry.max_outage"),
         ("upstream_tls.ca_file = 'ca.pem'", "uses no TLS"),
         ("queue = [{ match = 'a*' }, { match = 'ab*' }]", "never applies"),

@@ -22,12 +22,19 @@ impl Login {
 
     /// The user that the credentials name. Empty for a mechanism that names none, such as EXTERNAL.
     pub fn user(&self) -> &[u8] {
+        self.named_user().unwrap_or_default()
+    }
+
+    /// The user as RabbitMQ reads it. `None` for a mechanism that names none, and for a malformed response.
+    pub fn named_user(&self) -> Option<&[u8]> {
         match self.mechanism.as_slice() {
-            b"PLAIN" => self.response.split(|byte| *byte == 0).nth(1),
-            b"AMQPLAIN" => Table::parse(&self.response).ok().and_then(|fields| fields.text("LOGIN")),
+            b"PLAIN" => match self.response.split(|byte| *byte == 0).collect::<Vec<_>>()[..] {
+                [_acting_as, user, _password] => Some(user),
+                _ => None,
+            },
+            b"AMQPLAIN" => Table::parse(&self.response).ok()?.text("LOGIN"),
             _ => None,
         }
-        .unwrap_or_default()
     }
 
     /// `None` for a mechanism that has none.

@@ -22,7 +22,7 @@ impl<'a> Address<'a> {
         (is_name || text.parse::<SocketAddr>().is_ok()).then_some(address)
     }
 
-    pub fn is_loopback(self) -> bool {
+    fn is_loopback(self) -> bool {
         self.is_localhost() || self.ip().is_some_and(|ip| ip.is_loopback())
     }
 

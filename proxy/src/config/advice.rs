@@ -2,7 +2,6 @@
 
 use wildmatch::WildMatch;
 
-use super::address::Address;
 use super::effective::{Config, UpstreamTls};
 use super::settings::{HIDDEN, OWN_TIMING};
 use super::upstream::Upstream;
@@ -17,13 +16,6 @@ pub fn warnings(config: &Config, written: &Written) -> Vec<String> {
             let advice = "the URL's credentials, vhost and options are ignored; each client's own are used";
             warnings.push(upstream.refuse(advice).to_string());
         }
-    }
-    if Address::parse(&config.listen).is_some_and(|listen| !listen.is_loopback()) {
-        warnings.push(format!(
-            "listening on {}, which is not loopback: the broker sees damper's address for every client, \
-             so it may take remote clients for local ones and let them log in as guest",
-            config.listen
-        ));
     }
     if config.upstream_tls != UpstreamTls::default() && !config.upstreams.iter().any(|upstream| upstream.tls) {
         warnings.push("[upstream_tls] is set, but no upstream is amqps://, so the proxy uses no TLS".to_owned());

@@ -9,6 +9,7 @@ use std::time::Duration;
 use damper_policy::Time;
 use tokio::io::AsyncWriteExt;
 
+use super::login_guard::Exchange;
 use super::mailbox::Mailbox;
 use super::movers::MoverHandle;
 use super::slot::ConnectionSlot;
@@ -49,9 +50,34 @@ struct Peers {
     server: Arc<Server>,
 }
 
+/// What was read before the session began.
+pub enum Opening {
+    /// The first byte of the broker's answer.
+    Answer(Option<u8>),
+    CheckedLogin(Exchange),
+}
+
+impl Opening {
+    fn replay(self, SessionDriver { session, trace, .. }: &mut SessionDriver, now: Time) {
+        match self {
+            Self::Answer(byte) => session.on_broker_bytes(byte.as_slice(), now),
+            Self::CheckedLogin(Exchange { offer, login }) => {
+                session.on_broker_bytes(&offer, now);
+                // The client has the offer already.
+                session.sent(session.for_client().len(), 0, now);
+                if let Some(trace) = trace {
+                    trace.sent_to_app(&offer, now);
+                    trace.came_from_app(&login, session, now);
+                }
+                session.on_client_bytes(&login, now);
+            }
+        }
+    }
+}
+
 impl Connection {
-    /// The broker has been greeted, and `answer` is what has been read of it.
-    pub async fn new(client: Stream, broker: Stream, node: usize, answer: &[u8], slot: ConnectionSlot) -> Self {
+    /// The broker has been greeted.
+    pub async fn new(client: Stream, broker: Stream, node: usize, opening: Opening, slot: ConnectionSlot) -> Self {
         let (server, id, now) = (slot.server().clone(), NEXT_ID.fetch_add(1, Relaxed), clock::now());
         let waker = std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let session = Session::new(server.shared.clone(), node, random_seed(id), now);
@@ -59,8 +85,8 @@ impl Connection {
         let mailbox = Arc::new(Mailbox::new(waker));
         server.sessions.insert(id, mailbox.clone());
         let mut driver = SessionDriver::new(session);
-        driver.session.on_broker_bytes(answer, now);
         driver.trace = ConnectionTrace::new(id);
+        opening.replay(&mut driver, now);
         let handshake_deadline = now + server.config.limits.handshake;
         let peers = Peers { id, client: Some(client), slot: Some(slot), broker, node, mover: None, server };
         Self { driver, peers, timer: WakeTimer::default(), handshake_deadline, mailbox }

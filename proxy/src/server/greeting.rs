@@ -1,6 +1,7 @@
-//! A new client: the connection limit, TLS, its protocol header, and a broker for it.
+//! A new client: the connection limit, TLS, its protocol header, a broker for it, and the guard on its login.
 
 use std::io::Write;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use amq_protocol::protocol::AMQPHardError;
@@ -9,7 +10,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::connection::{Connection, linger};
+use super::connection::{Connection, Opening, linger};
+use super::login_guard::{LoginGuard, Stopped};
 use super::slot::ConnectionSlot;
 use super::state::Server;
 use crate::net::Stream;
@@ -48,6 +50,7 @@ fn refusal(error: AMQPHardError, cause: &str) -> Vec<u8> {
 
 async fn open(socket: TcpStream, slot: ConnectionSlot) -> Option<Box<Connection>> {
     let server = &slot.server().clone();
+    let client_address = socket.peer_addr().ok()?.ip();
     let (mut client, greeting) = match timeout(server.config.limits.handshake, greet(socket, server)).await {
         Ok(greeted) => greeted?,
         Err(_) => {
@@ -69,27 +72,78 @@ async fn open(socket: TcpStream, slot: ConnectionSlot) -> Option<Box<Connection>
             return None;
         }
     };
+    if !is_understood {
+        broker.write_all(&greeting).await.ok()?;
+        broker.flush().await.ok()?;
+    }
+    let external_for = server.config.upstream_tls.external_for;
+    let guard = LoginGuard::for_client(client_address, own_address(&broker)?, external_for);
+    let mut opening = Opening::Answer(answer);
+    if let Some(guard) = guard {
+        let mut from_broker = answer.as_slice().chain(&mut broker);
+        let check = guard.check_login(&greeting, &mut client, &mut from_broker);
+        let Some(exchange) = await_login(check, client_address, server).await else {
+            linger(client);
+            return None;
+        };
+        opening = Opening::CheckedLogin(exchange);
+    }
     if is_understood {
-        return Some(Box::new(Connection::new(client, broker, node, answer.as_slice(), slot).await));
+        return Some(Box::new(Connection::new(client, broker, node, opening, slot).await));
     }
     metrics::counter!("damper_unprotected_connections_total").increment(1);
     server.warn(
         "a connection is relayed untouched and is not protected",
         "it speaks AMQP 1.0, or another version than 0-9-1",
     );
-    // However it ends, its peers will have told each other what they could.
-    if broker.write_all(&greeting).await.is_ok() {
-        relay_untouched(&mut client, &mut broker).await;
-    }
+    relay_untouched(&mut client, &mut broker, &greeting, opening, client_address, server).await;
     linger(client);
     None
 }
 
+/// The address that the broker takes for the client's.
+fn own_address(broker: &Stream) -> Option<IpAddr> {
+    let socket = match broker {
+        Stream::Plain(socket) => socket,
+        Stream::Tls(stream) => stream.get_ref().0,
+    };
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// Gives a step of the login guard the handshake's time, and logs why it ends the connection.
+async fn await_login<T>(step: impl Future<Output = Result<T, Stopped>>, client: IpAddr, server: &Server) -> Option<T> {
+    match timeout(server.config.limits.handshake, step).await {
+        Ok(Ok(outcome)) => return Some(outcome),
+        Ok(Err(Stopped::Refused(refusal))) => server.warn("refused a login", &format!("{client}: {}", refusal.text())),
+        Ok(Err(Stopped::Ended)) => {}
+        Err(_) => server.handshake_timed_out(),
+    }
+    None
+}
+
 /// Ends when the broker does, so that a silent client cannot keep its place.
-async fn relay_untouched(client: &mut Stream, broker: &mut Stream) {
-    let ((mut from_client, mut to_client), (mut from_broker, mut to_broker)) = (split(client), split(broker));
+async fn relay_untouched(
+    client: &mut Stream,
+    broker: &mut Stream,
+    greeting: &[u8; 8],
+    opening: Opening,
+    client_address: IpAddr,
+    server: &Server,
+) {
+    let (mut from_client, mut to_client) = split(client);
+    let (mut from_broker, mut to_broker) = split(broker);
     let upward = async {
-        let _ = copy(&mut from_client, &mut to_broker).await;
+        let may_go_on = match opening {
+            Opening::Answer(_) => true,
+            Opening::CheckedLogin(exchange) => {
+                let passing = exchange.pass_login(greeting, &mut from_client, &mut to_broker);
+                await_login(passing, client_address, server).await.is_some()
+            }
+        };
+        if may_go_on {
+            // However it ends, its peers will have told each other what they could.
+            let _ = copy(&mut from_client, &mut to_broker).await;
+        }
         let _ = to_broker.shutdown().await;
         std::future::pending().await
     };

@@ -5,6 +5,7 @@ mod connection;
 mod drain;
 mod greeting;
 mod listen;
+mod login_guard;
 mod mailbox;
 mod movers;
 mod reloadable;

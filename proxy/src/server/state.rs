@@ -55,7 +55,8 @@ impl Server {
         config.login.iter().for_each(|login| self.movers.replace_login(login));
         self.shared.replace_rules(std::mem::take(&mut config.rules), clock::now());
         fn fixed(c: &Config) -> impl PartialEq {
-            (&c.listen, &c.admin, &c.service, c.shed, c.limits, c.log, &c.trace, c.shutdown_grace)
+            let external_for = c.upstream_tls.external_for;
+            (&c.listen, &c.admin, &c.service, c.shed, c.limits, c.log, &c.trace, c.shutdown_grace, external_for)
         }
         if fixed(&config) != fixed(started) {
             tracing::warn!("only rules, certificates and [login] are reloaded; the other changes need a restart");

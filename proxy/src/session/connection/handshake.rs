@@ -10,7 +10,7 @@ use crate::session::wire::Wire;
 
 #[derive(Default)]
 pub struct Handshake {
-    login: Login,
+    login: Option<Login>,
     is_accepted: bool,
     channel_max: u16,
 }
@@ -18,7 +18,7 @@ pub struct Handshake {
 impl Handshake {
     /// Once the broker has accepted it.
     pub fn login(&self) -> Option<&Login> {
-        self.is_accepted.then_some(&self.login)
+        self.login.as_ref().filter(|_| self.is_accepted)
     }
 
     pub fn allows_channel(&self, number: u16) -> bool {
@@ -27,8 +27,10 @@ impl Handshake {
 
     pub fn on_client_method(&mut self, method: Method<'_>, info: &mut ConnectionInfo, wire: &mut Wire) {
         match method {
-            Method::StartOk { properties, mechanism, response } => {
-                (self.login, info.client) = (Login::new(mechanism, response), Client::from_properties(properties));
+            // The broker judges only the first, so the side connection must not log in with a later one.
+            Method::StartOk { properties, mechanism, response } if self.login.is_none() => {
+                self.login = Some(Login::new(mechanism, response));
+                info.client = Client::from_properties(properties);
             }
             Method::TuneOk(tune) => {
                 (self.channel_max, info.frame_max) = (tune.channel_max, tune.frame_max as usize);
@@ -44,7 +46,10 @@ impl Handshake {
         if let Method::Start { properties, .. } = method {
             info.broker_counts_acquisitions = broker_version(properties) >= (4, 3);
         }
-        self.is_accepted |= method == Method::OpenOk;
+        if method == Method::OpenOk {
+            self.is_accepted = true;
+            self.login.get_or_insert_default();
+        }
         self.is_accepted
     }
 }
