@@ -21,7 +21,17 @@ pub struct Job {
 impl Job {
     /// Asks the broker nothing yet. `management` is the API's URL or `off`; by default it is sought beside the broker.
     pub fn new(queue: &str, url: &str, management: Option<&str>, config: &Config, caller: Caller) -> Result<Self> {
-        let (broker, rules) = (Broker::new(url, management, config)?, config.rules.for_queue(queue).clone());
+        Self::on(Broker::new(url, management, config)?, queue, config, caller)
+    }
+
+    /// For another queue on the same broker. What has kept this job waiting does not delay that one.
+    pub fn beside(&self, queue: &str, config: &Config) -> Result<Self> {
+        Self::on(self.broker.clone(), queue, config, self.caller.clone())
+    }
+
+    fn on(mut broker: Broker, queue: &str, config: &Config, caller: Caller) -> Result<Self> {
+        broker.caller = Some(caller.clone());
+        let rules = config.rules.for_queue(queue).clone();
         Ok(Self { queue: queue_name(queue)?, caller, broker, rules, force: false, waits_its_turn: true })
     }
 

@@ -17,7 +17,8 @@ pub fn matching(
     config: &Config,
     gone_too: bool,
 ) -> Result<Vec<String>> {
-    let broker = Broker::new(url, management, config)?;
+    let mut broker = Broker::new(url, management, config)?;
+    broker.management.wait_longer();
     let all = broker.management.queues(&Client::connect(&broker)?.cluster_name);
     let all = all.map_err(|problem| format!("--match cannot list the queues: {problem}; name them instead"))?;
     let shared = all.iter().filter(|queue| !queue.exclusive);

@@ -42,7 +42,12 @@ struct Moved<'a> {
 
 /// `done` is told each step, also those before an error. `remove_exchange` does so although the queue is in use.
 pub fn release(job: &Job, remove_exchange: bool, done: impl FnMut(Step)) -> Result {
-    let (names, client) = (job.names()?, Client::connect(&job.broker)?);
+    let names = job.names()?;
+    let mut client = Client::connect(&job.broker)?;
+    // Nothing is touched while one of these is out of reach.
+    for queue in [&names.queue, &names.wait, &names.failed] {
+        client.depth(queue)?;
+    }
     let recorder = Recorder::begin(job, "release", if remove_exchange { "--remove-exchange" } else { "" });
     let mut moved = Moved { back: 0, parked: 0, recorder };
     let outcome = take_steps(client, job, names, remove_exchange, &mut moved, done);
@@ -118,8 +123,7 @@ fn remove_failed_queue(client: &mut Client, job: &Job, names: &Names) -> Result<
 /// What was taken with `basic.get` and is unacked shows as a consumer only on a quorum queue.
 fn may_be_polled(client: &mut Client, job: &Job, queue: &str) -> Result<Option<String>> {
     let is_safe = client.queue_type(queue)? == Some(QueueType::Quorum)
-        || (job.broker.management.queue(&client.cluster_name, queue))
-            .is_ok_and(|view| view.statistic("messages_unacknowledged") == Some(0));
+        || job.broker.management.unacked(&client.cluster_name, queue) == Ok(Some(0));
     let reason = "a classic queue does not count what a reader holds unacked. If nothing reads it, add --force";
     Ok((!is_safe).then(|| reason.to_owned()))
 }
@@ -161,6 +165,9 @@ fn unused_depth(client: &mut Client, names: &Names) -> Result<u64> {
 }
 
 fn delete(client: &mut Client, queue: &str) -> Result {
+    if !client.confirm_empty(queue)? {
+        return Err(format!("'{queue}' was kept, since it has a message after all; run this again"));
+    }
     match Method::parse(&client.call(&calls::delete_queue(queue))?) {
         Ok(Method::QueueDeleteOk { messages: late @ 1.. }) => {
             Err(format!("'{queue}' was removed with {} that arrived just then", messages(late.into())))

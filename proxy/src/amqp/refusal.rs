@@ -41,8 +41,10 @@ pub fn is_brokers_failure(code: u16) -> bool {
 impl Refusal {
     /// Brokers word a 404 in their own ways. RabbitMQ also sends one for a queue that is only out of reach.
     pub fn is_absence(&self) -> bool {
-        let out_of_reach = ["home node", "failed to perform operation", "stopped by supervisor", "has crashed"];
-        self.code == NOT_FOUND && !out_of_reach.iter().any(|words| self.text.contains(words))
+        // Only the start is read: the rest holds the queue's name, and a long name cuts the end off.
+        let text = self.text.trim_start_matches("NOT_FOUND - ");
+        let out_of_reach = ["home node", "failed to perform operation", "queue '"];
+        self.code == NOT_FOUND && !out_of_reach.iter().any(|start| text.starts_with(start))
     }
 
     /// Of a declare with `x-queue-type` set to quorum.
@@ -111,9 +113,15 @@ mod tests {
 
     #[test]
     fn any_404_is_an_absence_unless_rabbitmq_says_otherwise() {
-        let texts =
-            ["NOT_FOUND - no queue 'q'", "NOT_FOUND - Queue 'q' doesn't exists", "NOT_FOUND - home node 'n' is down"];
-        assert_eq!(texts.map(|text| Refusal { code: 404, text: text.into() }.is_absence()), [true, true, false]);
+        for (text, is_absence) in [
+            ("no queue 'home node' in vhost '/'", true),
+            ("Queue 'q' doesn't exists", true),
+            ("home node 'n' of durable queue 'q' in vhost '/' is down or inaccessible", false),
+            ("queue 'q' in vhost '/' process is stopped by supervisor", false),
+            ("queue 'a name so long that the text is cut befo...", false),
+        ] {
+            assert_eq!(Refusal { code: 404, text: format!("NOT_FOUND - {text}") }.is_absence(), is_absence, "{text}");
+        }
     }
 
     #[test]

@@ -79,13 +79,15 @@ impl Targets {
         }
         let mut seen = BTreeSet::new();
         queues.retain(|queue| seen.insert(queue.clone()));
-        if let [queue] = &queues[..] {
-            return act(self.url.job(queue, context)?);
+        let Some(first) = queues.first() else { return Ok(()) };
+        let first = self.url.job(first, context)?;
+        if queues.len() == 1 {
+            return act(first);
         }
         let mut failed = Vec::new();
         for queue in &queues {
             context.caller.check_cancelled()?;
-            if let Err(problem) = act(self.url.job(queue, context)?) {
+            if let Err(problem) = act(first.beside(queue, &context.config)?) {
                 note(format!("error: '{queue}': {problem}"));
                 failed.push(shell_word(queue));
             }

@@ -14,6 +14,8 @@ use crate::system::clock;
 const FRESH_FOR: Duration = Duration::from_secs(4);
 const MAX_SAMPLES: usize = 90;
 const MAX_ROWS: usize = 200;
+/// Each is a banner on the page.
+const MAX_GAPS: usize = 3;
 /// Without the management API, a queue joins the list once its page has been opened.
 const MAX_NAMED: usize = 200;
 
@@ -52,13 +54,14 @@ impl Watch {
             self.expire();
         }
         self.refresh(access);
-        let Overview { broker, vhost, user, rows, unlisted_because } = &self.latest;
+        let Overview { broker, vhost, user, rows, unlisted_because, gaps } = &self.latest;
         let search = search.to_lowercase();
         let found: Vec<_> = rows.iter().filter(|row| row.queue.to_lowercase().contains(&search)).collect();
         let entry = |row: &Row| json!({ "row": row, "stuck": row.stuck(), "history": self.history.get(&row.queue) });
         let sum = |part: fn(&Row) -> u64| rows.iter().map(part).sum::<u64>();
         json!({
             "broker": broker, "vhost": vhost, "user": user, "unlisted_because": unlisted_because, "problem": self.problem,
+            "gaps": &gaps[..gaps.len().min(MAX_GAPS)],
             "totals": {
                 "queues": rows.len(), "in_trouble": sum(|row| row.is_in_trouble().into()), "waiting": sum(|row| row.waiting),
                 "parked": sum(|row| row.parked), "dead_lettered": sum(|row| row.dead_lettered),

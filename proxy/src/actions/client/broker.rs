@@ -1,14 +1,20 @@
 //! The broker that `--url` names.
 
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use crate::actions::caller::Caller;
 use crate::actions::error::Result;
 use crate::actions::management::Management;
 use crate::amqp::login::Login;
 use crate::config::{Config, Upstream};
 use crate::net::Dialer;
 
+/// Its clones share what they learn of what does not answer.
 #[derive(Clone)]
 pub struct Broker {
     pub vhost: String,
@@ -17,6 +23,10 @@ pub struct Broker {
     pub management: Management,
     /// A queue that is declared to refuse messages when full is taken to do so, whatever its policy.
     pub trusts_overflow: bool,
+    /// Is told when the broker keeps an action waiting.
+    pub caller: Option<Caller>,
+    /// When a receipt last failed slowly, and why.
+    pub stalled_receipt: Arc<Mutex<Option<(Instant, String)>>>,
     pub(super) dialer: Dialer,
 }
 
@@ -28,7 +38,16 @@ impl Broker {
         let login = Login::plain(&user, &password);
         let management = Management::new(management, &address, &vhost, &login, config)?;
         let dialer = Dialer::only(&address, config)?;
-        Ok(Self { vhost, login, address, management, trusts_overflow: false, dialer })
+        Ok(Self {
+            vhost,
+            login,
+            address,
+            management,
+            trusts_overflow: false,
+            caller: None,
+            stalled_receipt: Arc::default(),
+            dialer,
+        })
     }
 }
 

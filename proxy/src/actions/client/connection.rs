@@ -1,14 +1,18 @@
 //! The AMQP client on a socket, with calls that block. It keeps messages byte for byte.
+//!
+//! A broker can leave a call unanswered for a minute while one of its nodes is down. A client with nothing at stake
+//! gives up within seconds. One that has taken or sent messages waits on, and tells the operator why.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use amq_protocol::protocol::AMQPClass;
+use amq_protocol::protocol::{AMQPClass, basic, queue};
 use damper_codec::{Frame, Message, Outcome, Settle, Tune, Via, put};
 use damper_policy::{QueueRules, QueueType};
 
 use super::broker::Broker;
 use super::socket::Socket;
+use crate::actions::caller::{Caller, Update};
 use crate::actions::error::Result;
 use crate::amqp::client::{self as amqp, ChannelEvent};
 use crate::amqp::refusal::{ACCESS_REFUSED, Refusal};
@@ -16,9 +20,14 @@ use crate::stored::{NEWS_EXCHANGE, Names, Notice, Route};
 
 /// The channel for calls. It is opened again after each refusal.
 pub const CONTROL: u16 = 1;
-/// The longest wait for an answer from the broker.
+/// The longest wait for the broker, where giving up could duplicate messages or hand them back.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+/// For a call with no message at stake. It lets a command say within 10 s why it cannot go on.
+const CALL_PATIENCE: Duration = Duration::from_secs(8);
+/// For a count, which a queue that is up gives at once. Beside a silent management API, this still fits in 10 s.
+const COUNT_PATIENCE: Duration = Duration::from_secs(4);
+/// A long wait is explained once it has lasted this long.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(3);
 const NEWS_PATIENCE: Duration = Duration::from_millis(500);
 /// A memory alarm can pass in a moment.
@@ -54,6 +63,13 @@ pub struct Client {
     address: String,
     lacks_quorum_queues: bool,
     alarm_patience: Duration,
+    /// It has taken or sent a message.
+    has_messages_at_stake: bool,
+    deadline: Option<Instant>,
+    /// The quickest answer so far, which is mostly the network's delay.
+    pub(super) round_trip: Duration,
+    /// Until it has been told of a long wait.
+    caller: Option<Caller>,
     /// Bounded by the prefetch or the batch that the caller chose.
     events: VecDeque<Event>,
     /// The channel that a call is waiting on, and its answer: a method's payload.
@@ -66,8 +82,13 @@ pub struct Client {
 
 impl Client {
     pub fn connect(broker: &Broker) -> Result<Self> {
+        Self::connect_until(broker, None)
+    }
+
+    /// No wait of this client goes past `deadline`.
+    pub fn connect_until(broker: &Broker, deadline: Option<Instant>) -> Result<Self> {
         let mut client = Self {
-            socket: Socket::dial(&broker.dialer)?,
+            socket: Socket::dial(&broker.dialer, until(deadline, CALL_PATIENCE))?,
             amqp: amqp::Client::connect(&broker.vhost, broker.login.clone(), "damper command".into(), MAX_FRAME_BYTES),
             tune: Tune::default(),
             version: (0, 0),
@@ -76,6 +97,10 @@ impl Client {
             address: broker.address.to_string(),
             lacks_quorum_queues: false,
             alarm_patience: ALARM_PATIENCE,
+            has_messages_at_stake: false,
+            deadline,
+            round_trip: Duration::MAX,
+            caller: broker.caller.clone(),
             events: VecDeque::new(),
             calling: 0,
             answer: None,
@@ -84,7 +109,7 @@ impl Client {
             failure: None,
         };
         let (user, vhost) = (String::from_utf8_lossy(broker.login.user()), &broker.vhost);
-        client.answer(0, HANDSHAKE_PATIENCE).map_err(|problem| {
+        client.answer(0, CALL_PATIENCE).map_err(|problem| {
             format!("cannot log in to {} as '{user}' in vhost '{vhost}': {problem}", broker.address)
         })??;
         Ok(client)
@@ -93,6 +118,16 @@ impl Client {
     /// For a caller that loses more by giving up than by waiting.
     pub fn outlast_alarms(&mut self) {
         self.alarm_patience = PATIENCE - ALARM_PATIENCE;
+    }
+
+    /// No later wait goes past `deadline`.
+    pub fn give_up_at(&mut self, deadline: Instant) {
+        self.deadline = Some(deadline);
+    }
+
+    /// Whether the connection was lost, or a call went unanswered. No later call succeeds then.
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// Whether the broker has `delayed-retry` policies.
@@ -141,7 +176,22 @@ impl Client {
     /// Sends a method and waits for its answer. A refusal leaves the channel closed.
     pub fn call_on(&mut self, channel: u16, method: &AMQPClass) -> Result<Result<Vec<u8>, Refusal>> {
         self.amqp.call(channel, method);
-        self.answer(channel, PATIENCE)
+        let start = Instant::now();
+        let answer = self.answer(channel, self.patience_for(method));
+        self.round_trip = self.round_trip.min(start.elapsed());
+        answer.map_err(|problem| match queue_of(method) {
+            Some(queue) if problem.starts_with(SILENCE) => out_of_reach(queue, &problem),
+            _ => problem,
+        })
+    }
+
+    pub(super) fn patience_for(&self, method: &AMQPClass) -> Duration {
+        let patience = match method {
+            _ if self.has_messages_at_stake => PATIENCE,
+            AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) if declare.passive => COUNT_PATIENCE,
+            _ => CALL_PATIENCE,
+        };
+        until(self.deadline, patience)
     }
 
     pub fn attempt(&mut self, method: &AMQPClass) -> Result<Result<Vec<u8>, Refusal>> {
@@ -176,8 +226,10 @@ impl Client {
 
     /// Fills in the broker's answer to each publish from `first_tag` on. `queue` is named in errors.
     pub fn await_confirms(&mut self, first_tag: u64, answers: &mut [Option<Outcome>], queue: &str) -> Result {
+        self.has_messages_at_stake |= !answers.is_empty();
         while answers.iter().rev().any(Option::is_none) {
-            match self.event(PATIENCE)?.ok_or_else(|| silence(PATIENCE))? {
+            let patience = until(self.deadline, PATIENCE);
+            match self.event(patience)?.ok_or_else(|| out_of_reach(queue, &silence(patience)))? {
                 Event::Confirm(settle) => {
                     let Some(last) = settle.tag.checked_sub(first_tag).map(|last| last as usize) else { continue };
                     let first = if settle.multiple { 0 } else { last };
@@ -194,7 +246,9 @@ impl Client {
     }
 
     fn answer(&mut self, channel: u16, patience: Duration) -> Result<Result<Vec<u8>, Refusal>> {
-        (self.calling, self.answer) = (channel, None);
+        let patience = until(self.deadline, patience);
+        self.calling = channel;
+        self.answer = None;
         let answer = self.wait(patience, |client| client.answer.take());
         self.calling = 0;
         if !matches!(answer, Ok(Some(_))) {
@@ -219,10 +273,21 @@ impl Client {
             if start.elapsed() >= patience {
                 return Ok(None);
             }
+            if patience > CALL_PATIENCE && start.elapsed() >= EXPLAIN_AFTER {
+                self.explain_wait();
+            }
             if let Err(failure) = self.read() {
                 self.failure.get_or_insert(failure);
             }
         }
+    }
+
+    fn explain_wait(&mut self) {
+        let Some(caller) = self.caller.take() else { return };
+        caller.tell(Update::Note(format!(
+            "Waiting for the broker, which is busy or has a node down. Messages are under way, so it gets {}.",
+            humantime::format_duration(PATIENCE)
+        )));
     }
 
     fn read(&mut self) -> Result {
@@ -266,6 +331,7 @@ impl Client {
     fn on_channel_event(&mut self, channel: u16, event: ChannelEvent) {
         match event {
             ChannelEvent::Delivery(message) => {
+                self.has_messages_at_stake = true;
                 if let Via::Get { .. } = message.delivery().via {
                     self.answer = Frame::all(message.frames()).next().map(|get_ok| Ok(get_ok.payload.to_vec()));
                 }
@@ -299,6 +365,29 @@ impl Drop for Client {
     }
 }
 
+const SILENCE: &str = "the broker has not answered for";
+
 pub fn silence(patience: Duration) -> String {
-    format!("the broker has not answered for {}", humantime::format_duration(patience))
+    format!("{SILENCE} {:.0}s", patience.as_secs_f32())
+}
+
+/// The error for a queue that exists, or may, and cannot be used.
+pub fn out_of_reach(queue: &str, why: &str) -> String {
+    format!("'{queue}' is out of reach, as when its node is down: {why}")
+}
+
+/// `patience`, or what is left of it before `deadline`.
+fn until(deadline: Option<Instant>, patience: Duration) -> Duration {
+    deadline.map_or(patience, |deadline| patience.min(deadline.saturating_duration_since(Instant::now())))
+}
+
+/// The queue that must be up for the broker to answer this call.
+fn queue_of(method: &AMQPClass) -> Option<&str> {
+    match method {
+        AMQPClass::Queue(queue::AMQPMethod::Declare(declare)) if !declare.exclusive => Some(declare.queue.as_str()),
+        AMQPClass::Queue(queue::AMQPMethod::Delete(delete)) => Some(delete.queue.as_str()),
+        AMQPClass::Basic(basic::AMQPMethod::Consume(consume)) => Some(consume.queue.as_str()),
+        AMQPClass::Basic(basic::AMQPMethod::Get(get)) => Some(get.queue.as_str()),
+        _ => None,
+    }
 }

@@ -8,7 +8,7 @@ mod questions;
 mod socket;
 
 pub use self::broker::Broker;
-pub use self::connection::{CONTROL, Client, Event, PATIENCE};
+pub use self::connection::{CONTROL, Client, Event, PATIENCE, out_of_reach};
 pub use self::publisher::{Confirms, Publisher};
-pub use self::questions::{Depth, unbind};
+pub use self::questions::{Depth, Presence, unbind};
 pub use crate::amqp::refusal::Refusal;

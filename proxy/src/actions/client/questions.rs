@@ -8,7 +8,7 @@ use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Header, Method, Property, put};
 use damper_policy::QueueType;
 
-use super::{CONTROL, Client};
+use super::{CONTROL, Client, out_of_reach};
 use crate::actions::error::Result;
 use crate::amqp::calls;
 use crate::amqp::refusal::{
@@ -16,7 +16,6 @@ use crate::amqp::refusal::{
 };
 use crate::system::clock;
 
-const DOUBTFUL_TRIES: u32 = 40;
 /// More than a queue can have.
 const MAX_ARGUMENTS: usize = 24;
 
@@ -27,28 +26,65 @@ pub struct Depth {
     pub consumers: u64,
 }
 
+/// What the broker says when it is asked for a queue. Only `Absent` shows that there is none.
+pub enum Presence {
+    Present(Depth),
+    Absent,
+    /// From RabbitMQ 4.2.6, even asking needs a permission.
+    Forbidden,
+    /// It exists, and cannot be used for this reason.
+    OutOfReach(String),
+}
+
 impl Client {
-    /// `None` if there is no such queue. Another connection's exclusive queue counts as in use.
-    pub fn depth(&mut self, queue: &str) -> Result<Option<Depth>> {
+    /// Another connection's exclusive queue counts as in use.
+    pub fn find(&mut self, queue: &str) -> Result<Presence> {
         self.open_control()?;
-        let mut tries = 0;
+        let question = calls::find_queue(queue);
+        let give_up_at = Instant::now() + self.patience_for(&question);
         loop {
-            let start = Instant::now();
-            let depth = match self.attempt(&calls::find_queue(queue))? {
-                Err(refusal) if refusal.code == NOT_FOUND => return Ok(None),
+            let asked_at = Instant::now();
+            let depth = match self.attempt(&question)? {
+                Ok(answer) => read_depth(&answer)?,
+                Err(refusal) if refusal.is_absence() => return Ok(Presence::Absent),
+                Err(refusal) if refusal.code == NOT_FOUND => return Ok(Presence::OutOfReach(refusal.text)),
+                Err(refusal) if refusal.code == ACCESS_REFUSED => return Ok(Presence::Forbidden),
                 Err(refusal) if refusal.code == RESOURCE_LOCKED => Depth { ready: 0, consumers: 1 },
-                answer => match Method::parse(&answer?) {
-                    Ok(Method::QueueDeclareOk { messages, consumers, .. }) => {
-                        Depth { ready: messages.into(), consumers: consumers.into() }
-                    }
-                    _ => return Err("the broker did not answer queue.declare with a count".to_owned()),
-                },
+                Err(refusal) => return Err(refusal.into()),
             };
-            tries += 1;
-            if depth != Depth::default() || start.elapsed() < calls::DOUBTFUL_COUNT_AFTER || tries == DOUBTFUL_TRIES {
-                return Ok(Some(depth));
+            let was_slow = asked_at.elapsed().saturating_sub(self.round_trip) >= calls::DOUBTFUL_COUNT_AFTER;
+            if depth != Depth::default() || !was_slow {
+                return Ok(Presence::Present(depth));
+            }
+            if Instant::now() >= give_up_at {
+                return Ok(Presence::OutOfReach("it does not count its messages".to_owned()));
             }
         }
+    }
+
+    /// `None` only if there is no such queue. It is an error if that cannot be told.
+    pub fn depth(&mut self, queue: &str) -> Result<Option<Depth>> {
+        match self.find(queue)? {
+            Presence::Present(depth) => Ok(Some(depth)),
+            Presence::Absent => Ok(None),
+            Presence::Forbidden => Err(forbidden(queue)),
+            Presence::OutOfReach(why) => Err(out_of_reach(queue, &why)),
+        }
+    }
+
+    /// For a queue that has just been counted as empty. RabbitMQ gives that count for a quorum queue with no leader
+    /// too, and only a `basic.get` tells the two apart.
+    pub fn confirm_empty(&mut self, queue: &str) -> Result<bool> {
+        let answer = self.call(&calls::get(queue)).map_err(|problem| {
+            // The broker's own words are a stack trace.
+            if self.has_failed() { out_of_reach(queue, "it has no leader, or does not answer") } else { problem }
+        })?;
+        if matches!(Method::parse(&answer), Ok(Method::GetEmpty)) {
+            return Ok(true);
+        }
+        self.close_channel(CONTROL)?;
+        self.discard_events();
+        Ok(false)
     }
 
     pub fn has_queue(&mut self, queue: &str) -> Result<bool> {
@@ -81,6 +117,7 @@ impl Client {
     pub fn has_exchange(&mut self, exchange: &str) -> Result<bool> {
         match self.attempt(&calls::find_exchange(exchange))? {
             Err(refusal) if refusal.code == NOT_FOUND => Ok(false),
+            Err(refusal) if refusal.code == ACCESS_REFUSED => Err(forbidden(exchange)),
             answer => Ok(answer.map(|_| true)?),
         }
     }
@@ -134,6 +171,22 @@ impl Client {
         }
         Ok(None)
     }
+}
+
+fn read_depth(answer: &[u8]) -> Result<Depth> {
+    match Method::parse(answer) {
+        Ok(Method::QueueDeclareOk { messages, consumers, .. }) => {
+            Ok(Depth { ready: messages.into(), consumers: consumers.into() })
+        }
+        _ => Err("the broker did not answer queue.declare with a count".to_owned()),
+    }
+}
+
+fn forbidden(name: &str) -> String {
+    format!(
+        "this login may not ask whether '{name}' exists. RabbitMQ 4.2.6 and 4.3.0 need configure on that name, and later \
+         versions any permission on it; grant that, or use another login"
+    )
 }
 
 /// The call that undoes a `queue.bind`. It succeeds where there is no such binding.

@@ -25,9 +25,11 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn dial(dialer: &Dialer) -> Result<Self> {
+    pub fn dial(dialer: &Dialer, patience: Duration) -> Result<Self> {
         let runtime = Handle::current();
-        let (reader, writer) = tokio::io::split(runtime.block_on(dialer.dial(None))?.0);
+        let dialed = runtime.block_on(async { timeout(patience, dialer.dial(None)).await });
+        let (stream, _) = dialed.map_err(|_| "cannot reach the broker: it takes no connection; check the URL")??;
+        let (reader, writer) = tokio::io::split(stream);
         let ((outgoing, to_write), (read, incoming)) = (mpsc::unbounded_channel(), mpsc::channel(CHUNKS_AHEAD));
         runtime.spawn(keep_reading(reader, read));
         runtime.spawn(keep_writing(writer, to_write));

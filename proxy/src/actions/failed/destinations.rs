@@ -64,7 +64,7 @@ impl<'a> Destinations<'a> {
         let Self { failed, client, by_queue } = self;
         let parked = failed.read(message);
         let queue = queue_name(parked.owner().ok_or(
-            "it names no one queue that failed it; name that queue, and add --force if several get such messages",
+            "the queue that failed it is not known; replay for the queue that you suspect, which says how to settle that",
         )?)?;
         if by_queue.len() >= MAX_QUEUES && !by_queue.contains_key(&queue) {
             return Err(format!("one replay reaches {MAX_QUEUES} queues; run it again for the others"));

@@ -6,6 +6,7 @@ pub mod edit;
 pub mod filter;
 pub mod import;
 pub mod look;
+mod owners;
 pub mod purge;
 pub mod queue;
 pub mod replay;

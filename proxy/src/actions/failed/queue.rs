@@ -2,10 +2,11 @@
 
 use damper_codec::Message;
 
-use super::dead_letter_queue::{self, Addresses};
+use super::dead_letter_queue;
 use super::filter::Filter;
+use super::owners::{Doubt, Owners};
 use crate::actions::caller::Update;
-use crate::actions::client::Client;
+use crate::actions::client::{Client, Presence};
 use crate::actions::error::Result;
 use crate::actions::job::{Job, queue_name};
 use crate::actions::message::parked::Parked;
@@ -21,7 +22,7 @@ pub struct FailedQueue {
     /// Every message in the failed queue counts, whichever queue failed it.
     pub whole: bool,
     /// Set where other people's dead letters are read too.
-    addresses: Option<Addresses>,
+    pub(super) owners: Option<Owners>,
     /// The queue was guessed, and may hold an app's live work or other teams' failures.
     is_guess: bool,
     /// Messages with no record of a failure are left out.
@@ -37,7 +38,7 @@ impl FailedQueue {
         let names = Names::of(&job.queue, &job.rules.failed)
             .filter(|names| names.failed != SHARED_FAILED_QUEUE && job.queue != SHARED_FAILED_QUEUE)
             .unwrap_or_else(Names::shared);
-        Ok(Self { whole: job.queue == names.failed, job, names, addresses: None, is_guess: false, needs_record: false })
+        Ok(Self { whole: job.queue == names.failed, job, names, owners: None, is_guess: false, needs_record: false })
     }
 
     /// A mistyped name is an error, so that it does not pass for a queue with nothing parked.
@@ -51,7 +52,7 @@ impl FailedQueue {
                 return Err(format!("there is no queue '{failed}' in vhost '{}'", job.broker.vhost));
             }
             found.refuse_a_failed_queue(&mut client)?;
-            if found.whole || !client.has_queue(SHARED_FAILED_QUEUE).unwrap_or(false) {
+            if found.whole || !has_shared_failed_queue(&mut client, job)? {
                 job.require_queue(&mut client)?;
                 job.note(format!(
                     "There is no '{failed}', so nothing is parked there. For dead letters, add --foreign. If the \
@@ -83,11 +84,17 @@ impl FailedQueue {
         if name.is_none() {
             found.job.note(format!("Reading the dead letters in '{queue}'. --failed-queue names another queue."));
         }
-        Ok(Self { addresses: Some(Addresses::new(&client.cluster_name)), is_guess, needs_record, ..found })
+        let named = Some(found.job.queue.as_str()).filter(|named| *named != queue);
+        Ok(Self { owners: Some(Owners::new(&client.cluster_name, named)), is_guess, needs_record, ..found })
+    }
+
+    /// With `--force`, dead letters of no known queue that have this routing key count as the job's.
+    pub fn vouch_for(&mut self, routing_key: Option<&str>) {
+        self.owners.iter_mut().for_each(|owners| owners.vouch_for(routing_key));
     }
 
     pub fn is_foreign(&self) -> bool {
-        self.addresses.is_some()
+        self.owners.is_some()
     }
 
     /// Only a look may rest on a guess.
@@ -145,19 +152,36 @@ impl FailedQueue {
     }
 
     pub fn read<'a>(&self, message: &'a Message) -> Parked<'a> {
+        self.read_with_doubt(message).0
+    }
+
+    /// Also why its owner is not known, if that may be the job's queue.
+    pub(super) fn read_with_doubt<'a>(&self, message: &'a Message) -> (Parked<'a>, Option<Doubt>) {
         let parked = Parked::read(message, self.job.broker.login.user());
         // A retry that its app has dead-lettered has an envelope too, but damper did not park it.
-        let Some(addresses) = self.addresses.as_ref().filter(|_| parked.diagnosis().is_none()) else { return parked };
-        let Some(mut letter) = DeadLetter::read(message.header().headers(), &self.names.failed) else { return parked };
+        let Some(owners) = self.owners.as_ref().filter(|_| parked.diagnosis().is_none()) else { return (parked, None) };
+        let headers = message.header().headers();
+        let Some(mut letter) = DeadLetter::read(headers, &self.names.failed) else { return (parked, None) };
+        let mut doubt = None;
         if let (None, Some(address)) = (&letter.queue, &letter.address) {
-            let named = Some(self.job.queue.as_str()).filter(|queue| *queue != self.names.failed);
-            letter.queue = addresses.queue(
-                &self.job,
-                address,
-                named,
-                self.job.force || self.names.failed.contains(&self.job.queue),
-            );
+            match owners.find(&self.job, address, headers) {
+                Ok(owner) => letter.queue = owner,
+                Err(why) => doubt = Some(why),
+            }
         }
-        Parked { message, envelope: None, dead_letter: Some(letter) }
+        (Parked { message, envelope: None, dead_letter: Some(letter) }, doubt)
     }
+}
+
+fn has_shared_failed_queue(client: &mut Client, job: &Job) -> Result<bool> {
+    Ok(match client.find(SHARED_FAILED_QUEUE)? {
+        Presence::Present(_) | Presence::OutOfReach(_) => true,
+        Presence::Absent => false,
+        Presence::Forbidden => {
+            job.note(format!(
+                "warning: this login may not look in '{SHARED_FAILED_QUEUE}', where temporary queues park"
+            ));
+            false
+        }
+    })
 }

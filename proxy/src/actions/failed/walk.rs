@@ -3,6 +3,7 @@
 use damper_policy::Time;
 
 use super::filter::{Filter, Verdict};
+use super::owners::Unowned;
 use super::queue::FailedQueue;
 use super::summary::Others;
 use crate::actions::error::Result;
@@ -19,6 +20,7 @@ pub struct Walk<'a, 'b> {
     matched: u64,
     others: u64,
     too_large: u64,
+    unowned: Unowned,
 }
 
 /// Runs `work` on the messages that match, and then says how many belong to others.
@@ -30,8 +32,12 @@ pub fn walk<T>(
 ) -> Result<(T, Others)> {
     let FailedQueue { job, names, .. } = failed;
     Scan::run(Source { job, names, queue: &names.failed, purpose }, |scan| {
-        let mut walk = Walk { scan, failed, filter, start: clock::now(), matched: 0, others: 0, too_large: 0 };
+        let unowned = Unowned::default();
+        let mut walk = Walk { scan, failed, filter, start: clock::now(), matched: 0, others: 0, too_large: 0, unowned };
         let result = work(&mut walk)?;
+        if let Some(owners) = &failed.owners {
+            owners.report(job, walk.unowned);
+        }
         if walk.too_large > 0 {
             let (count, mib) = (messages(walk.too_large), MAX_UNPACKED_BYTES >> 20);
             job.note(format!("warning: of {count}, only the first {mib} MiB were unpacked and searched"));
@@ -51,9 +57,12 @@ impl Walk<'_, '_> {
             // Once a message has been passed over, the limit no longer says how many more are needed.
             let wanted = if self.scan.count().seen > self.matched { wanted } else { wanted.min(left) };
             let Some(unacked) = self.scan.next(wanted)? else { break };
-            let parked = self.failed.read(&unacked.message);
+            let (parked, doubt) = self.failed.read_with_doubt(&unacked.message);
             match self.failed.covers(&parked).then(|| self.filter.judge(&parked, self.start)) {
-                None => self.others += 1,
+                None => {
+                    self.others += 1;
+                    self.unowned.add(doubt);
+                }
                 Some(Verdict::NoMatch) => {}
                 Some(Verdict::TooLarge) => self.too_large += 1,
                 Some(Verdict::Match) => {

@@ -1,15 +1,17 @@
 //! The commands' way to the management API. Each call blocks.
 
+mod allowance;
 mod listing;
 mod routes;
 
 use std::sync::{Arc, OnceLock};
 
 use damper_policy::QueueType;
-use tokio::runtime::Handle;
 
+use self::allowance::Allowance;
 pub use self::listing::{Exchange, ListedQueue};
-pub use self::routes::Routes;
+use self::routes::Binding;
+pub use self::routes::{Reach, Routing};
 use crate::actions::error::Result;
 use crate::amqp::login::Login;
 use crate::broker::{ApiError, Arguments, ManagementApi, Policies, QueueFacts, QueueReport, QueueSettings};
@@ -20,6 +22,7 @@ pub struct Management {
     api: Result<ManagementApi, ApiError>,
     /// Whether the API answered at first, and is this broker's.
     contact: Arc<OnceLock<Result>>,
+    allowance: Allowance,
 }
 
 impl Management {
@@ -29,13 +32,19 @@ impl Management {
             Some(url) => ManagementUrl::parse(url).map_err(|problem| format!("--management: {problem}"))?,
             None => config.management.url.clone(),
         };
-        Ok(Self { api: ManagementApi::new(&url, broker, vhost, login, config), contact: Arc::default() })
+        let api = ManagementApi::new(&url, broker, vhost, login, config);
+        Ok(Self { api, contact: Arc::default(), allowance: Allowance::default() })
+    }
+
+    /// For a caller that can do nothing without the API, and so keeps no time for anything else.
+    pub fn wait_longer(&mut self) {
+        self.allowance = Allowance::long();
     }
 
     /// `cluster` is the name that the broker gave over AMQP.
     pub fn policies(&self, cluster: &str) -> Result<Policies> {
         self.reach(cluster)?;
-        wait_for(self.api()?.policies())
+        self.wait_for(self.api()?.policies())
     }
 
     /// A queue that exists.
@@ -61,34 +70,43 @@ impl Management {
         self.reach(cluster)?;
         let api = self.api()?;
         let path = format!("{}?columns={}&enable_queue_totals=true", api.path_in_vhost("queues"), ListedQueue::COLUMNS);
-        wait_for(api.require(&path))
+        self.wait_for(api.require(&path))
+    }
+
+    /// Some seconds old. `None` if the API does not say.
+    pub fn unacked(&self, cluster: &str, queue: &str) -> Result<Option<u64>> {
+        self.reach(cluster)?;
+        // A broker that collects no metrics counts only when it is asked to.
+        let report = self.wait_for(self.api()?.queue(queue, "?enable_queue_totals=true"))?;
+        Ok(report.and_then(|report| report.statistics["messages_unacknowledged"].as_u64()))
     }
 
     pub fn exchanges(&self, cluster: &str) -> Result<Vec<Exchange>> {
         self.reach(cluster)?;
         let api = self.api()?;
-        wait_for(api.require(&format!("{}?columns=name,type&disable_stats=true", api.path_in_vhost("exchanges"))))
+        let path = format!("{}?columns={}&disable_stats=true", api.path_in_vhost("exchanges"), Exchange::COLUMNS);
+        self.wait_for(api.require(&path))
     }
 
-    /// The bindings of one exchange.
-    pub fn routes(&self, exchange: &str) -> Result<Routes> {
-        if exchange.is_empty() {
-            return Ok(Routes::default());
-        }
+    /// Those that lead out of one exchange.
+    fn bindings(&self, exchange: &str) -> Result<Vec<Binding>> {
         let api = self.api()?;
-        let path = format!("{}/{}", api.path_in_vhost("exchanges"), ManagementApi::encoded(exchange));
-        let found: Option<Exchange> = wait_for(api.get(&format!("{path}?columns=name,type&disable_stats=true")))?;
-        let bindings = wait_for(api.get(&format!("{path}/bindings/source")))?;
-        Ok(Routes::new(found.map(|it| it.kind).unwrap_or_default(), bindings.unwrap_or_default()))
+        let path = format!("{}/{}/bindings/source", api.path_in_vhost("exchanges"), ManagementApi::encoded(exchange));
+        self.wait_for(api.require(&path))
     }
 
     /// Whether it can be asked, and is this broker's.
     pub fn reach(&self, cluster: &str) -> Result {
-        self.contact.get_or_init(|| wait_for(self.api()?.verify(cluster))).clone()
+        self.contact.get_or_init(|| self.wait_for(self.api()?.verify(cluster))).clone()
     }
 
     fn report(&self, name: &str) -> Result<Option<QueueReport>> {
-        wait_for(self.api()?.queue(name, ""))
+        self.wait_for(self.api()?.queue(name, ""))
+    }
+
+    fn wait_for<T>(&self, answer: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+        let answer = self.allowance.spend_on(answer);
+        Ok(answer.ok_or("the management API is too slow, or does not answer")??)
     }
 
     fn api(&self) -> Result<&ManagementApi> {
@@ -102,8 +120,4 @@ fn settings(name: &str, report: &QueueReport, policies: &Policies) -> Result<Que
     facts.policies = Ok(Arc::new(policies.clone()));
     let settings = facts.settings().map_err(|_| format!("'{name}' is of a type that damper does not know"))?;
     Ok(settings.with_statistics(report.statistics.clone()))
-}
-
-fn wait_for<T>(answer: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
-    Ok(Handle::current().block_on(answer)?)
 }

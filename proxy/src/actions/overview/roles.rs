@@ -38,6 +38,9 @@ pub fn rows(census: &Census, config: &Config) -> Vec<Row> {
         let mut row = Row { queue: name.clone(), paused: census.paused.contains(name), ..Row::default() };
         row.sources =
             sources.get(name.as_str()).into_iter().flatten().take(MAX_LINKS).map(|it| (*it).to_owned()).collect();
+        let beside = names(name).into_iter().flat_map(|names| [names.wait, names.failed]);
+        row.unreachable =
+            [name.clone()].into_iter().chain(beside).filter(|it| census.unreachable.contains(it)).collect();
         if shared.contains(name.as_str()) {
             return Row { role: Role::DeadLetters, parked: total(queue), ..row };
         }
@@ -91,7 +94,10 @@ impl Census {
             true => self.leads_to(target, queue) || !is_named_like_an_error_queue(target),
             false => self.leads_to(target, queue) && self.is_consumed(target),
         };
-        !self.is_consumed(queue) && self.targets(queue).any(feeds)
+        // Where consumers are not counted, a queue with a TTL and a dead-letter exchange may well be at work.
+        let may_be_consumed =
+            self.queues.get(queue).is_some_and(|it| it.consumers.is_none()) || self.is_consumed(queue);
+        !may_be_consumed && self.targets(queue).any(feeds)
     }
 
     /// Those from which its dead letters do not come back.

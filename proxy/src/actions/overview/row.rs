@@ -34,6 +34,9 @@ pub struct Row {
     pub in_dead_letter_queues: u64,
     /// The queues that dead-letter into it.
     pub sources: Vec<String>,
+    /// Those of the queue and damper's beside it that cannot be used, as when their node is down. Their messages are
+    /// not counted.
+    pub unreachable: Vec<String>,
 }
 
 impl Row {
@@ -43,6 +46,6 @@ impl Row {
     }
 
     pub fn is_in_trouble(&self) -> bool {
-        self.stuck() > 0 || self.paused
+        self.stuck() > 0 || self.paused || !self.unreachable.is_empty()
     }
 }

@@ -1,4 +1,6 @@
-//! Writes one action's receipt. A receipt that cannot be stored never stops the action.
+//! Writes one action's receipt. A receipt that cannot be stored never stops the action, and delays it little.
+
+use std::time::{Duration, Instant};
 
 use amq_protocol::types::FieldTable;
 use damper_codec::{Header, Property, put};
@@ -6,10 +8,11 @@ use damper_policy::timestamp;
 
 use super::receipt::{Outcome, Receipt};
 use crate::actions::caller::Update;
-use crate::actions::client::{CONTROL, Client};
+use crate::actions::client::{CONTROL, Client, out_of_reach};
 use crate::actions::error::Result;
 use crate::actions::job::Job;
 use crate::amqp::calls;
+use crate::amqp::refusal::NOT_FOUND;
 use crate::stored::{AUDIT_QUEUE, declare_audit_queue};
 use crate::system::clock;
 
@@ -18,6 +21,12 @@ const MAX_IDS: usize = 10_000;
 const MAX_ID_BYTES: usize = 400_000;
 const MAX_TEXT_CHARS: usize = 2000;
 const PERSISTENT: &[u8] = &[2];
+/// The audit queue lives on one node, which may be down. With this, even the 3 s of a `retry` end within 10 s.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// A failure that took this long would take as long again. An alarm shows after 3 s.
+const STALL: Duration = Duration::from_secs(2);
+/// For so long after a stall, a command's further receipts are not tried.
+const REST_AFTER_STALL: Duration = Duration::from_secs(30);
 
 #[must_use]
 pub struct Recorder<'a> {
@@ -66,7 +75,8 @@ impl<'a> Recorder<'a> {
         self.receipt.error = outcome.as_ref().err().map(|error| error.chars().take(MAX_TEXT_CHARS).collect());
         if let Err(problem) = self.store() {
             let why = format!(
-                "this receipt is not in the broker ({problem}). Receipts need configure, write and read on '{AUDIT_QUEUE}'."
+                "this receipt is not in the broker ({problem}). Receipts need configure, write and read on \
+                 '{AUDIT_QUEUE}', and its node to be up."
             );
             self.job.caller.tell(Update::Unrecorded { why, receipt: self.json() });
         }
@@ -77,11 +87,29 @@ impl<'a> Recorder<'a> {
     }
 
     fn store(&self) -> Result {
-        let mut client = Client::connect(&self.job.broker)?;
+        let mut stalled = self.job.broker.stalled_receipt.lock();
+        if let Some((_, problem)) = stalled.as_ref().filter(|(at, _)| at.elapsed() < REST_AFTER_STALL) {
+            return Err(problem.clone());
+        }
+        let start = Instant::now();
+        self.publish(start + PATIENCE).inspect_err(|problem| {
+            if start.elapsed() >= STALL {
+                *stalled = Some((Instant::now(), problem.clone()));
+            }
+        })
+    }
+
+    fn publish(&self, deadline: Instant) -> Result {
+        let mut client = Client::connect_until(&self.job.broker, Some(deadline))?;
         // Write on the exchange is enough once somebody has declared these.
         let exchange = calls::declare_exchange(AUDIT_QUEUE, "direct", FieldTable::default());
         for call in [exchange, declare_audit_queue(), calls::bind(AUDIT_QUEUE, AUDIT_QUEUE, FieldTable::default())] {
-            let _ = client.attempt(&call)?;
+            if let Err(refusal) = client.attempt(&call)?
+                && refusal.code == NOT_FOUND
+                && !refusal.is_absence()
+            {
+                return Err(out_of_reach(AUDIT_QUEUE, &refusal.text));
+            }
         }
         // With a token, the broker knows the login by another name.
         let user = Some(self.job.broker.login.user());

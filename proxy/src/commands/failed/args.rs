@@ -214,7 +214,9 @@ impl Selection {
             self.filters;
         let job = self.location.target.job(context)?.forced(self.force);
         let locate = if self.foreign { FailedQueue::locate_foreign } else { FailedQueue::locate };
-        let (failed, content) = (locate(job, self.location.failed_queue.as_deref(), all)?, content.into());
+        let mut failed = locate(job, self.location.failed_queue.as_deref(), all)?;
+        failed.vouch_for(routing_key.as_deref());
+        let content = content.into();
         Ok((
             failed,
             Filter {

@@ -5,10 +5,11 @@
 /**
  * @typedef {{ queue: string, role: "work" | "deleted" | "dead-letters" | "delay", ready: number, unacked: number,
  *   consumers: number | null, waiting: number, parked: number, dead_lettered: number, paused: boolean,
- *   no_consumer: boolean, dead_letter_queues: string[], in_dead_letter_queues: number, sources: string[] }} Row
+ *   no_consumer: boolean, dead_letter_queues: string[], in_dead_letter_queues: number, sources: string[],
+ *   unreachable: string[] }} Row
  * @typedef {{ row: Row, stuck: number, history: [number, number][] | null }} Entry
  * @typedef {{ broker: string, vhost: string, user: string, read_only: boolean, unlisted_because: string | null,
- *   problem: string | null, found: number, entries: Entry[], named: Entry | null,
+ *   problem: string | null, gaps: string[], found: number, entries: Entry[], named: Entry | null,
  *   totals: Record<"queues" | "in_trouble" | "waiting" | "parked" | "dead_lettered", number> }} Overview
  */
 /**

@@ -4,13 +4,14 @@
 /** @import { Route } from "./route.js" */
 import { growth } from "./charts.js";
 import { badge, banner, empty, h, searchBox, tiles } from "./dom.js";
-import { count, counted, plain } from "./format.js";
+import { count, counted, plain, sentence } from "./format.js";
 import { amend, link } from "./route.js";
 
 /** @param {Row} row */
 export function badges(row) {
-  const isFine = row.role === "work" && !row.paused && !row.no_consumer && !row.waiting && !row.parked;
+  const isFine = row.role === "work" && !row.paused && !row.no_consumer && !row.waiting && !row.parked && !row.unreachable.length;
   return [
+    row.unreachable.length > 0 && badge("bad", `out of reach: ${plain(row.unreachable[0]).slice(0, 30)}`),
     row.no_consumer && badge("bad", "no consumer"),
     row.paused && badge("note", "retries paused"),
     row.role === "dead-letters" && badge("quiet", "dead letters"),
@@ -53,7 +54,7 @@ function queueRow({ row, history }) {
  * @param {Overview} overview
  * @param {Route} route
  */
-export function overviewPage({ totals, entries, found, unlisted_because: unlisted }, { search }) {
+export function overviewPage({ totals, entries, found, gaps, unlisted_because: unlisted }, { search }) {
   const headings = ["Parked or dead", "Waiting", "Ready", "Consumers"].map((name) => h("th.number", { scope: "col" }, name));
   const byName = search && h("a", { href: link({ place: { queue: search, dead_letters: false } }) }, `Open ${plain(search)}`);
   const table = h(
@@ -77,6 +78,7 @@ export function overviewPage({ totals, entries, found, unlisted_because: unliste
           `Listing them all needs the management API, but ${plain(unlisted)}. Without it, counts leave out what `,
           "sidecars and consumers hold. Start the console with --management URL, or type a queue's full name below.",
         ),
+      gaps.map((gap) => banner("warn", sentence(gap))),
     ),
     tiles([
       ["Queues in trouble", `${count(totals.in_trouble)} of ${count(totals.queues)}`, totals.in_trouble > 0 ? "bad" : "good"],
