@@ -1,8 +1,9 @@
 //! Standard input and output, each on a thread of its own so that a command can be interrupted while it waits.
 
-use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use bytesize::ByteSize;
 use damper_codec::text::escape_controls;
 
 use super::terminal::note;
@@ -10,28 +11,51 @@ use crate::actions::caller::Caller;
 use crate::actions::error::Result;
 use crate::actions::failed::import::Lines;
 
-/// RabbitMQ's largest message, 512 MiB, fits as base64.
-const MAX_LINE_BYTES: u64 = 1 << 30;
 const LINES_AHEAD: usize = 2;
+/// To a question at the terminal.
+const MAX_ANSWER: ByteSize = ByteSize::kib(64);
 
-pub fn stdin_lines() -> Lines {
+/// They end with the input, or after the first error.
+pub fn stdin_lines(max_line: ByteSize) -> Lines {
     let (sender, receiver) = mpsc::sync_channel(LINES_AHEAD);
-    let lines = std::iter::from_fn(|| {
-        let mut line = Vec::new();
-        match io::stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
-            Ok(0) => None,
-            read => Some(read.map(|_| line).map_err(|error| format!("cannot read standard input: {error}"))),
+    std::thread::spawn(move || {
+        while let Some(line) = read_line(&mut io::stdin().lock(), max_line).transpose() {
+            let is_last = line.is_err();
+            if sender.send(line).is_err() || is_last {
+                return;
+            }
         }
     });
-    std::thread::spawn(move || lines.into_iter().try_for_each(|line| sender.send(line)));
     receiver
+}
+
+/// `None` at the end of the input. Unlike `read_until`, it does not abort the process when memory runs out.
+fn read_line(input: &mut impl BufRead, max_line: ByteSize) -> Result<Option<Vec<u8>>> {
+    const ADVICE: &str = "An export has one message on each line; check that this file is one";
+    let mut line = Vec::new();
+    while line.last() != Some(&b'\n') {
+        let chunk = match input.fill_buf() {
+            Ok([]) => break,
+            Ok(chunk) => chunk,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => return Err(format!("cannot read standard input: {error}")),
+        };
+        let length = memchr::memchr(b'\n', chunk).map_or(chunk.len(), |end| end + 1);
+        if (line.len() + length) as u64 > max_line.as_u64() {
+            return Err(format!("it is longer than {max_line}. {ADVICE}, and if so raise --max-line"));
+        }
+        line.try_reserve(length).map_err(|_| format!("it is too long for the memory that there is. {ADVICE}"))?;
+        line.extend_from_slice(&chunk[..length]);
+        input.consume(length);
+    }
+    Ok(Some(line).filter(|line| !line.is_empty()))
 }
 
 /// Whether the answer is yes.
 pub fn ask(question: &str, caller: &Caller) -> Result<bool> {
     let _ = write!(io::stderr(), "{} [y/N] ", escape_controls(question));
     caller.check_cancelled()?;
-    let answer = caller.receive(&stdin_lines(), || Ok(()))?.transpose()?.unwrap_or_default();
+    let answer = caller.receive(&stdin_lines(MAX_ANSWER), || Ok(()))?.transpose()?.unwrap_or_default();
     if !io::stdin().is_terminal() {
         note("");
     }

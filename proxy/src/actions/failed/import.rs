@@ -1,8 +1,9 @@
 //! `import`: parks the messages of an export.
 
+use std::ops::RangeInclusive;
 use std::sync::mpsc::Receiver;
 
-use damper_codec::{Property, TableBuilder};
+use damper_codec::{Header, Property, TableBuilder};
 
 use super::filter::{Content, Filter, Verdict};
 use super::queue::FailedQueue;
@@ -42,10 +43,12 @@ struct Importer<'a> {
     first_failed_line: Option<u64>,
     imported: u64,
     imported_past_failure: u64,
+    /// Of the messages that have been sent.
+    largest_body: usize,
 }
 
-/// Returns how many it parked. The inner error ended an import that had begun, and says where to resume. A failure before `open` leaves the input
-/// for another try.
+/// Returns how many it parked. The inner error ended an import that had begun, and says where to resume. A failure
+/// before `open` leaves the input for another try.
 pub fn import(failed: &FailedQueue, options: &Import, open: impl FnOnce() -> Lines) -> Result<(u64, Result)> {
     let mut client = Client::connect(&failed.job.broker)?;
     let is_new = !client.has_queue(&failed.names.failed)? && !failed.whole;
@@ -93,30 +96,45 @@ fn write(to: &mut QueuePublisher<Line>, record: &Record, failed: &FailedQueue) -
 
 impl Importer<'_> {
     fn read(&mut self, client: &mut Client, failed: &FailedQueue, options: &Import, lines: &Lines) -> Result {
-        let FailedQueue { job, names, .. } = failed;
+        let caller = &failed.job.caller;
         loop {
-            job.caller.check_cancelled()?;
-            let Some(line) = job.caller.receive(lines, || self.confirm())?.transpose()? else { return Ok(()) };
-            let (number, mut full) = (self.next_line, false);
-            let on_this_line = |problem| format!("line {number}: {problem}");
-            let record = if number < options.from_line { None } else { Record::parse(&line).map_err(on_this_line)? };
-            drop(line);
+            caller.check_cancelled()?;
+            let Some(line) = caller.receive(lines, || self.confirm())? else { return Ok(()) };
+            let number = self.next_line;
+            let is_skipped = number < options.from_line;
+            let record = line.and_then(|line| if is_skipped { Ok(None) } else { Record::parse(&line) });
+            let record = record.map_err(|problem| format!("line {number}: {problem}"))?;
+            let mut must_confirm = false;
             match record.filter(|it| options.content.judge(&it.header(), || it.body.clone()) == Verdict::Match) {
                 None => {}
                 Some(_) if options.dry_run => self.imported += 1,
-                Some(record) => {
-                    let publisher = opened(&mut self.publisher, || QueuePublisher::open_failed(client, job, names))?;
-                    write(publisher, &record, failed).map_err(on_this_line)?;
-                    let id = [Property::MessageId, Property::CorrelationId].map(|it| record.header().get(it));
-                    full = publisher.batch().track(Line { number, id: id[0].or(id[1]).map(Vec::from) });
-                }
+                Some(record) => must_confirm = self.send(client, failed, &record)?,
             }
             self.next_line += 1;
-            job.caller.tell(Update::Line(number));
-            if full {
+            caller.tell(Update::Line(number));
+            if must_confirm {
                 self.confirm()?;
             }
         }
+    }
+
+    /// Returns whether its batch must be confirmed before the next line.
+    fn send(&mut self, client: &mut Client, failed: &FailedQueue, record: &Record) -> Result<bool> {
+        // A refusal closes the channel without naming the message, and the confirms of its batch are lost. So one that
+        // the broker may refuse is a batch of its own.
+        let header = record.header();
+        let goes_alone = record.body.len() > self.largest_body || has_doubtful_property(&header);
+        if goes_alone {
+            self.confirm()?;
+        }
+        self.largest_body = self.largest_body.max(record.body.len());
+        let number = self.next_line;
+        let publisher =
+            opened(&mut self.publisher, || QueuePublisher::open_failed(client, &failed.job, &failed.names))?;
+        write(publisher, record, failed).map_err(|problem| format!("line {number}: {problem}"))?;
+        let id = header.get(Property::MessageId).or(header.get(Property::CorrelationId));
+        let is_full = publisher.batch().track(Line { number, id: id.map(Vec::from) });
+        Ok(is_full || goes_alone)
     }
 
     fn confirm(&mut self) -> Result {
@@ -126,10 +144,26 @@ impl Importer<'_> {
         if let Some(recorder) = &mut self.recorder {
             confirms.accepted.iter().for_each(|line| recorder.add(line.id.as_deref()));
         }
-        if let Some(&Line { number: first, .. }) = confirms.failed.first() {
-            self.first_failed_line = Some(first);
-            self.imported_past_failure = confirms.accepted.iter().filter(|line| line.number > first).count() as u64;
-        }
-        confirms.outcome
+        let (Some(first), Some(last)) = (confirms.failed.first(), confirms.failed.last()) else {
+            return confirms.outcome;
+        };
+        self.first_failed_line = Some(first.number);
+        self.imported_past_failure = confirms.accepted.iter().filter(|line| line.number > first.number).count() as u64;
+        confirms.outcome.map_err(|problem| match confirms.failed.len() {
+            1 => format!("line {}: {problem}", first.number),
+            _ => format!("line {} to line {}: {problem}", first.number, last.number),
+        })
     }
+}
+
+/// Whether RabbitMQ's checks of a publish, other than that of its size, may fail.
+fn has_doubtful_property(header: &Header<'_>) -> bool {
+    /// Any expiration of so many digits is under the broker's limit of ten years.
+    const SAFE_DIGITS: RangeInclusive<usize> = 1..=11;
+    let is_safe = |millis: &[u8]| SAFE_DIGITS.contains(&millis.len()) && millis.iter().all(u8::is_ascii_digit);
+    let is_no_list = |key: &str| header.headers().get(key).is_some_and(|keys| keys.array().is_none());
+    header.get(Property::Expiration).is_some_and(|millis| !is_safe(millis))
+        || header.get(Property::ReplyTo) == Some(b"amq.rabbitmq.reply-to")
+        || is_no_list("CC")
+        || is_no_list("BCC")
 }

@@ -51,6 +51,9 @@ pub enum Command {
         /// Skip the lines before this one, to resume an import that stopped
         #[arg(long, value_name = "NUMBER", default_value_t = 1)]
         from_line: u64,
+        /// Stop at a longer line. The default holds a message of 128 MiB.
+        #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+        max_line: bytesize::ByteSize,
         /// Check every line, and import nothing
         #[arg(long)]
         dry_run: bool,

@@ -9,6 +9,8 @@ mod summary;
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 pub use self::args::{Command, EXAMPLES};
 use self::summary::{describe, remark};
 use super::args::Context;
@@ -30,11 +32,12 @@ pub fn run(command: Command, context: &Context) -> Result {
         }
         Command::Show { skip, selection } => show(selection.locate(context)?, skip),
         Command::Export(selection) => export(selection.locate(context)?),
-        Command::Import { location, from_line, dry_run, force, content, .. } => {
+        Command::Import { location, from_line, max_line, dry_run, force, content, .. } => {
             let job = location.target.job(context)?.forced(force);
             import(
                 FailedQueue::resolve(job, location.failed_queue.as_deref())?,
                 Import { from_line, dry_run, content: content.into() },
+                max_line,
             )
         }
         Command::Replay { dry_run: true, selection, .. } => {
@@ -64,8 +67,8 @@ fn export((failed, filter): (FailedQueue, Filter)) -> Result {
     Ok(())
 }
 
-fn import(failed: FailedQueue, options: Import) -> Result {
-    let (count, outcome) = import::import(&failed, &options, stdin_lines)?;
+fn import(failed: FailedQueue, options: Import, max_line: ByteSize) -> Result {
+    let (count, outcome) = import::import(&failed, &options, || stdin_lines(max_line))?;
     let what = format!("{} into '{}'", messages(count), failed.names.failed);
     if options.dry_run {
         return outcome.map(|()| say(format!("Would import {what}.")));
