@@ -4,6 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use ureq::http::Request;
 
+use crate::endpoint::escaped;
 use crate::{Endpoint, PATIENCE, Vhost};
 
 #[derive(Clone)]
@@ -34,6 +35,12 @@ impl Broker {
 
     pub fn vhost(&self) -> Vhost {
         Vhost::on(self)
+    }
+
+    /// What `--management` takes, for an AMQP login that may not use the API itself.
+    pub fn management_with_login(&self) -> String {
+        let login = format!("://{}:{}@", escaped(&self.endpoint.user), escaped(&self.endpoint.password));
+        self.management.replacen("://", &login, 1)
     }
 
     /// Such as `(4, 2)`.

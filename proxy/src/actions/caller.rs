@@ -15,6 +15,8 @@ pub enum Update {
     Note(String),
     /// A receipt that is not in the broker, as JSON.
     Unrecorded { why: String, receipt: String },
+    /// The action stops at this queue's delivery limit, and could go on if the operator had it lifted.
+    Liftable(String),
     /// So many messages have been read, of so many.
     Scanned(u64, u64),
     /// The message with this identity has left the failed queue.

@@ -8,6 +8,15 @@ use super::error::Result;
 use crate::config::Config;
 use crate::stored::Names;
 
+/// Whether a delivery limit that stands in the way of a look may be lifted.
+#[derive(Clone, Copy)]
+pub enum Lifting {
+    Refused,
+    Agreed,
+    /// Puts the question to the operator.
+    Ask(fn(&str, &Caller) -> Result<bool>),
+}
+
 pub struct Job {
     pub queue: String,
     pub caller: Caller,
@@ -16,6 +25,7 @@ pub struct Job {
     pub(super) force: bool,
     /// It waits for another command to finish with the queue. If not, it says that the queue is busy.
     pub waits_its_turn: bool,
+    pub lifting: Lifting,
 }
 
 impl Job {
@@ -32,12 +42,26 @@ impl Job {
     fn on(mut broker: Broker, queue: &str, config: &Config, caller: Caller) -> Result<Self> {
         broker.caller = Some(caller.clone());
         let rules = config.rules.for_queue(queue).clone();
-        Ok(Self { queue: queue_name(queue)?, caller, broker, rules, force: false, waits_its_turn: true })
+        Ok(Self {
+            queue: queue_name(queue)?,
+            caller,
+            broker,
+            rules,
+            force: false,
+            waits_its_turn: true,
+            lifting: Lifting::Refused,
+        })
     }
 
-    /// Whether to go on beside another consumer, or where a policy that cannot be ruled out may cost messages.
+    /// Whether to go on beside another consumer, and to take risks.
     pub fn forced(mut self, force: bool) -> Self {
-        (self.force, self.broker.trusts_overflow) = (force, force);
+        self.force = force;
+        self.taking_risks(force)
+    }
+
+    /// Whether to go on where a limit, or a policy that cannot be ruled out, may cost messages.
+    pub fn taking_risks(mut self, takes_risks: bool) -> Self {
+        self.broker.takes_risks = takes_risks;
         self
     }
 

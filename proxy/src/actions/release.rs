@@ -1,10 +1,11 @@
 //! `release`: the way out for one queue.
 
 use damper_codec::Method;
-use damper_policy::{Diagnosis, QueueType};
+use damper_policy::Diagnosis;
 
 use super::client::{Client, Depth, Publisher, unbind};
 use super::error::Result;
+use super::failed::twins::finish_any_edit;
 use super::job::Job;
 use super::message::parked::Parked;
 use super::pause;
@@ -13,6 +14,7 @@ use super::receipts::Recorder;
 use super::scan::{Purpose, Scan, Source, Unacked, may_hide};
 use super::text::messages;
 use crate::amqp::calls;
+use crate::broker::QueueKind;
 use crate::stored::{Envelope, Names, Route, lock_of};
 use crate::system::clock;
 
@@ -92,6 +94,8 @@ fn take_steps(
         job.require_queue(&mut client)?;
         done(Step::FoundNothing);
     }
+    // Whoever deals with the parked messages later may not know to leave the original out.
+    finish_any_edit(job, &names)?;
     match client.depth(&names.failed)? {
         Some(failed) if failed == Depth::default() => done(remove_failed_queue(&mut client, job, &names)?),
         Some(failed) => done(Step::KeptFailedQueue(failed.ready)),
@@ -122,7 +126,7 @@ fn remove_failed_queue(client: &mut Client, job: &Job, names: &Names) -> Result<
 
 /// What was taken with `basic.get` and is unacked shows as a consumer only on a quorum queue.
 fn may_be_polled(client: &mut Client, job: &Job, queue: &str) -> Result<Option<String>> {
-    let is_safe = client.queue_type(queue)? == Some(QueueType::Quorum)
+    let is_safe = client.queue_kind(&job.broker, queue)? == Ok(QueueKind::Quorum)
         || job.broker.management.unacked(&client.cluster_name, queue) == Ok(Some(0));
     let reason = "a classic queue does not count what a reader holds unacked. If nothing reads it, add --force";
     Ok((!is_safe).then(|| reason.to_owned()))

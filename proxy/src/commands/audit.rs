@@ -1,6 +1,7 @@
 //! `damper audit`.
 
 use super::args::{Context, Url};
+use super::question::LiftLimit;
 use super::terminal::{say, table};
 use crate::actions::error::Result;
 use crate::actions::receipts::{self, Outcome, Receipt};
@@ -20,10 +21,16 @@ pub struct Audit {
     json: bool,
     #[command(flatten)]
     url: Url,
+    /// Go on beside another reader, or at the risk that a delivery limit deletes receipts
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    lift_limit: LiftLimit,
 }
 
-pub fn run(Audit { json, url }: Audit, context: &Context) -> Result {
-    let receipts = receipts::read(&url.job(AUDIT_QUEUE, context)?, if json { usize::MAX } else { IDS_IN_A_ROW })?;
+pub fn run(Audit { json, url, force, lift_limit }: Audit, context: &Context) -> Result {
+    let job = lift_limit.applied_to(url.job(AUDIT_QUEUE, context)?.forced(force));
+    let receipts = receipts::read(&job, if json { usize::MAX } else { IDS_IN_A_ROW })?;
     if json {
         receipts.iter().for_each(|receipt| say(serde_json::to_string(receipt).expect("its keys are all text")));
     } else if receipts.is_empty() {

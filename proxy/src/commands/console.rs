@@ -24,12 +24,20 @@ pub struct Arguments {
     /// Refuse every action but looking and exporting
     #[arg(long)]
     read_only: bool,
+    /// Read and move messages at the risk that a delivery limit or an unknown policy deletes some
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     url: Url,
 }
 
-pub fn run(Arguments { queues, listen, read_only, url }: Arguments, context: &Context) -> Result {
-    let access = Access { url: url.required()?.to_owned(), management: url.management, config: context.config.clone() };
+pub fn run(Arguments { queues, listen, read_only, force, url }: Arguments, context: &Context) -> Result {
+    let access = Access {
+        url: url.required()?.to_owned(),
+        management: url.management,
+        config: context.config.clone(),
+        takes_risks: force,
+    };
     let console = Console::open(access, queues, read_only, listen.as_deref(), &context.caller)?;
     note("Open this link. Whoever has it acts with your login, until you press Ctrl-C.");
     say(console.link());

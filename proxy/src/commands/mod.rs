@@ -9,6 +9,7 @@ mod failed;
 mod interrupt;
 mod pause;
 mod pipes;
+mod question;
 mod queues;
 mod ready;
 mod release;

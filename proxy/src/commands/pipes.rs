@@ -1,19 +1,15 @@
 //! Standard input and output, each on a thread of its own so that a command can be interrupted while it waits.
 
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, BufRead, Write};
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use bytesize::ByteSize;
-use damper_codec::text::escape_controls;
 
-use super::terminal::note;
 use crate::actions::caller::Caller;
 use crate::actions::error::Result;
 use crate::actions::failed::import::Lines;
 
 const LINES_AHEAD: usize = 2;
-/// To a question at the terminal.
-const MAX_ANSWER: ByteSize = ByteSize::kib(64);
 
 /// They end with the input, or after the first error.
 pub fn stdin_lines(max_line: ByteSize) -> Lines {
@@ -49,17 +45,6 @@ fn read_line(input: &mut impl BufRead, max_line: ByteSize) -> Result<Option<Vec<
         input.consume(length);
     }
     Ok(Some(line).filter(|line| !line.is_empty()))
-}
-
-/// Whether the answer is yes.
-pub fn ask(question: &str, caller: &Caller) -> Result<bool> {
-    let _ = write!(io::stderr(), "{} [y/N] ", escape_controls(question));
-    caller.check_cancelled()?;
-    let answer = caller.receive(&stdin_lines(MAX_ANSWER), || Ok(()))?.transpose()?.unwrap_or_default();
-    if !io::stdin().is_terminal() {
-        note("");
-    }
-    Ok(matches!(answer.trim_ascii().to_ascii_lowercase().as_slice(), b"y" | b"yes"))
 }
 
 /// A stalled reader must not keep a scan from ending well.

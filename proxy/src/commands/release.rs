@@ -1,6 +1,7 @@
 //! `damper release`.
 
 use super::args::{Context, Targets};
+use super::question::LiftLimit;
 use super::terminal::say;
 use crate::actions::error::Result;
 use crate::actions::job::Job;
@@ -26,10 +27,12 @@ pub struct Release {
     /// Go on where damper cannot rule out a policy or a reader that hides messages, or a policy that deletes them
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    lift_limit: LiftLimit,
 }
 
-pub fn run(Release { targets, remove_exchange, force }: Release, context: &Context) -> Result {
-    targets.each(context, true, |job| release_one(job.forced(force), remove_exchange))
+pub fn run(Release { targets, remove_exchange, force, lift_limit }: Release, context: &Context) -> Result {
+    targets.each(context, true, |job| release_one(lift_limit.applied_to(job.forced(force)), remove_exchange))
 }
 
 fn release_one(job: Job, remove_exchange: bool) -> Result {

@@ -1,6 +1,7 @@
 //! `damper retry`.
 
 use super::args::{Context, Targets};
+use super::question::LiftLimit;
 use super::terminal::say;
 use crate::actions::error::Result;
 use crate::actions::retry::retry;
@@ -19,11 +20,13 @@ pub struct Retry {
     /// Go on where a policy that damper cannot rule out may delete messages from the wait queue
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    lift_limit: LiftLimit,
 }
 
-pub fn run(Retry { targets, force }: Retry, context: &Context) -> Result {
+pub fn run(Retry { targets, force, lift_limit }: Retry, context: &Context) -> Result {
     targets.each(context, false, |job| {
-        let job = job.forced(force);
+        let job = lift_limit.applied_to(job.forced(force));
         retry(&job).map(|hurried| hurried.sentences(&job.queue).into_iter().for_each(say))
     })
 }

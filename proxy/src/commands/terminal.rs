@@ -55,7 +55,7 @@ pub fn listener() -> impl Fn(Update) + Send + Sync {
             Update::Unrecorded { why, receipt } => {
                 return [format!("warning: {why}"), receipt].into_iter().for_each(note);
             }
-            Update::Removed(_) | Update::Watching(_) => return,
+            Update::Liftable(_) | Update::Removed(_) | Update::Watching(_) => return,
             _ if !is_terminal => return,
             Update::Scanned(read, total) => format!("{read} of {total} messages"),
             Update::Line(number) => format!("line {number}"),

@@ -12,6 +12,8 @@ pub struct Access {
     pub url: String,
     pub management: Option<String>,
     pub config: Config,
+    /// Actions go on where a limit, or a policy that cannot be ruled out, may cost messages.
+    pub takes_risks: bool,
 }
 
 /// Whose failed messages a page shows.
@@ -25,7 +27,8 @@ pub struct Place {
 
 impl Access {
     pub(super) fn job(&self, queue: &str, caller: Caller) -> Result<Job> {
-        Job::new(queue, &self.url, self.management.as_deref(), &self.config, caller)
+        let job = Job::new(queue, &self.url, self.management.as_deref(), &self.config, caller)?;
+        Ok(job.taking_risks(self.takes_risks))
     }
 
     /// The queue that holds a place's messages.

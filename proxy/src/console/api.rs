@@ -22,6 +22,7 @@ use crate::actions::caller::Caller;
 use crate::actions::failed::edit::Edit;
 use crate::actions::failed::filter::Filter;
 use crate::actions::failed::look;
+use crate::actions::job::queue_name;
 use crate::actions::message::parked::Parked;
 use crate::actions::receipts;
 use crate::stored::AUDIT_QUEUE;
@@ -79,6 +80,13 @@ struct QueueRequest {
     action: OnQueue,
 }
 
+#[derive(Deserialize)]
+struct LiftRequest {
+    place: Place,
+    /// The place's failed queue or its wait queue.
+    queue: String,
+}
+
 pub struct Api {
     access: Arc<Access>,
     is_read_only: bool,
@@ -110,6 +118,7 @@ impl Api {
             "message" => self.message(parse(body)?),
             "act-on-messages" => self.act_on_messages(parse(body)?),
             "act-on-queue" => self.act_on_queue(parse(body)?),
+            "lift-limit" => self.lift_limit(parse(body)?),
             "receipts" => self.receipts(),
             _ => problem(StatusCode::NOT_FOUND, "there is no such call"),
         }
@@ -225,6 +234,23 @@ impl Api {
         task.run(move |report| {
             report.sentences = action.perform(&access.job(&place.queue, caller)?)?;
             watch.lock().expire();
+            Ok(())
+        });
+        Ok(number.into())
+    }
+
+    fn lift_limit(&self, LiftRequest { place, queue }: LiftRequest) -> Result {
+        self.require_writable()?;
+        let queue = queue_name(&queue)?;
+        let is_holder = queue == self.access.holder(&place)?;
+        let task = self.add_task("lift", &place, None)?;
+        let number = task.number;
+        let caller = task.caller.clone();
+        let access = self.access.clone();
+        task.run(move |report| {
+            look::lift_limit(access.job(&place.queue, caller)?.taking_risks(false), &queue)?;
+            report.sentences.push(format!("'{queue}' has no delivery limit now."));
+            report.needs_look = is_holder;
             Ok(())
         });
         Ok(number.into())

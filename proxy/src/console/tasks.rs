@@ -26,6 +26,8 @@ struct Progress {
     watches_until: Option<u64>,
     notes: Vec<String>,
     is_cancelled: bool,
+    /// The queue whose delivery limit stopped the action, if the page can offer to lift that.
+    liftable: Option<String>,
     #[serde(skip)]
     identities: Vec<u64>,
 }
@@ -188,6 +190,7 @@ impl Progress {
             Update::Unrecorded { why, .. } => {
                 self.notes.push(format!("warning: {why} It is in the console's terminal."))
             }
+            Update::Liftable(queue) => self.liftable = Some(queue),
             Update::Scanned(read, total) => (self.read, self.total, self.watches_until) = (read, total, None),
             Update::Removed(identity) => {
                 self.removed += 1;

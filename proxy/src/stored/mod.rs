@@ -16,4 +16,6 @@ pub use headers::{
 };
 pub use news::{NEWS_EXCHANGE, NEWS_PREFIX, Notice};
 pub use republished::Republished;
-pub use topology::{AUDIT_QUEUE, Names, Route, SHARED_FAILED_QUEUE, declare_audit_queue, lock_of};
+pub use topology::{
+    AUDIT_QUEUE, NO_DELIVERY_LIMIT, Names, Route, SHARED_FAILED_QUEUE, declare_audit_queue, edit_mark_of, lock_of,
+};

@@ -18,7 +18,7 @@ const RETRY_SUFFIX: &str = ".damper-retry";
 const BY_NAME: &str = "queue:";
 const MAX_NAME_BYTES: usize = 255;
 /// Never reached. RabbitMQ 3 reads -1 as "drop at the first requeue".
-const NO_DELIVERY_LIMIT: u64 = 2_000_000_000;
+pub const NO_DELIVERY_LIMIT: u64 = 2_000_000_000;
 
 /// Where the private exchange sends a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -158,6 +158,11 @@ impl Names {
 /// The exclusive queue that is held by whoever searches `queue`. The hash keeps long names apart, which are cut to fit.
 pub fn lock_of(queue: &str) -> String {
     format!("{queue:.50}.damper-lock-{:x}", xxh3_64(queue.as_bytes()))
+}
+
+/// The exchange that exists while `queue` may hold an edited message beside its original.
+pub fn edit_mark_of(queue: &str) -> String {
+    format!("{}-editing", lock_of(queue))
 }
 
 /// A classic queue counts no deliveries, so it can be read any number of times. It drops its oldest receipts.

@@ -31,8 +31,8 @@ fn without_the_management_api_it_shows_the_queues_that_are_named_and_says_why() 
         "see --management is off",
         "see 1 of 1",
         "click q",
-        "see fresh copies",
-        "see 3 messages",
+        "see may have a delivery limit",
+        "see No message was touched",
         "click Queues",
     ]);
     browser.follow(&[
@@ -45,6 +45,14 @@ fn without_the_management_api_it_shows_the_queues_that_are_named_and_says_why() 
         "see 1 of 2",
     ]);
     browser.follow(&[&format!("goto http://{}/#/queue?name=typo", console.address), "see There is no queue 'typo'"]);
+
+    let forced = Console::start(&vhost.direct, &["q", "--force"]);
+    browser.follow(&[
+        &format!("goto {}", forced.link),
+        "click q",
+        "see may have a delivery limit",
+        "see Requeued until",
+    ]);
 }
 
 #[test]

@@ -77,6 +77,23 @@ fn read_only_is_kept_by_the_process_and_not_only_by_the_page() {
 }
 
 #[test]
+fn a_delivery_limit_stops_a_reading_until_it_is_lifted_which_read_only_cannot() {
+    let vhost = scene();
+    park(&vhost, "poison", ["m"]);
+    vhost.policy("ops", "failed", json!({ "delivery-limit": 1 }));
+    let read_only = console(&vhost, &["--read-only"]);
+    let mut browser = open_q(&read_only);
+    browser.await_text("has a delivery limit of 1");
+    assert!(!browser.shows("Lift the limit"));
+    assert_eq!(read_only.try_call("lift-limit", json!({ "place": { "queue": "q" }, "queue": FAILED })).0, 403);
+
+    let writable = console(&vhost, &[]);
+    browser.follow(&[&format!("goto {}", writable.link), "click q", "click Lift the limit", "click Lift it"]);
+    browser.follow(&["see has no delivery limit now", "see Requeued until the cap"]);
+    assert_eq!(vhost.take(FAILED, 1)[0].headers["x-delivery-count"], 1);
+}
+
+#[test]
 fn bodies_headers_and_names_stay_text_and_the_password_stays_behind() {
     let (vhost, hostile) = (Vhost::fresh(), "<img src=x onerror=alert(1)>\u{202e}&?#/");
     let (queue, login) = (format!("{hostile}.dlq"), vhost.user(".*", ".*", ".*"));

@@ -23,12 +23,12 @@ fn with_runtime(work: impl FnOnce()) {
 }
 
 fn failed_queue(vhost: &Vhost, caller: Caller) -> FailedQueue {
-    let job = Job::new("q", &vhost.direct.url(), Some("off"), &Config::default(), caller).unwrap();
+    let job = Job::new("q", &vhost.direct.url(), Some(vhost.management()), &Config::default(), caller).unwrap();
     FailedQueue::locate(job, None, false).unwrap()
 }
 
 #[test]
-fn each_action_has_its_own_progress_notes_and_cancel() {
+fn each_action_has_its_own_progress_and_cancel() {
     let vhost = scene();
     park(&vhost, json!({}), bodies("m", 3));
     with_runtime(|| {
@@ -40,7 +40,6 @@ fn each_action_has_its_own_progress_notes_and_cancel() {
         assert_eq!(look::list(&cancelled, &Filter::default()).err().unwrap(), "interrupted; no message was lost");
         assert_eq!(look::list(&other, &Filter::default()).unwrap().count, 3);
         let updates = Vec::from_iter(updates.try_iter());
-        assert!(updates.iter().any(|it| matches!(it, Update::Note(text) if text.contains("fresh copies"))));
         assert!(matches!(updates[..], [.., Update::Scanned(3, 3), Update::Finished]));
     });
     assert_eq!(exported(&vhost, "q"), bodies("m", 3));

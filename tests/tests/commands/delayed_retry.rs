@@ -71,8 +71,8 @@ fn a_look_hands_nothing_back_to_a_queue_that_would_hide_it() {
     let vhost = scene();
     park(&vhost, json!({}), bodies("m", 50));
     let ((login, _relay), api) = (broker_that_hides(&vhost, "another"), api(&vhost, true, 0));
-    let list = run(&mut command(&login, &format!("failed list q --management {}", api.url()))).success();
-    assert!(list.starts_with("50 messages"), "{list}");
+    let refusal = run(&mut command(&login, &format!("failed list q --management {}", api.url()))).failure();
+    assert!(refusal.contains("--lift-limit") && refusal.contains(r#""delayed-retry-type":"disabled""#), "{refusal}");
     assert_eq!(vhost.take("q.failed", 50).iter().filter(|message| message.redelivered).count(), 0);
 }
 

@@ -1,11 +1,11 @@
 //! `failed edit`.
 
-use damper_tests::{Ran, Relay, Vhost, bodies, eventually, run, sorted};
+use damper_tests::{Ran, Relay, Vhost, eventually, run, sorted};
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde_json::json;
 
-use crate::scene::{command, damper, dampers_arguments, exported, fed, objects, park, scene, texts};
+use crate::scene::{command, damper, dampers_arguments, exported, fed, objects, park, parked, scene, texts};
 use crate::searching::packed;
 
 fn in_editor(vhost: &Vhost, editor: &str, arguments: &str) -> Ran {
@@ -73,20 +73,47 @@ fn a_message_in_a_full_queue_can_be_mended() {
 }
 
 #[test]
-fn an_edit_that_is_cut_off_before_the_original_goes_leaves_a_replay_one_message() {
-    let vhost = Vhost::fresh();
-    vhost.declare("q");
-    vhost.declare("q.failed");
-    park(&vhost, json!({}), bodies("m", 3).into_iter().chain(["broken".to_owned()]));
-    // On a classic queue, the first ack is the original's.
+fn a_body_in_the_encoding_of_amqp_1_0_is_not_edited() {
+    let vhost = scene();
+    let encoded = b"\x00\x53\x77\xa1\x02hi";
+    vhost.publish_with("", "q.failed", &parked(json!({})).with_type("amqp-1.0".into()), [encoded]);
+    assert!(fed(&vhost.direct, "failed edit q --body - --yes", "mended").failure().contains("disconnect"));
+    assert!(in_editor(&vhost, "false", "--yes").failure().contains("disconnect"));
+    damper(&vhost, "failed edit q --set-header a=b --yes").success();
+    assert_eq!(vhost.take("q.failed", 1)[0].data, encoded);
+}
+
+/// The failed queue holds `m-0`, `broken` and its twin `mended`, all of which an outage parked.
+fn with_an_edit_cut_off() -> Vhost {
+    let vhost = scene();
+    park(&vhost, json!({ "x-damper-diagnosis": "outage" }), ["m-0", "broken"]);
+    // The first ack is the original's.
     let relay = Relay::cutting_at(&vhost.direct, &[0, 60, 0, 80]);
     fed(&relay.endpoint, "failed edit q --contains broken --body - --yes", "mended").failure();
-    eventually("the twins are both there", || vhost.depth("q.failed") == 5);
+    eventually("the twins are both there", || vhost.depth("q.failed") == 3);
+    vhost
+}
+
+#[test]
+fn after_an_edit_that_was_cut_off_a_look_shows_one_message_and_a_replay_sends_one() {
+    let vhost = with_an_edit_cut_off();
     assert!(damper(&vhost, "failed list q").stderr.contains("mended twin"));
+    assert_eq!(sorted(exported(&vhost, "q")), ["m-0", "mended"]);
+    assert_eq!(exported(&vhost, "q --contains broken"), [""; 0]);
+    assert_eq!(vhost.depth("q.failed"), 3, "a look removes nothing");
 
     assert!(damper(&vhost, "failed replay q --contains broken").success().contains("Replayed 0"));
     assert!(!damper(&vhost, "failed replay q").stderr.contains("twin"));
-    assert_eq!(texts(vhost.drain("q")), [bodies("m", 3), vec!["mended".to_owned()]].concat());
+    assert_eq!(sorted(texts(vhost.drain("q"))), ["m-0", "mended"]);
+}
+
+#[test]
+fn a_purge_and_a_release_finish_an_edit_that_was_cut_off() {
+    for (line, left) in [("failed purge q --contains mended --yes", &["m-0"][..]), ("release q", &["m-0", "mended"])] {
+        let vhost = with_an_edit_cut_off();
+        damper(&vhost, line).success();
+        assert_eq!(sorted(texts(vhost.drain("q.failed"))), left, "{line}");
+    }
 }
 
 #[test]

@@ -36,7 +36,9 @@ fn a_dead_letter_goes_to_its_queue_alone_and_can_be_dead_lettered_again() {
     ["a", "b"].iter().for_each(|queue| reject(&vhost, queue, 3));
     eventually("they are dead-lettered", || vhost.depth("graveyard") == 6);
 
-    assert!(managed(&vhost, "failed list a --foreign").success().contains("3 messages of 'a' in 'graveyard'"));
+    assert!(
+        managed(&vhost, "failed list a --foreign --lift-limit").success().contains("3 messages of 'a' in 'graveyard'")
+    );
     assert!(damper(&vhost, "failed purge graveyard --foreign --yes").failure().contains("--failed-queue"));
     let of_a = "a --foreign --failed-queue graveyard";
     fed(&vhost.direct, &format!("failed edit {of_a} --contains two --body - --yes"), "mended").success();

@@ -1,11 +1,9 @@
-//! Looks at a full queue, and moves into one whose policy makes it drop its head.
+//! Looks at a full queue, and moves into one that drops its head, or may.
 
-use damper_tests::{Answer, App, Args, QUICK, Raw, Vhost, bodies, eventually_eq, sorted};
+use damper_tests::{Answer, App, PrivateBroker, QUICK, Vhost, bodies, eventually_eq, sorted};
 use serde_json::{Value, json};
 
-use crate::scene::{
-    damper, dampers_arguments, exported, fed, hand_back_all, impose, managed, park, parked, scene, texts,
-};
+use crate::scene::{blind, damper, dampers_arguments, exported, fed, impose, park, parked, scene, texts};
 
 fn lines(count: usize) -> String {
     bodies("new", count).iter().map(|body| json!({ "version": 1, "body": body }).to_string() + "\n").collect()
@@ -20,26 +18,9 @@ fn bounded(queue: &str, max_messages: u64, policy: Value) -> Vhost {
 }
 
 #[test]
-fn a_queue_that_is_over_its_bound_and_refuses_is_looked_at_safely() {
-    for (count, bound) in [(3, 2), (40, 1), (1100, 1050), (3200, 900)] {
-        let vhost = scene();
-        park(&vhost, json!({}), bodies("m", count));
-        hand_back_all(&vhost, "q.failed");
-        impose(&vhost, "q.failed", json!({ "delivery-limit": 1, "max-length": bound }));
-        let mut raw = Raw::connect(&vhost.direct);
-        raw.confirm_select();
-        raw.publish("q.failed", "refused");
-        assert_eq!(raw.receive().payload[..4], Args::method(60, 120).0);
-        for _ in 0..3 {
-            assert_eq!(exported(&vhost, "q --all"), bodies("m", count), "a bound of {bound}");
-        }
-    }
-}
-
-#[test]
 fn a_full_queue_that_drops_its_head_is_looked_at_safely() {
     for overflow in ["drop-head", "reject-publish-dlx"] {
-        let vhost = bounded("q.failed", 1100, json!({ "overflow": overflow, "delivery-limit": 1 }));
+        let vhost = bounded("q.failed", 1100, json!({ "overflow": overflow }));
         park(&vhost, json!({}), bodies("m", 1100));
         for look in ["show q", "list q", "replay q --id none"] {
             damper(&vhost, &format!("failed {look}")).success();
@@ -53,7 +34,7 @@ fn an_import_pushes_nothing_out() {
     for overflow in ["drop-head", "reject-publish-dlx"] {
         let vhost = bounded("q.failed", 5, json!({ "overflow": overflow }));
         park(&vhost, json!({}), bodies("old", 3));
-        let error = fed(&vhost.direct, "failed import q --force", lines(9)).failure();
+        let error = fed(&vhost.direct, "failed import q --management off --force", lines(9)).failure();
         assert!(error.contains("is full") && error.contains("--from-line 3."), "{error}");
         assert_eq!(exported(&vhost, "q --all"), [bodies("old", 3), bodies("new", 2)].concat());
     }
@@ -78,21 +59,88 @@ fn a_bound_that_only_a_policy_sets_is_read_from_the_management_api() {
     let vhost = scene();
     vhost.operator_policy("cap", "^q$", json!({ "max-length": 4 }));
     park(&vhost, json!({}), bodies("m", 9));
-    assert!(managed(&vhost, "failed replay q").failure().contains("would drop its oldest"));
+    assert!(damper(&vhost, "failed replay q").failure().contains("would drop its oldest"));
     assert_eq!([texts(vhost.drain("q")), exported(&vhost, "q")].concat(), bodies("m", 9));
 }
 
 #[test]
-fn a_guess_that_a_queue_is_full_can_be_overruled() {
+fn no_move_begins_while_the_policies_are_unknown() {
     let vhost = Vhost::fresh();
-    let arguments = json!({ "x-queue-type": "quorum", "x-overflow": "reject-publish", "x-max-length-bytes": 40 });
-    vhost.declare_with("q.failed", arguments);
-    park(&vhost, json!({}), ["."; 10]);
-    assert!(fed(&vhost.direct, "failed import q", lines(1)).failure().contains("--management, or add --force"));
-    for option in ["--force", &format!("--management {}", vhost.management())] {
-        fed(&vhost.direct, &format!("failed import q {option}"), lines(1)).success();
+    for queue in ["q", "q.failed", "q.damper-wait"] {
+        vhost.declare(queue);
+        vhost.publish_with("", queue, &parked(json!({ "x-damper-diagnosis": null })), bodies("m", 2));
     }
-    eventually_eq("parked", 12, || vhost.depth("q.failed"));
+    vhost.policy("ops", "^q", json!({ "max-length": 2 }));
+    for line in [
+        "failed replay q",
+        "failed replay q --foreign --failed-queue q.failed",
+        "failed import q",
+        "failed edit q --contains m-1 --set-header a=b --yes",
+        "release q",
+        "retry q",
+    ] {
+        let ran = fed(&vhost.direct, &format!("{line} --management off"), lines(1));
+        assert_eq!(ran.status.code(), Some(1), "{ran:?}");
+        assert!(ran.stderr.contains("with --management, or add --force"), "{ran:?}");
+    }
+    for queue in ["q", "q.failed", "q.damper-wait"] {
+        assert_eq!(texts(vhost.take(queue, 2)), bodies("m", 2));
+    }
+}
+
+#[test]
+fn a_long_name_and_relaxed_checks_hide_no_limit() {
+    let relaxed = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true";
+    let broker = PrivateBroker::with_config(relaxed);
+    let vhost = broker.vhost();
+    let [keyed_by_name, keyed_otherwise] = ["a", "b"].map(|letter| letter.repeat(55));
+    let dead_lettering =
+        |key: &str| json!({ "x-dead-letter-exchange": "dlx", "x-dead-letter-routing-key": key, "x-max-length": 5 });
+    let passes_for_classic = json!({ "x-queue-type": "quorum", "x-max-length": 5, "x-overflow": "reject-publish" });
+    vhost.policy("ops", "^quorum$", json!({ "overflow": "drop-head" }));
+    for (queue, arguments, refusals_show_the_limit) in [
+        (keyed_by_name.as_str(), dead_lettering(&keyed_by_name), true),
+        (keyed_otherwise.as_str(), dead_lettering(&"k".repeat(200)), false),
+        ("quorum", passes_for_classic, true),
+    ] {
+        let failed = format!("{queue}.failed");
+        vhost.declare_with(queue, arguments);
+        vhost.declare(&failed);
+        vhost.publish(queue, ["live"]);
+        vhost.publish_with("", &failed, &parked(json!({ "x-damper-queue": queue })), bodies("m", 9));
+
+        let replay = format!("failed replay {queue}");
+        assert!(blind(&vhost, &replay).failure().contains("--force"));
+        assert_eq!(vhost.depth(&failed), 9);
+        if refusals_show_the_limit {
+            assert!(blind(&vhost, &format!("{replay} --force")).failure().contains("is full"));
+        }
+        assert!(damper(&vhost, &replay).failure().contains("is full"));
+        let all = [texts(vhost.drain(queue)), texts(vhost.drain(&failed))].concat();
+        assert_eq!(all, [vec!["live".to_owned()], bodies("m", 9)].concat());
+    }
+}
+
+#[test]
+fn a_classic_queue_that_is_declared_to_refuse_needs_no_policies() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("q", json!({ "x-overflow": "reject-publish" }));
+    vhost.declare("q.failed");
+    impose(&vhost, "q", json!({ "max-length": 4, "overflow": "drop-head" }));
+    park(&vhost, json!({}), bodies("m", 9));
+    assert!(blind(&vhost, "failed replay q").failure().contains("'q' is full"));
+    assert_eq!([texts(vhost.drain("q")), exported(&vhost, "q")].concat(), bodies("m", 9));
+}
+
+#[test]
+fn a_limit_in_bytes_counts_what_the_queue_holds() {
+    let vhost = scene();
+    impose(&vhost, "q", json!({ "max-length-bytes": 100 }));
+    let large = "x".repeat(95);
+    vhost.publish("q", [&large]);
+    park(&vhost, json!({}), bodies("m", 9));
+    assert!(damper(&vhost, "failed replay q").failure().contains("would drop its oldest"));
+    assert_eq!(texts(vhost.drain("q")), [large]);
 }
 
 #[test]
@@ -103,7 +151,6 @@ fn a_full_queue_loses_nothing_to_looks_while_a_sidecar_waits_to_park() {
     let app = App::start(&sidecar.endpoint, "q", 10, |_| Answer::Requeue);
     vhost.publish("q", bodies("m", 120));
     eventually_eq("attempts", [3; 120], || app.attempts("m"));
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
     for _ in 0..5 {
         assert!(exported(&vhost, "q").len() >= 50);
     }

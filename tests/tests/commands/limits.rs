@@ -1,16 +1,15 @@
-//! No command lets a delivery limit delete a message.
+//! No command lets a delivery limit delete a message, and no look writes.
 
-use std::io::Read;
-use std::path::Path;
-use std::process::Stdio;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
 
-use damper_tests::{Args, Raw, Vhost, bodies, eventually, eventually_eq, run, sorted, table};
-use lapin::BasicProperties;
-use serde_json::json;
+use damper_tests::{Args, Raw, Vhost, bodies, damper_binary, eventually_eq, run};
+use serde_json::{Value, json};
 
 use crate::scene::{
-    Running, command, damper, exported, fed, hand_back_all, impose, managed, park, parked, scene, texts,
+    Running, blind, command, damper, dampers_arguments, exported, hand_back_all, impose, park, parked, scene, texts,
 };
+use crate::stand_in::rewriting;
 
 /// Messages that one more hand-back would delete.
 fn at_the_limit(count: usize) -> Vhost {
@@ -21,17 +20,14 @@ fn at_the_limit(count: usize) -> Vhost {
     vhost
 }
 
-/// Waits until no message has been held for a while.
-fn stays_whole(vhost: &Vhost, count: usize) {
-    let mut streak = 0;
-    eventually("nothing is held", || {
-        streak = if vhost.depth("q.failed") == count { streak + 1 } else { 0 };
-        streak == 20
-    });
+/// Takes the messages, and says how often each had been delivered before.
+fn deliveries(vhost: &Vhost, queue: &str, count: usize) -> Vec<u64> {
+    let messages = vhost.take(queue, count);
+    messages.iter().map(|message| message.headers["x-delivery-count"].as_u64().unwrap_or(0)).collect()
 }
 
-fn files(folder: &Path) -> Vec<String> {
-    folder.read_dir().unwrap().map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap()).collect()
+fn policies(vhost: &Vhost) -> Vec<String> {
+    damper_tests::sorted(vhost.names("policies"))
 }
 
 #[test]
@@ -45,81 +41,172 @@ fn the_limit_of_these_tests_deletes() {
 }
 
 #[test]
-fn every_command_spares_messages_that_are_at_the_limit() {
-    for (line, taken) in [
-        ("list q", 0..0),
-        ("show q", 0..0),
-        ("show q --skip 120", 0..0),
-        ("export q --limit 3", 0..0),
-        ("list q --id none", 0..0),
-        ("replay q --dry-run --limit 2", 0..0),
-        ("replay q --diagnosis outage", 0..0),
-        ("replay q --limit 2", 0..2),
-        ("purge q --dry-run", 0..0),
-        ("purge q", 0..0),
-        ("purge q --limit 7 --yes", 0..7),
+fn no_command_takes_a_message_where_there_is_a_limit_or_may_be_one() {
+    let vhost = at_the_limit(5);
+    vhost.declare_with("q.damper-wait", dampers_arguments(100));
+    vhost.publish_with("", "q.damper-wait", &parked(json!({ "x-damper-diagnosis": null })), bodies("w", 5));
+    vhost.policy("ops", r"^q\.", json!({ "delivery-limit": 1 }));
+    for line in [
+        "failed list q",
+        "failed show q",
+        "failed export q --limit 3",
+        "failed replay q",
+        "failed replay q --dry-run",
+        "failed purge q --yes",
+        "failed edit q --contains m-1 --set-header a=b --yes",
+        "release q",
+        "retry q",
     ] {
-        let (vhost, folder) = (at_the_limit(150), tempfile::tempdir().unwrap());
-        let ran = run(command(&vhost.direct, &format!("failed {line}")).env("TMPDIR", folder.path()));
-        assert_eq!(ran.status.success(), line != "purge q", "{ran:?}");
-        assert_eq!(exported(&vhost, "q"), bodies("m", 150)[taken.end..], "{line}");
-        assert_eq!(files(folder.path()), [""; 0], "{line}");
-    }
-}
-
-#[test]
-fn an_operator_policy_is_seen_with_the_management_api_and_survived_without() {
-    let vhost = scene();
-    park(&vhost, json!({}), bodies("m", 5));
-    for _ in 0..3 {
-        assert_eq!(managed(&vhost, "failed list q").stderr, "");
-    }
-    vhost.operator_policy("cap", "failed", json!({ "delivery-limit": 1 }));
-    assert!(managed(&vhost, "failed list q").stderr.contains("has a delivery limit of 1"));
-    for run in [managed, damper, damper, managed] {
-        assert!(run(&vhost, "failed list q").success().starts_with("5 messages"));
-    }
-    assert_eq!(texts(vhost.drain("q.failed")), bodies("m", 5));
-}
-
-#[test]
-fn nothing_is_copied_where_there_is_known_to_be_no_limit() {
-    let (quorum, classic) = (scene(), Vhost::fresh());
-    classic.declare("q.failed");
-    for (vhost, run) in [(&quorum, managed as fn(&Vhost, &str) -> _), (&classic, damper)] {
-        park(vhost, json!({}), ["a"]);
-        for _ in 0..3 {
-            run(vhost, "failed list q").success();
+        let refusal = damper(&vhost, line).failure();
+        for words in ["delivery limit of 1", "--lift-limit", "rabbitmqctl set_policy", "--force"] {
+            assert!(refusal.contains(words), "{line}: {refusal}");
         }
-        let message = vhost.take("q.failed", 1).remove(0);
-        assert_eq!((message.exchange.as_str(), message.redelivered), ("", true));
+        let refusal = blind(&vhost, line).failure();
+        assert!(refusal.contains("with --management") && refusal.contains("--force"), "{line}: {refusal}");
+    }
+    assert_eq!(policies(&vhost), ["ops"]);
+    assert_eq!(deliveries(&vhost, "q.failed", 5), [1; 5]);
+    assert_eq!(deliveries(&vhost, "q.damper-wait", 5), [0; 5]);
+}
+
+#[test]
+fn a_lifted_limit_keeps_the_other_keys_and_spares_messages_that_were_at_it() {
+    let vhost = at_the_limit(150);
+    vhost.declare_with("q-failed", json!({ "x-queue-type": "quorum" }));
+    let theirs = json!({ "delivery-limit": 1, "dead-letter-exchange": "dlx", "message-ttl": 600_000 });
+    impose(&vhost, "q.failed", theirs.clone());
+
+    assert_eq!(exported(&vhost, "q --lift-limit"), bodies("m", 150));
+    for line in ["list q", "show q --skip 120", "replay q --limit 2", "purge q --limit 5 --yes"] {
+        damper(&vhost, &format!("failed {line}")).success();
+    }
+    assert_eq!(exported(&vhost, "q"), bodies("m", 150)[7..]);
+    let lifted = json!({ "delivery-limit": 2_000_000_000, "dead-letter-exchange": "dlx", "message-ttl": 600_000 });
+    assert_eq!(vhost.queue_info("q.failed")["effective_policy_definition"], lifted);
+    eventually_eq("a similar queue's policy", theirs, || {
+        vhost.queue_info("q-failed")["effective_policy_definition"].clone()
+    });
+}
+
+#[test]
+fn a_look_leaves_a_dead_letter_as_it_was() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("dlq", json!({ "x-queue-type": "quorum" }));
+    vhost.publish("dlq", ["a", "b"]);
+    let exchanges = vhost.names("exchanges");
+    damper(&vhost, "failed list dlq --failed-queue dlq --lift-limit").success();
+    for _ in 0..22 {
+        assert_eq!(exported(&vhost, "dlq --failed-queue dlq"), ["a", "b"]);
+    }
+    assert_eq!(vhost.names("exchanges"), exchanges);
+    for message in vhost.take("dlq", 2) {
+        assert_eq!((message.exchange.as_str(), message.headers), ("", json!({ "x-delivery-count": 23 })));
     }
 }
 
 #[test]
-fn a_limit_that_is_set_during_a_look_deletes_nothing() {
-    let vhost = scene();
-    park(&vhost, json!({}), bodies("m", 2500));
-    hand_back_all(&vhost, "q.failed");
-    park(&vhost, json!({}), ["new"]);
-    let line = format!("failed export q --limit 2000 --management {}", vhost.management());
-    let mut export = Running::start(&vhost, &line).under_way();
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
-    assert!(export.finishes());
-    assert_eq!(exported(&vhost, "q"), [bodies("m", 2500), vec!["new".into()]].concat());
+fn a_terminal_is_asked_and_its_next_answer_is_not_swallowed() {
+    let vhost = at_the_limit(3);
+    let purge = format!("{} failed purge q --limit 1", damper_binary().display());
+    let answering = |answers: &[&str]| {
+        // `script` gives the command a terminal.
+        let mut terminal = Command::new("script");
+        terminal.args(["-qec", &purge, "/dev/null"]);
+        terminal.env("AMQP_URL", vhost.direct.url()).env("AMQP_MANAGEMENT_URL", vhost.management());
+        let mut running = Running::spawn(&mut terminal);
+        let mut screen = BufReader::new(running.0.stdout.take().unwrap());
+        for answer in answers {
+            let mut seen = Vec::new();
+            while !seen.ends_with(b"[y/N]") {
+                assert!(screen.read_until(b']', &mut seen).unwrap() > 0, "{}", String::from_utf8_lossy(&seen));
+            }
+            writeln!(running.0.stdin.as_mut().unwrap(), "{answer}").unwrap();
+        }
+        running.succeeds()
+    };
+    assert!(!answering(&["no"]));
+    assert_eq!(policies(&vhost), ["ops"]);
+    assert!(answering(&["yes", "yes"]));
+    assert_eq!(exported(&vhost, "q"), ["m-1", "m-2"]);
 }
 
 #[test]
-fn an_export_that_is_interrupted_while_its_reader_stalls_still_heeds_a_new_limit() {
+fn a_login_that_may_not_lift_it_gets_the_command_to_pass_on() {
+    let vhost = at_the_limit(2);
+    let reader = vhost.user("", "", ".*");
+    vhost.tag(&reader, "management");
+    let line = format!("failed list q --lift-limit --management {}", vhost.management());
+    let refusal = run(&mut command(&reader, &line)).failure();
+    let to_pass_on = r#"-- damper-exempts-q.failed '^(q\.failed)$' '{"delivery-limit":2000000000}'"#;
+    assert!(refusal.contains("'policymaker'") && refusal.contains(to_pass_on), "{refusal}");
+
+    vhost.tag(&reader, "policymaker");
+    assert!(run(&mut command(&reader, &line)).success().starts_with("2 messages"));
+    assert_eq!(deliveries(&vhost, "q.failed", 2), [2, 2]);
+}
+
+#[test]
+fn a_limit_that_no_policy_can_lift_is_named_with_its_fix() {
     let vhost = scene();
-    park(&vhost, json!({}), bodies("m", 1000));
-    hand_back_all(&vhost, "q.failed");
-    let mut export =
-        Running::start(&vhost, &format!("failed export q --management {}", vhost.management())).under_way();
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
-    export.signal("TERM");
-    assert!(!export.succeeds());
-    assert_eq!(exported(&vhost, "q"), bodies("m", 1000));
+    vhost.declare_with("own", json!({ "x-queue-type": "quorum", "x-delivery-limit": 5 }));
+    vhost.operator_policy("cap", "failed", json!({ "delivery-limit": 5, "max-length": 99 }));
+    let operators = r#"set_operator_policy --vhost="#;
+    for (queue, fix) in [("own", "own argument x-delivery-limit"), ("q.failed", operators)] {
+        vhost.publish(queue, ["a"]);
+        let line = format!("failed list {queue} --failed-queue {queue}");
+        let refusal = damper(&vhost, &format!("{line} --lift-limit")).failure();
+        assert!(refusal.contains(fix), "{refusal}");
+        assert_eq!(refusal.contains(r#""max-length":99"#), fix == operators, "{refusal}");
+
+        let forced = damper(&vhost, &format!("{line} --force"));
+        assert!(forced.stderr.contains("delivery limit of 5") && forced.success().starts_with("1 message"));
+        assert_eq!(deliveries(&vhost, queue, 1), [1]);
+    }
+    assert_eq!(policies(&vhost), [""; 0]);
+}
+
+#[test]
+fn a_classic_queue_and_an_empty_one_need_no_policies() {
+    let vhost = scene();
+    assert!(blind(&vhost, "failed list q").success().starts_with("0 messages"));
+    vhost.delete("q.failed");
+    vhost.declare("q.failed");
+    park(&vhost, json!({}), ["a"]);
+    let list = run(&mut command(&vhost.user("", "", ".*"), "failed list q --management off"));
+    assert!(list.stderr.is_empty() && list.success().starts_with("1 message"));
+}
+
+#[test]
+fn a_stream_is_refused_at_once_whatever_it_holds() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    vhost.declare_with("q.failed", json!({ "x-queue-type": "stream" }));
+    for _ in 0..2 {
+        for line in ["list q", "replay q --force", "export q --management off --force"] {
+            assert!(damper(&vhost, &format!("failed {line}")).failure().contains("'q.failed' is a stream"), "{line}");
+        }
+        park(&vhost, json!({}), ["a"]);
+    }
+}
+
+/// As RabbitMQ does at a message that it cannot convert. The look's consume becomes a call for which the broker closes
+/// the connection, and that close gets the code 541.
+fn closing_at_a_delivery(method: &[u8]) -> Option<Args> {
+    if method.starts_with(&Args::method(60, 20).u16(0).short("q.failed").short("damper-command").0) {
+        let recover_without_requeue = Args::method(60, 110).u8(0);
+        return Some(recover_without_requeue);
+    }
+    let close = Args::method(10, 50).u16(541).short("INTERNAL_ERROR").u32(0);
+    method.starts_with(&Args::method(10, 50).u16(540).0).then_some(close)
+}
+
+#[test]
+fn a_delivery_that_ends_the_connection_is_explained() {
+    let vhost = scene();
+    park(&vhost, json!({}), ["a"]);
+    let (login, _relay) = rewriting(&vhost, closing_at_a_delivery);
+    let error = run(&mut command(&login, "failed list q")).failure();
+    assert!(error.contains("AMQP 1.0 message in 'q.failed'") && error.contains("uuid"), "{error}");
 }
 
 #[test]
@@ -138,167 +225,34 @@ fn commands_take_turns_with_a_login_that_may_not_declare_the_lock() {
 }
 
 #[test]
-fn a_look_that_is_cut_off_interrupted_or_killed_loses_nothing() {
-    for ending in ["closed pipe", "INT", "KILL"] {
-        let vhost = at_the_limit(1500);
-        for _ in 0..3 {
-            let mut export = Running::start(&vhost, "failed export q").under_way();
-            match ending {
-                "closed pipe" => drop(export.0.stdout.take()),
-                "INT" => export.signal(ending),
-                _ => {
-                    // It holds nothing while it waits for its reader.
-                    stays_whole(&vhost, 1500);
-                    export.signal(ending);
-                }
-            }
-            assert_eq!(if ending == "INT" { export.finishes() } else { export.succeeds() }, ending == "closed pipe");
-        }
-        let found = exported(&vhost, "q");
-        if ending == "KILL" {
-            assert_eq!(sorted(found), sorted(bodies("m", 1500)));
-        } else {
-            assert_eq!(found, bodies("m", 1500), "{ending}");
-        }
-    }
-}
-
-#[test]
-fn a_kill_costs_nothing_after_any_number_of_looks() {
-    let vhost = at_the_limit(300);
-    damper(&vhost, "failed list q").success();
-    let replay = Running::start(&vhost, "failed replay q --rate 10");
-    eventually("the replay is under way", || vhost.depth("q") > 3);
-    drop(replay);
-    let mut found = sorted([exported(&vhost, "q"), texts(vhost.drain("q"))].concat());
-    found.dedup();
-    assert_eq!(found, sorted(bodies("m", 300)));
-}
-
-#[test]
-fn a_kill_that_holds_messages_at_the_limit_leaves_them_in_a_file() {
-    let (vhost, folder) = (at_the_limit(300), tempfile::tempdir().unwrap());
-    let in_folder = |line| {
-        let mut command = command(&vhost.direct, line);
-        command.env("TMPDIR", folder.path());
-        command
-    };
-    let replay = Running::spawn(&mut in_folder("failed replay q --rate 10"));
-    eventually("the replay is in its second window", || vhost.depth("q") > 3);
-    drop(replay);
-    assert!(run(&mut in_folder("failed list q")).stderr.contains("damper-rescue-"));
-    assert!(run(&mut in_folder("failed list q --force")).stderr.contains("--failed-queue q.failed"));
-    fed(&vhost.direct, "failed import q", files(folder.path()).concat()).success();
-    let mut found = sorted([exported(&vhost, "q"), texts(vhost.drain("q"))].concat());
-    found.dedup();
-    assert_eq!(found, sorted(bodies("m", 300)));
-}
-
-#[test]
-fn what_the_apps_queue_refuses_is_not_lost_at_the_limit() {
-    let vhost = at_the_limit(10);
-    vhost.delete("q");
-    vhost.declare_with("q", json!({ "x-max-length": 4, "x-overflow": "reject-publish" }));
-    assert!(damper(&vhost, "failed replay q").failure().contains("'q' is full"));
-    assert_eq!([texts(vhost.drain("q")), exported(&vhost, "q")].concat(), bodies("m", 10));
-
-    vhost.declare_with("q.damper-wait", json!({ "x-queue-type": "quorum" }));
-    vhost.publish_with("", "q.damper-wait", &parked(json!({ "x-damper-diagnosis": null })), bodies("w", 10));
-    hand_back_all(&vhost, "q.damper-wait");
-    impose(&vhost, "q.damper-wait", json!({ "delivery-limit": 1 }));
-    for _ in 0..3 {
-        assert!(damper(&vhost, "release q").failure().contains("'q' is full"));
-    }
-    assert_eq!([texts(vhost.drain("q")), texts(vhost.drain("q.damper-wait"))].concat(), bodies("w", 10));
-}
-
-#[test]
-fn a_login_that_cannot_copy_is_refused_before_it_takes_a_message() {
+fn an_interrupted_look_keeps_the_order() {
     let vhost = scene();
-    park(&vhost, json!({}), ["a", "b"]);
-    let reader = vhost.user("", "", ".*");
-    for line in ["list q", "show q", "export q", "purge q --yes"] {
-        let refusal = run(&mut command(&reader, &format!("failed {line}"))).failure();
-        assert!(refusal.contains("delivery limit") && refusal.contains("ACCESS_REFUSED"), "{refusal}");
-    }
-    vhost.tag(&reader, "management");
-    let with_api = format!("failed list q --management {}", vhost.management());
-    for line in [&with_api, "failed list q --force"] {
-        assert!(run(&mut command(&reader, line)).success().starts_with("2 messages"));
-    }
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
-    assert!(run(&mut command(&reader, &with_api)).failure().contains("delivery limit of 1"));
-    let counts = vhost.take("q.failed", 2).into_iter().map(|message| message.headers["x-delivery-count"].clone());
-    assert_eq!(Vec::from_iter(counts), [2, 2]);
+    park(&vhost, json!({}), bodies("m", 1500));
+    hand_back_all(&vhost, "q.failed");
+    let mut export = Running::start(&vhost, "failed export q").under_way();
+    export.signal("INT");
+    assert!(!export.finishes());
+    assert_eq!(texts(vhost.take("q.failed", 1500)), bodies("m", 1500));
 }
 
+/// The headers are those that the last release to copy wrote, and the line is what it exported for the original.
 #[test]
-fn a_message_that_cannot_be_copied_stops_the_next_look() {
+fn a_copy_that_an_earlier_release_stored_reads_as_its_original() {
     let vhost = scene();
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
-    vhost.declare_exchange("in", lapin::ExchangeKind::Fanout);
-    vhost.bind("q.failed", "in", "");
-    let wide = BasicProperties::default().with_headers(table(&json!({ "p": "x".repeat(131_072 - 40) })));
-    vhost.publish_with("", "q.failed", &wide, ["straight"]);
-    for _ in 0..3 {
-        assert_eq!(exported(&vhost, "q --all"), ["straight"]);
-    }
-    vhost.publish_with("in", "k", &wide, ["routed"]);
-    assert!(damper(&vhost, "failed list q").stderr.contains("frame_max"));
-    assert!(damper(&vhost, "failed list q").failure().contains("No message was touched"));
-    let mut raw = Raw::connect(&vhost.direct);
-    for body in ["routed", "straight"] {
-        let message = raw.get("q.failed").unwrap();
-        assert_eq!(message.body(), body);
-        raw.ack(message.tag());
-    }
-    raw.close();
+    vhost.declare_exchange("q.damper", lapin::ExchangeKind::Fanout);
+    vhost.bind("q.failed", "q.damper", "");
+    let headers = json!({
+        "tenant": "north", "damper-route": "queue:q.failed", "x-damper-user-id": "alice",
+        "x-damper-renewed": { "exchange": "in", "user-id": "alice", "added-user-id": true, "pass": 7 },
+    });
+    let copy = lapin::BasicProperties::default().with_headers(damper_tests::table(&headers));
+    vhost.publish_with("q.damper", "k", &copy, ["foreign"]);
 
-    park(&vhost, json!({}), ["a"]);
-    damper(&vhost, "failed list q --force").success();
-    assert_eq!(exported(&vhost, "q"), ["a"]);
-}
-
-#[test]
-fn copies_export_as_their_originals_did() {
-    let vhost = scene();
-    let owner = vhost.direct.user.as_str();
-    vhost.declare_exchange("in", lapin::ExchangeKind::Fanout);
-    vhost.bind("q.failed", "in", "");
-    park(&vhost, json!({}), ["plain"]);
-    vhost.publish_with(
-        "",
-        "q.failed",
-        &parked(json!({ "x-damper-user-id": "alice" })).with_user_id(owner.into()),
-        ["signed"],
-    );
-    vhost.publish_with("in", "k", &BasicProperties::default().with_user_id(owner.into()), ["foreign"]);
-    let before = managed(&vhost, "failed export q --all").success();
-    let export = |login| run(&mut command(login, "failed export q --all"));
-
-    let impersonator = vhost.user(".*", ".*", ".*");
-    vhost.tag(&impersonator, "impersonator");
-    for login in [&vhost.direct, &impersonator, &vhost.direct] {
-        let ran = export(login);
-        assert!(ran.stdout == before && !ran.stderr.contains("user_id"), "{ran:?}");
-    }
-    let stranger = vhost.user(".*", ".*", ".*");
-    assert!(export(&stranger).stderr.contains("2 messages had another login's user_id"));
-    for login in [&stranger, &vhost.direct] {
-        assert_eq!(export(login).success(), before);
-    }
-}
-
-#[test]
-fn a_copy_that_overtakes_is_not_read_twice() {
-    let vhost = scene();
-    for (priority, name) in [(9, "high"), (0, "low")] {
-        vhost.publish_with("", "q.failed", &parked(json!({})).with_priority(priority), bodies(name, 60));
-    }
-    impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
-    for _ in 0..3 {
-        let (high, low): (Vec<_>, Vec<_>) = exported(&vhost, "q").into_iter().partition(|it| it.starts_with("high"));
-        assert_eq!((high, low), (bodies("high", 60), bodies("low", 60)));
-    }
-    eventually_eq("parked", 120, || vhost.depth("q.failed"));
+    let original = json!({
+        "version": 1, "exchange": "in", "routing_key": "k", "properties": { "user_id": "alice" },
+        "headers": { "tenant": "north" }, "body": "foreign",
+    });
+    let export = damper(&vhost, "failed export q --all").success();
+    assert_eq!(serde_json::from_str::<Value>(&export).unwrap(), original);
+    assert_eq!(exported(&vhost, "q"), [""; 0], "the exchange of the copy does not make it q's");
 }

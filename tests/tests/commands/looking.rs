@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use damper_tests::{Raw, Vhost, bodies, damper_command, eventually, eventually_eq, run};
 use serde_json::json;
 
-use crate::scene::{Running, damper, exported, managed, park, parked, scene, texts};
+use crate::scene::{Running, damper, exported, park, parked, scene};
 
 #[test]
 fn list_groups_this_queues_messages_and_counts_the_others() {
@@ -50,33 +50,11 @@ fn filters_choose_messages() {
 fn looks_of_every_length_keep_the_order() {
     let vhost = scene();
     park(&vhost, json!({}), bodies("m", 3500));
-    for run in [managed, damper] {
-        for look in ["show q", "export q --limit 40", "list q", "show q --skip 7", "replay q --dry-run --limit 1500"] {
-            run(&vhost, &format!("failed {look}")).success();
-            assert_eq!(vhost.depth("q.failed"), 3500, "after {look}");
-        }
+    for look in ["show q", "export q --limit 40", "list q", "show q --skip 7", "replay q --dry-run --limit 1500"] {
+        damper(&vhost, &format!("failed {look}")).success();
+        assert_eq!(vhost.depth("q.failed"), 3500, "after {look}");
     }
     assert_eq!(exported(&vhost, "q"), bodies("m", 3500));
-}
-
-#[test]
-fn no_queue_loses_a_message_to_many_looks() {
-    let quorum = |limit: Option<i64>| match limit {
-        Some(limit) => json!({ "x-queue-type": "quorum", "x-delivery-limit": limit, "x-max-length": 4 }),
-        None => json!({ "x-queue-type": "quorum" }),
-    };
-    let kinds = [(quorum(None), 24), (quorum(Some(2)), 6), (quorum(Some(0)), 3), (quorum(Some(-1)), 3), (json!({}), 3)];
-    for (arguments, looks) in kinds {
-        let vhost = Vhost::fresh();
-        vhost.declare_with("q.failed", arguments.clone());
-        park(&vhost, json!({}), ["a", "b"]);
-        vhost.publish("q.failed", ["foreign"]);
-        park(&vhost, json!({}), ["c"]);
-        for look in ["failed list q", "failed show q", "failed export q"].into_iter().cycle().take(looks) {
-            damper(&vhost, look).success();
-        }
-        assert_eq!(texts(vhost.take("q.failed", 4)), ["a", "b", "foreign", "c"], "{arguments}");
-    }
 }
 
 #[test]

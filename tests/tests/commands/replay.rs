@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::time::{Duration, Instant};
 
-use damper_tests::{PrivateBroker, Vhost, bodies, eventually, sorted};
+use damper_tests::{PrivateBroker, Relay, Vhost, bodies, eventually, run, sorted};
 use serde_json::json;
 
-use crate::scene::{Running, damper, exported, fed, park, parked, scene, scene_in, texts};
+use crate::scene::{Running, command, damper, exported, fed, park, parked, scene, scene_in, texts};
 
 #[test]
 fn a_replay_resets_the_count_and_reaches_only_its_queue() {
@@ -50,6 +50,32 @@ fn the_rate_is_a_ceiling() {
     damper(&vhost, "failed replay q --rate 1000").success();
     assert!(start.elapsed() >= Duration::from_secs(1));
     assert_eq!((vhost.depth("q"), exported(&vhost, "q").len()), (1001, 0));
+}
+
+/// Past 32 commands that a busy quorum queue has not written yet, the broker keeps acks in the channel, and drops them
+/// at its close.
+#[test]
+fn a_slow_replay_sends_too_few_commits_for_the_broker_to_hold_any_back() {
+    let vhost = scene();
+    // Windows of 1, 32 and 200 messages. The last lasts for 80 periods between two commits.
+    park(&vhost, json!({}), bodies("m", 233));
+    let tap = Relay::tap(&vhost.direct);
+    run(&mut command(&tap.endpoint, "failed replay q --rate 50")).success();
+    let sent = tap.recordings().into_iter().flat_map(|it| it.from_client).collect::<Vec<_>>();
+    let method = |at: &[u8], class, method| at == [0, class, 0, method, 0xce];
+    let last_window = sent.windows(5).rposition(|at| method(at, 90, 10)).unwrap();
+    let commits = sent[last_window..].windows(5).filter(|at| method(at, 90, 20)).count();
+    assert!((1..32).contains(&commits), "{commits}");
+    assert_eq!((vhost.depth("q"), vhost.depth("q.failed")), (233, 0));
+}
+
+#[test]
+fn a_replay_of_dead_letters_says_what_amqp_1_0_loses() {
+    let vhost = scene();
+    for (flags, says_it) in [("", false), (" --foreign", true), (" --foreign --dry-run", true)] {
+        let ran = damper(&vhost, &format!("failed replay q{flags}"));
+        assert_eq!(ran.stderr.contains("over AMQP 0-9-1") && ran.stderr.contains("subject"), says_it, "{ran:?}");
+    }
 }
 
 #[test]
@@ -141,19 +167,18 @@ fn the_shared_queue_is_reached_by_either_name() {
 }
 
 #[test]
-fn an_alarm_is_an_error_and_a_look_then_needs_the_policies() {
+fn an_alarm_stops_a_move_and_no_look() {
     let broker = PrivateBroker::start();
     let vhost = scene_in(broker.vhost());
     park(&vhost, json!({}), ["a"]);
     let export = damper(&vhost, "failed export q").success();
+    let import = format!("failed import q --management {}", vhost.management());
     broker.alarm(true);
     assert!(damper(&vhost, "failed replay q").failure().contains("alarm"));
-    assert!(fed(&vhost.direct, "failed import q", export).failure().contains("alarm"));
-    let refusal = damper(&vhost, "failed list q").failure();
-    assert!(refusal.contains("alarm") && refusal.contains("No message was touched"), "{refusal}");
-    assert_eq!(exported(&vhost, &format!("q --management {}", vhost.management())), ["a"]);
+    assert!(fed(&vhost.direct, &import, export).failure().contains("alarm"));
+    assert_eq!(exported(&vhost, "q"), ["a"]);
     broker.alarm(false);
-    assert_eq!((vhost.depth("q"), &vhost.take("q.failed", 1)[0].headers["x-delivery-count"]), (0, &json!(1)));
+    assert_eq!((vhost.depth("q"), &vhost.take("q.failed", 1)[0].headers["x-delivery-count"]), (0, &json!(2)));
 }
 
 #[test]

@@ -3,30 +3,47 @@
 use std::io::{Read, Seek, Write};
 use std::process::{Child, Command, Stdio};
 
-use damper_tests::{Endpoint, Ran, Raw, Received, Vhost, damper_command, eventually, eventually_eq, run, table};
+use damper_tests::{
+    Broker, Endpoint, Ran, Raw, Received, Vhost, damper_command, eventually, eventually_eq, run, table,
+};
 use lapin::BasicProperties;
 use serde_json::{Value, json};
 
 /// `line` is split at spaces.
 pub fn command(login: &Endpoint, line: &str) -> Command {
+    command_on(&Broker::shared(), login, line)
+}
+
+/// A command that reads or moves messages stops without the policies, so it gets the management API unless its line
+/// says otherwise. The others go without.
+fn command_on(broker: &Broker, login: &Endpoint, line: &str) -> Command {
     let mut command = damper_command();
-    // A command that is killed leaves its rescue file behind.
+    // An edit that fails leaves its draft behind.
     command.args(line.split(' ')).env("AMQP_URL", login.url()).env("TMPDIR", env!("CARGO_TARGET_TMPDIR"));
+    if ["failed ", "release ", "retry "].iter().any(|verb| line.starts_with(verb)) {
+        command.env("AMQP_MANAGEMENT_URL", broker.management_with_login());
+    }
     command
 }
 
 #[track_caller]
 pub fn damper(vhost: &Vhost, line: &str) -> Ran {
-    run(&mut command(&vhost.direct, line))
+    run(&mut command_on(&vhost.broker, &vhost.direct, line))
 }
 
-/// With the management API, which the commands otherwise go without.
+/// With the management API, whatever the command.
 #[track_caller]
 pub fn managed(vhost: &Vhost, line: &str) -> Ran {
     damper(vhost, &format!("{line} --management {}", vhost.management()))
 }
 
-/// Takes every message and hands it back, as damper 0.1 and the broker's own tools do for a look.
+/// Without it.
+#[track_caller]
+pub fn blind(vhost: &Vhost, line: &str) -> Ran {
+    damper(vhost, &format!("{line} --management off"))
+}
+
+/// Takes every message and hands it back, as a look does.
 pub fn hand_back_all(vhost: &Vhost, queue: &str) {
     let (depth, mut raw) = (vhost.depth(queue), Raw::connect(&vhost.direct));
     raw.qos(depth.try_into().unwrap());

@@ -138,7 +138,9 @@ fn a_command_waits_for_a_search_and_misses_nothing() {
     dependency.set_up(true);
     vhost.publish("q", ["traffic"]);
     eventually("the search is under way", || !jobs_done(&app).is_empty());
-    let export = damper.run(&["failed", "export", "q", "--all", "--url", &vhost.direct.url()]).success();
+    let url = vhost.direct.url();
+    let export = damper.run(&["failed", "export", "q", "--all", "--url", &url, "--management", vhost.management()]);
+    let export = export.success();
     assert_eq!(export.matches("foreign").count(), 5);
     eventually_eq("queues", ["q", FAILED], || vhost.queues());
 }

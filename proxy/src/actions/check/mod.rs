@@ -4,7 +4,7 @@
 mod hazards;
 mod policies;
 mod probes;
-mod remedy;
+pub(super) mod remedy;
 
 pub use self::policies::PolicyReport;
 pub use self::probes::{Necessity, Need, Resource, Right};

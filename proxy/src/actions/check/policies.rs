@@ -3,15 +3,13 @@
 use serde_json::{Map, Value};
 
 use super::hazards::Hazards;
-use super::remedy::{exempt, exemption_name};
+use super::remedy::{exempt, exemption_name, exemption_priority};
 use crate::actions::client::Client;
 use crate::actions::error::Result;
 use crate::actions::job::Job;
 use crate::broker::{Level, Policies, Policy};
 use crate::stored::Names;
 
-/// Above the exemption that damper 0.1 printed, and above any policy that a team is likely to add.
-const EXEMPTION_PRIORITY: i64 = 1_000_001;
 /// An operator policy cannot be empty, and older brokers allow no `overflow` in one.
 const NO_BOUND: (&str, u64) = ("max-length", 2_000_000_000);
 
@@ -67,10 +65,7 @@ impl Examination<'_> {
             to_fix.push(Level::Regular);
         }
         for level in [Level::Regular, Level::Operator].into_iter().filter(|level| to_fix.contains(level)) {
-            let rivals = queue.policies.iter().filter(|it| it.level == level && it.name != exemption_name(&queue.name));
-            let above = rivals.map(|policy| policy.priority.saturating_add(1));
-            let own = queue.policies.iter().filter(|it| it.level == level).map(|policy| policy.priority);
-            let priority = above.chain(own).fold(EXEMPTION_PRIORITY, i64::max);
+            let priority = exemption_priority(queue, level);
             exemptions.push(exempt(self.vhost, level, &queue.name, priority, self.exemption(level)));
         }
         let delivery_limit = queue.limit_beside_policies(self.hazards.major_version);

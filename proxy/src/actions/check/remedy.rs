@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::probes::{Necessity, Need, Right};
 use crate::actions::text::shell_word;
-use crate::broker::Level;
+use crate::broker::{Level, QueueSettings};
 use crate::stored::NEWS_PREFIX;
 
 /// `rabbitmqctl set_permissions` replaces a user's patterns, and AMQP cannot read them. This reads them in the
@@ -16,6 +16,9 @@ const ADD_PERMISSIONS: &str = "\
 [P] = rabbit_auth_backend_internal:list_user_vhost_permissions(_1, _2), \
 Add = fun(K, New) -> iolist_to_binary(lists:join($|, [X || X <- [proplists:get_value(K, P), New], X /= <<>>])) end, \
 rabbit_auth_backend_internal:set_permissions(_1, _2, Add(configure, _3), Add(write, _4), Add(read, _5), <<\"rmq-cli\">>).";
+
+/// Above the exemption that damper 0.1 printed, and above any policy that a team is likely to add.
+const EXEMPTION_PRIORITY: i64 = 1_000_001;
 
 pub struct Grant {
     pub command: String,
@@ -42,13 +45,25 @@ impl Grant {
 /// Only one policy of a level applies to a queue, so `definition` must hold all that the queue is to keep.
 pub fn exempt(vhost: &str, level: Level, queue: &str, priority: i64, definition: Map<String, Value>) -> String {
     let verb = if level == Level::Operator { "set_operator_policy" } else { "set_policy" };
-    let words = [exemption_name(queue), any_of([literal(queue, r"\.")].into()), Value::from(definition).to_string()];
+    let words = [exemption_name(queue), exemption_pattern(queue), Value::from(definition).to_string()];
     let (vhost, words) = (shell_word(vhost), words.map(|word| shell_word(&word)).join(" "));
     format!("rabbitmqctl {verb} --vhost={vhost} --apply-to queues --priority {priority} -- {words}")
 }
 
 pub fn exemption_name(queue: &str) -> String {
     format!("damper-exempts-{queue}")
+}
+
+pub fn exemption_pattern(queue: &str) -> String {
+    any_of([literal(queue, r"\.")].into())
+}
+
+/// Above every other policy of this level that may apply to the queue.
+pub fn exemption_priority(queue: &QueueSettings, level: Level) -> i64 {
+    let own_name = exemption_name(&queue.name);
+    let at_level = queue.policies.iter().filter(|policy| policy.level == level);
+    let enough = at_level.map(|policy| policy.priority.saturating_add((policy.name != own_name).into()));
+    enough.fold(EXEMPTION_PRIORITY, i64::max)
 }
 
 fn literal(name: &str, dot: &str) -> String {

@@ -21,8 +21,8 @@ pub struct Broker {
     pub login: Login,
     pub address: Upstream,
     pub management: Management,
-    /// A queue that is declared to refuse messages when full is taken to do so, whatever its policy.
-    pub trusts_overflow: bool,
+    /// The operator accepts that a limit, or a policy that cannot be ruled out, may delete messages.
+    pub takes_risks: bool,
     /// Is told when the broker keeps an action waiting.
     pub caller: Option<Caller>,
     /// When a receipt last failed slowly, and why.
@@ -43,7 +43,7 @@ impl Broker {
             login,
             address,
             management,
-            trusts_overflow: false,
+            takes_risks: false,
             caller: None,
             stalled_receipt: Arc::default(),
             dialer,

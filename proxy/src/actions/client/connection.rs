@@ -62,7 +62,6 @@ pub struct Client {
     pub is_other_product: bool,
     address: String,
     lacks_quorum_queues: bool,
-    alarm_patience: Duration,
     /// It has taken or sent a message.
     has_messages_at_stake: bool,
     deadline: Option<Instant>,
@@ -96,7 +95,6 @@ impl Client {
             is_other_product: false,
             address: broker.address.to_string(),
             lacks_quorum_queues: false,
-            alarm_patience: ALARM_PATIENCE,
             has_messages_at_stake: false,
             deadline,
             round_trip: Duration::MAX,
@@ -113,11 +111,6 @@ impl Client {
             format!("cannot log in to {} as '{user}' in vhost '{vhost}': {problem}", broker.address)
         })??;
         Ok(client)
-    }
-
-    /// For a caller that loses more by giving up than by waiting.
-    pub fn outlast_alarms(&mut self) {
-        self.alarm_patience = PATIENCE - ALARM_PATIENCE;
     }
 
     /// No later wait goes past `deadline`.
@@ -296,7 +289,7 @@ impl Client {
             self.on_event(event)?;
         }
         match &self.alarm {
-            Some((reason, since)) if since.elapsed() > self.alarm_patience => Err(format!(
+            Some((reason, since)) if since.elapsed() > ALARM_PATIENCE => Err(format!(
                 "the broker is in an alarm ({reason}) and takes no messages; clear it, then run this again"
             )),
             _ => Ok(()),

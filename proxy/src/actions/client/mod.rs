@@ -3,11 +3,13 @@
 mod broker;
 mod capacity;
 mod connection;
+mod facts;
 mod publisher;
 mod questions;
 mod socket;
 
 pub use self::broker::Broker;
+pub use self::capacity::Capacity;
 pub use self::connection::{CONTROL, Client, Event, PATIENCE, out_of_reach};
 pub use self::publisher::{Confirms, Publisher};
 pub use self::questions::{Depth, Presence, unbind};

@@ -1,23 +1,15 @@
 //! Questions that several commands ask the broker.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
 use amq_protocol::protocol::{AMQPClass, queue};
-use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Header, Method, Property, put};
-use damper_policy::QueueType;
 
 use super::{CONTROL, Client, out_of_reach};
 use crate::actions::error::Result;
 use crate::amqp::calls;
-use crate::amqp::refusal::{
-    ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, RESOURCE_LOCKED, Refusal, difference, queue_type,
-};
+use crate::amqp::refusal::{ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED, Refusal};
 use crate::system::clock;
-
-/// More than a queue can have.
-const MAX_ARGUMENTS: usize = 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Depth {
@@ -91,60 +83,12 @@ impl Client {
         Ok(self.depth(queue)?.is_some())
     }
 
-    /// AMQP cannot read a queue's arguments, but a refused declare names one that differs. The queue must exist.
-    /// `None` if the login may not ask. Of a queue that is not durable, only its type is learnt.
-    pub fn arguments(&mut self, queue: &str, guess: FieldTable) -> Result<Option<FieldTable>> {
-        let mut arguments = guess.inner().clone();
-        for _ in 0..MAX_ARGUMENTS {
-            let refusal = match self.attempt(&calls::declare_queue(queue, arguments.clone().into()))? {
-                Ok(_) => return Ok(Some(arguments.into())),
-                Err(refusal) if refusal.code == PRECONDITION_FAILED => refusal,
-                Err(_) => break,
-            };
-            match difference(&refusal.text) {
-                Some(("durable" | "auto_delete", _)) => {
-                    arguments = [("x-queue-type".into(), AMQPValue::LongString("classic".into()))].into();
-                    return Ok(Some(arguments.into()));
-                }
-                Some((key, Some(value))) => arguments.insert(put::short_string(key), value),
-                Some((key, None)) => arguments.remove(key),
-                None => break,
-            };
-        }
-        Ok(None)
-    }
-
     pub fn has_exchange(&mut self, exchange: &str) -> Result<bool> {
         match self.attempt(&calls::find_exchange(exchange))? {
             Err(refusal) if refusal.code == NOT_FOUND => Ok(false),
             Err(refusal) if refusal.code == ACCESS_REFUSED => Err(forbidden(exchange)),
             answer => Ok(answer.map(|_| true)?),
         }
-    }
-
-    /// `None` if the broker does not say. The queue must exist.
-    pub fn queue_type(&mut self, queue: &str) -> Result<Option<QueueType>> {
-        // This takes only the permission to read. Another broker might start the consumer.
-        if self.version >= (3, 9) && !self.is_other_product {
-            match self.attempt(&calls::ask_queue_type(queue))? {
-                Err(refusal) if refusal.code == ACCESS_REFUSED => return Err(refusal.into()),
-                Err(refusal) if queue_type(&refusal.text).is_some() => return Ok(queue_type(&refusal.text)),
-                Err(_) => {}
-                Ok(_) => {
-                    self.close_channel(CONTROL)?;
-                    self.discard_events();
-                }
-            }
-        }
-        self.queue_type_by_declare(queue)
-    }
-
-    /// For the app's own queue, on which no consumer may be risked. It knows only a classic queue.
-    pub fn queue_type_by_declare(&mut self, queue: &str) -> Result<Option<QueueType>> {
-        let classic = AMQPValue::LongString("classic".into());
-        let guess = FieldTable::from(BTreeMap::from([("x-queue-type".into(), classic.clone())]));
-        let is_classic = |found: &FieldTable| found.inner().get("x-queue-type").is_none_or(|kind| *kind == classic);
-        Ok(self.arguments(queue, guess)?.filter(is_classic).map(|_| QueueType::Classic))
     }
 
     /// Holds an exclusive queue for as long as this connection lasts. False while another connection has it.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use damper_codec::{Header, Message, TableBuilder};
 
 use super::queue::FailedQueue;
-use crate::actions::client::{Client, Confirms, Publisher};
+use crate::actions::client::{Capacity, Client, Confirms, Publisher};
 use crate::actions::error::Result;
 use crate::actions::job::queue_name;
 use crate::actions::message::parked::Parked;
@@ -100,6 +100,10 @@ impl Destination {
         // A temporary queue has no private exchange, and may be another connection's to bind.
         let names = Names::of(queue, &failed.job.rules.failed).filter(|_| !failed.is_shared());
         let broker = &failed.job.broker;
+        if failed.is_foreign() {
+            // This would stop either way there, and the second leaves an exchange behind.
+            Capacity::of(client, broker, queue)?;
+        }
         // A team with no sidecar gets no exchange of damper's unless a message needs it.
         let by_name = (names.is_none() || failed.is_foreign()).then(|| Publisher::open(broker, "", queue));
         match (by_name, &names) {

@@ -1,23 +1,26 @@
 //! `edit`: replaces one message with a mended one. No message is held while the operator types.
 
-use damper_codec::{Message, Table, TableBuilder, Value};
+use damper_codec::{Message, Property, Table, TableBuilder, Value};
 
 use super::filter::Filter;
 use super::look::summarize;
 use super::queue::FailedQueue;
-use super::twins::{self, finish_any_edit, walk_without_twins};
-use super::walk::Walk;
-use crate::actions::client::Client;
+use super::twins;
+use super::walk::{Walk, walk};
+use crate::actions::client::{Capacity, Client};
 use crate::actions::error::Result;
 use crate::actions::message::body::Body;
-use crate::actions::message::copy_header;
 use crate::actions::message::json::{table_from_json, table_to_json, value_like};
 use crate::actions::message::parked::Parked;
+use crate::actions::message::renewed;
 use crate::actions::message::stamp::stamped;
 use crate::actions::queue_publisher::QueuePublisher;
-use crate::stored::{EDITED, REPLACES, deaths, is_dampers_own, lock_of};
+use crate::actions::scan::Purpose;
+use crate::stored::{EDITED, Names, REPLACES, deaths, is_dampers_own, lock_of};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// The `type` that RabbitMQ gives an AMQP 1.0 message whose body it hands over in AMQP's own encoding.
+const AMQP_1_0_TYPE: &[u8] = b"amqp-1.0";
 
 /// One message, and what is to replace it.
 pub struct Edit {
@@ -31,13 +34,12 @@ pub struct Edit {
 impl Edit {
     pub fn find(failed: &FailedQueue, filter: &Filter) -> Result<Self> {
         failed.require_certainty()?;
-        finish_any_edit(failed)?;
         let mut first = None;
         let unlimited = Filter { limit: None, ..filter.clone() };
         let summary =
             summarize(failed, &unlimited, |parked, _| _ = first.get_or_insert_with(|| parked.message.clone()))?;
         match (first, summary.count) {
-            (Some(message), 1) => Ok(Self::of(message)),
+            (Some(message), 1) => require_known_room(failed).map(|()| Self::of(message)),
             (_, 0) => Err(format!("no message in '{}' matches, so nothing was changed", failed.names.failed)),
             (_, count) => Err(format!(
                 "{count} messages match, and an edit takes exactly one; narrow it with --id, --contains or --header"
@@ -59,8 +61,22 @@ impl Edit {
         Body::read(&self.original.header(), self.body.clone())
     }
 
+    /// Any other bytes in place of an AMQP-encoded body would close the connection of each 1.0 consumer that got them.
+    pub fn require_editable_body(&self) -> Result {
+        if self.original.header().get(Property::Type) == Some(AMQP_1_0_TYPE) {
+            return Err(
+                "this body is in AMQP 1.0's own encoding (type amqp-1.0), and an edited one would disconnect its \
+                        consumer, so nothing was changed; publish a mended message with an AMQP 1.0 client, and purge \
+                        this one"
+                    .to_owned(),
+            );
+        }
+        Ok(())
+    }
+
     /// It is packed as the original was, unless it is packed already. Returns a warning if it looks wrong.
     pub fn set_body(&mut self, new: &[u8]) -> Result<Option<String>> {
+        self.require_editable_body()?;
         let old = self.original().unpacked_body();
         let is_plain_text = str::from_utf8(&old.bytes).is_ok() && !old.bytes.starts_with(BYTE_ORDER_MARK);
         let new = new.strip_prefix(BYTE_ORDER_MARK).filter(|_| is_plain_text).unwrap_or(new);
@@ -130,35 +146,54 @@ impl Edit {
         if !self.changes_body() && self.changed_headers().is_empty() {
             return Err("the message is as it was, so nothing was changed".to_owned());
         }
-        let (queue, mut client) = (&failed.names.failed, Client::connect(&failed.job.broker)?);
-        let filter = Filter::exactly(vec![self.original().identity()], found_by.to_owned());
+        let FailedQueue { job, names, .. } = failed;
+        if Names::owner_of_wait_queue(&names.failed).is_some() {
+            return Err("a message that waits for a retry cannot be edited; wait until it is parked".to_owned());
+        }
+        let mut client = Client::connect(&job.broker)?;
+        // It counts the queue now, since what the walk holds would be missing from a later count.
+        let mut publisher = QueuePublisher::open(&mut client, job, names, &names.failed)?;
+        let identity = self.original().identity();
+        let filter = Filter::exactly(vec![identity], found_by.to_owned());
         let mut recorder = failed.begin_receipt("edit", &filter);
-        let outcome = walk_without_twins(failed, &filter, |walk| self.replace(walk, failed, &mut client));
+        let outcome =
+            walk(failed, &filter, Purpose::Remove, |walk| self.replace(walk, failed, &mut client, &mut publisher));
         if outcome.is_ok() {
             failed.note_removed(&self.original, &mut recorder);
-            // A mark that stays only costs the next replay a search.
-            let _ = twins::mark(&mut client, queue, self.original().identity(), false);
+            // A mark that stays is removed by the next action that changes the queue.
+            let _ = twins::unmark(&mut client, &names.failed, [identity]);
         }
         recorder.finish(outcome.is_ok().into(), &outcome);
         outcome.map(drop)
     }
 
-    fn replace(&self, walk: &mut Walk, failed: &FailedQueue, client: &mut Client) -> Result {
+    fn replace(
+        &self,
+        walk: &mut Walk,
+        failed: &FailedQueue,
+        client: &mut Client,
+        publisher: &mut QueuePublisher<()>,
+    ) -> Result {
         let gone = || format!("the message has left '{}' meanwhile, so nothing was changed", failed.names.failed);
         let unacked = walk.next(1)?.ok_or_else(gone)?;
-        let stored = self.store(&unacked.message, failed, client);
+        let stored = self.store(&unacked.message, failed, client, publisher);
         match stored {
-            Ok(()) => walk.scan.remove_replaced(&unacked),
+            Ok(()) => walk.scan.remove(&unacked),
             Err(_) => walk.scan.keep(unacked),
         }
         stored
     }
 
-    /// While the original is held, a full queue has room for it.
-    fn store(&self, original: &Message, FailedQueue { job, names, .. }: &FailedQueue, client: &mut Client) -> Result {
-        let mut publisher = QueuePublisher::open(client, job, names, &names.failed)?;
+    /// While the original is held, a full queue that refuses has room for it.
+    fn store(
+        &self,
+        original: &Message,
+        FailedQueue { job, names, .. }: &FailedQueue,
+        client: &mut Client,
+        publisher: &mut QueuePublisher<()>,
+    ) -> Result {
         let identity = self.original().identity();
-        if !twins::mark(client, &names.failed, identity, true)? {
+        if !twins::mark(client, &names.failed, identity)? {
             let start = lock_of(&names.failed);
             return Err(format!(
                 "an edit needs configure on names that start with '{start}', so that a kill leaves no twin; nothing was changed"
@@ -172,15 +207,20 @@ impl Edit {
         let mut header = original.header().with_headers(headers.table());
         header.body_size = self.body.len() as u64;
         let written = publisher.write(original.delivery().routing_key, header, std::iter::once(&self.body[..]));
-        written.inspect_err(|_| _ = twins::mark(client, &names.failed, identity, false))?;
+        written.inspect_err(|_| _ = twins::unmark(client, &names.failed, [identity]))?;
         publisher.batch().track(());
         let confirms = publisher.batch().confirm();
         if confirms.accepted.is_empty() { confirms.outcome } else { Ok(()) }
     }
 }
 
+/// Stops an edit that could not be stored before the operator has typed it.
+fn require_known_room(FailedQueue { job, names, .. }: &FailedQueue) -> Result {
+    Capacity::of(&mut Client::connect(&job.broker)?, &job.broker, &names.failed).map(drop)
+}
+
 fn own_headers(message: &Message) -> TableBuilder {
-    TableBuilder::keeping(copy_header::headers(&message.header()).table(), is_own)
+    TableBuilder::keeping(renewed::headers(&message.header()).table(), is_own)
 }
 
 /// Whether a header is the app's, and not the record of where the message failed.

@@ -5,24 +5,23 @@ use std::io::{self, BufWriter, Write};
 use super::filter::Filter;
 use super::queue::FailedQueue;
 use super::summary::{Others, Summary, Tally};
-use super::twins;
 use super::walk::walk;
+use crate::actions::client::Client;
 use crate::actions::error::Result;
+use crate::actions::job::{Job, Lifting};
 use crate::actions::message::json;
 use crate::actions::message::parked::Parked;
 use crate::actions::message::shown::Shown;
-use crate::actions::scan::{Purpose, Scan};
+use crate::actions::scan::{Purpose, Scan, require_safe_hand_back};
 
 const EXPORT_BUFFER_BYTES: usize = 64 << 10;
 
 pub fn list(failed: &FailedQueue, filter: &Filter) -> Result<Summary> {
-    twins::warn(failed)?;
     summarize(failed, filter, |_, _| {})
 }
 
 /// Shows `look` each message, until it fails.
 pub fn each(failed: &FailedQueue, mut look: impl FnMut(&Parked<'_>) -> Result) -> Result<Others> {
-    twins::warn(failed)?;
     let looked = walk(failed, &Filter::default(), Purpose::Look, |walk| {
         while let Some(unacked) = walk.next(u64::MAX)? {
             let looked = look(&failed.read(&unacked.message));
@@ -69,7 +68,6 @@ pub fn show(failed: &FailedQueue, filter: &Filter, skip: u64) -> Result<(Result<
 
 /// Writes JSON Lines, and says how many. A write that stalls should give way to a cancel, since messages are held.
 pub fn export(failed: &FailedQueue, filter: &Filter, out: impl Write) -> Result<(io::Result<u64>, Others)> {
-    twins::warn(failed)?;
     let mut out = BufWriter::with_capacity(EXPORT_BUFFER_BYTES, out);
     walk(failed, filter, Purpose::Look, |walk| {
         while let Some(unacked) = walk.next(u64::MAX)? {
@@ -81,4 +79,10 @@ pub fn export(failed: &FailedQueue, filter: &Filter, out: impl Write) -> Result<
         }
         Ok(out.flush().map(|()| walk.matched()))
     })
+}
+
+/// Lifts any delivery limit that stands in the way of a look at `queue`, and returns once that is in effect.
+pub fn lift_limit(mut job: Job, queue: &str) -> Result {
+    job.lifting = Lifting::Agreed;
+    require_safe_hand_back(&job, &Client::connect(&job.broker)?, queue)
 }

@@ -11,5 +11,5 @@ pub mod purge;
 pub mod queue;
 pub mod replay;
 pub mod summary;
-mod twins;
+pub(super) mod twins;
 mod walk;

@@ -10,18 +10,16 @@ use super::filter::Filter;
 use super::look::{list, summarize};
 use super::queue::FailedQueue;
 use super::summary::{Others, Summary};
-use super::twins::walk_without_twins;
-use super::walk::Walk;
+use super::walk::{Walk, walk};
 use crate::actions::caller::Update;
 use crate::actions::error::Result;
 use crate::actions::receipts::Recorder;
-use crate::actions::scan::Scan;
+use crate::actions::scan::{Purpose, Scan};
 use crate::actions::text::messages;
 use crate::system::clock;
 
 /// At a low rate, take only this many seconds' worth at a time: the broker limits how long a message is held.
 const HOLD_SECONDS: f64 = 60.0;
-const HOLD_SECONDS_AT_RISK: f64 = 1.0;
 /// After a stall, the pace makes up for at most this much.
 const MAX_CATCH_UP: Duration = Duration::from_millis(100);
 
@@ -72,7 +70,7 @@ pub fn replay(
     let destinations = Destinations::open(failed)?;
     let replayed = Replayed { start: clock::now(), fingerprints: for_watch.then(Vec::new), ..Replayed::default() };
     let mut replay = Replay { failed, destinations, recorder: failed.begin_receipt("replay", filter), replayed };
-    let outcome = walk_without_twins(failed, filter, |walk| {
+    let outcome = walk(failed, filter, Purpose::Remove, |walk| {
         replay.replayed.total = walk.scan.count().total;
         let sent = replay.send_all(walk, rate);
         replay.confirm(walk.scan).and(sent)
@@ -100,7 +98,7 @@ impl Replayed {
         summarize(failed, &Filter::default(), |parked, scan| {
             // Position tells where clocks differ, and time where older messages have expired.
             let replayed = fingerprints.binary_search(&parked.fingerprint()).is_ok();
-            let stands_last = scan.count().seen > self.total - self.moved && (replayed || !scan.copies());
+            let stands_last = scan.count().seen > self.total - self.moved;
             if stands_last || parked.failed_at() > Some(self.start) {
                 *if replayed { &mut watched.again } else { &mut watched.not_replayed } += 1;
             }
@@ -126,12 +124,9 @@ impl Replay<'_> {
     fn send_all(&mut self, walk: &mut Walk, rate: Option<Rate>) -> Result {
         let failed = self.failed;
         let interval = rate.map_or(Duration::ZERO, |Rate(rate)| Duration::from_secs_f64(1.0 / rate));
-        let wanted = |scan: &Scan<'_>| {
-            let seconds = if scan.is_at_risk() { HOLD_SECONDS_AT_RISK } else { HOLD_SECONDS };
-            rate.map_or(u64::MAX, |Rate(rate)| (rate * seconds) as u64)
-        };
+        let wanted = rate.map_or(u64::MAX, |Rate(rate)| (rate * HOLD_SECONDS) as u64);
         let mut due = Instant::now();
-        while let Some(unacked) = walk.next(wanted(walk.scan))? {
+        while let Some(unacked) = walk.next(wanted)? {
             if due > Instant::now() {
                 let waited = self.confirm(walk.scan);
                 if let Err(problem) = waited.and_then(|()| failed.job.caller.sleep(due - Instant::now())) {

@@ -1,96 +1,110 @@
 //! An edit that is cut off can leave a message beside its mended twin.
 //!
-//! So an edit marks the queue while it runs, and the twin names its original. Whoever finds the mark finishes the edit.
+//! So an edit marks the queue while it runs, and the twin names its original. While the mark is there, a look leaves the
+//! original out, and no sidecar replays from the queue. The next action that changes the queue removes the original.
+//! Each mark is an exchange with no bindings.
 
 use std::collections::BTreeSet;
 
-use super::filter::Filter;
-use super::queue::FailedQueue;
-use super::summary::Others;
-use super::walk::{Walk, walk};
+use amq_protocol::types::FieldTable;
+
+use crate::actions::caller::Update;
 use crate::actions::client::Client;
 use crate::actions::error::Result;
+use crate::actions::job::Job;
 use crate::actions::message::parked::Parked;
 use crate::actions::receipts::Recorder;
-use crate::actions::scan::{Mark, Purpose, Scan, Source, Unacked};
-use crate::stored::REPLACES;
+use crate::actions::scan::{Purpose, Scan, Source, Unacked};
+use crate::amqp::calls::{declare_exchange, delete_exchange, find_exchange};
+use crate::stored::{Names, REPLACES, edit_mark_of, lock_of};
 
-/// As `walk` to remove, once no message has a twin.
-pub fn walk_without_twins<T>(
-    failed: &FailedQueue,
-    filter: &Filter,
-    mut work: impl FnMut(&mut Walk) -> Result<T>,
-) -> Result<(T, Others)> {
-    let mut client = Client::connect(&failed.job.broker)?;
-    // Asked under the scan's lock, since an edit may be killed while this waits for it.
-    let unless_marked = |walk: &mut Walk| {
-        if Mark::Editing.is_set(&mut client, &failed.names.failed)? { Ok(None) } else { work(walk).map(Some) }
-    };
-    if let (Some(result), others) = walk(failed, filter, Purpose::Remove, unless_marked)? {
-        return Ok((result, others));
+/// The identities of the originals.
+pub type Originals = BTreeSet<u64>;
+
+/// Whether the queue may hold a message beside its twin.
+pub fn is_marked(client: &mut Client, queue: &str) -> Result<bool> {
+    exists(client, &edit_mark_of(queue))
+}
+
+/// Returns whether the login may.
+pub fn mark(client: &mut Client, queue: &str, original: u64) -> Result<bool> {
+    for name in [mark_of_original(queue, original), edit_mark_of(queue)] {
+        if client.attempt(&declare_exchange(&name, "fanout", FieldTable::default()))?.is_err() {
+            return Ok(false);
+        }
     }
-    finish_the_edit(failed, &mut client)?;
-    walk(failed, filter, Purpose::Remove, work)
+    Ok(true)
 }
 
-pub fn finish_any_edit(failed: &FailedQueue) -> Result {
-    let mut client = Client::connect(&failed.job.broker)?;
-    if Mark::Editing.is_set(&mut client, &failed.names.failed)? { finish_the_edit(failed, &mut client) } else { Ok(()) }
-}
-
-/// For a look, which removes nothing.
-pub fn warn(failed: &FailedQueue) -> Result {
-    if Mark::Editing.is_set(&mut Client::connect(&failed.job.broker)?, &failed.names.failed)? {
-        failed.job.note(
-            "warning: an edit has not finished, so one message may be here beside its mended twin. The next replay or \
-             edit removes the original.",
-        );
+/// A login that may not leaves the marks to the next.
+pub fn unmark(client: &mut Client, queue: &str, originals: impl IntoIterator<Item = u64>) -> Result {
+    let marks = originals.into_iter().map(|original| mark_of_original(queue, original));
+    for name in marks.chain([edit_mark_of(queue)]) {
+        let _refused = client.attempt(&delete_exchange(&name, false))?;
     }
     Ok(())
 }
 
-/// Returns whether the login may.
-pub fn mark(client: &mut Client, queue: &str, original: u64, marked: bool) -> Result<bool> {
-    Ok(Mark::Replacing(original).set(client, queue, marked)? && Mark::Editing.set(client, queue, marked)?)
-}
-
-fn finish_the_edit(failed: &FailedQueue, client: &mut Client) -> Result {
-    let (FailedQueue { job, names, .. }, mut replaced) = (failed, BTreeSet::new());
-    let source = |purpose| Source { job, names, queue: &names.failed, purpose };
-    Scan::run(source(Purpose::Look), |scan| {
+/// Those whose edit was cut off after their twin had reached the failed queue.
+pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
+    Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Look }, |scan| {
+        let mut originals = Originals::new();
         while let Some(unacked) = scan.next(u64::MAX)? {
-            replaced.extend(original_of(&unacked));
+            originals.extend(original_of(&unacked));
             scan.keep(unacked);
         }
-        Ok(())
-    })?;
-    // The original of an edit that did finish may have been imported again on purpose.
-    let mut unfinished = Vec::new();
-    for original in replaced {
-        unfinished.extend(Mark::Replacing(original).is_set(client, &names.failed)?.then_some(original));
-    }
-    if !unfinished.is_empty() {
-        let (mut recorder, mut count) = (Recorder::new(job, "edit", "the original of an edit that was cut off"), 0);
-        let outcome = Scan::run(source(Purpose::Remove), |scan| {
-            while let Some(unacked) = scan.next(u64::MAX)? {
-                if !unfinished.contains(&Parked::read(&unacked.message, b"").identity()) {
-                    scan.keep(unacked);
-                    continue;
-                }
-                job.note(
-                    "warning: an earlier edit was cut off. The original is now removed, and its mended twin stays.",
-                );
-                scan.remove(&unacked);
-                failed.note_removed(&unacked.message, &mut recorder);
-                count += 1;
+        // The original of an edit that did finish may have been imported again on purpose.
+        let mut unfinished = Originals::new();
+        for original in originals {
+            if exists(scan.client(), &mark_of_original(&names.failed, original))? {
+                unfinished.insert(original);
             }
-            Ok(())
-        });
-        recorder.finish(count, &outcome);
-        outcome?;
+        }
+        Ok(unfinished)
+    })
+}
+
+/// Removes the original of any edit that was cut off, and then the marks.
+pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
+    let mut client = Client::connect(&job.broker)?;
+    if !is_marked(&mut client, &names.failed)? {
+        return Ok(());
     }
-    unfinished.into_iter().try_for_each(|original| mark(client, &names.failed, original, false).map(drop))?;
-    Mark::Editing.set(client, &names.failed, false).map(drop)
+    let originals = find_originals(job, names)?;
+    if !originals.is_empty() {
+        remove(job, names, &originals)?;
+    }
+    unmark(&mut client, &names.failed, originals)
+}
+
+fn remove(job: &Job, names: &Names, originals: &Originals) -> Result {
+    let mut recorder = Recorder::new(job, "edit", "the original of an edit that was cut off");
+    let mut count = 0;
+    let outcome = Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Remove }, |scan| {
+        while let Some(unacked) = scan.next(u64::MAX)? {
+            let parked = Parked::read(&unacked.message, b"");
+            if !originals.contains(&parked.identity()) {
+                scan.keep(unacked);
+                continue;
+            }
+            job.note("warning: an earlier edit was cut off. The original is now removed, and its mended twin stays.");
+            scan.remove(&unacked);
+            recorder.add(parked.id());
+            job.caller.tell(Update::Removed(parked.identity()));
+            count += 1;
+        }
+        Ok(())
+    });
+    recorder.finish(count, &outcome);
+    outcome
+}
+
+fn mark_of_original(queue: &str, identity: u64) -> String {
+    format!("{}-{identity:016x}", lock_of(queue))
+}
+
+fn exists(client: &mut Client, mark: &str) -> Result<bool> {
+    Ok(client.attempt(&find_exchange(mark))?.is_ok())
 }
 
 fn original_of(unacked: &Unacked) -> Option<u64> {

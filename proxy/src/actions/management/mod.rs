@@ -7,6 +7,9 @@ mod routes;
 use std::sync::{Arc, OnceLock};
 
 use damper_policy::QueueType;
+use hyper::Method;
+use serde_json::Value;
+use tokio::runtime::Handle;
 
 use self::allowance::Allowance;
 pub use self::listing::{Exchange, ListedQueue};
@@ -23,6 +26,13 @@ pub struct Management {
     /// Whether the API answered at first, and is this broker's.
     contact: Arc<OnceLock<Result>>,
     allowance: Allowance,
+}
+
+/// All that is known of one queue.
+pub struct QueueView {
+    pub facts: QueueFacts,
+    /// As in a `QueueReport`.
+    pub statistics: Value,
 }
 
 impl Management {
@@ -52,6 +62,27 @@ impl Management {
         let policies = self.policies(cluster)?;
         let report = self.report(name)?.ok_or_else(|| format!("the management API has no queue '{name}'"))?;
         settings(name, &report, &policies)
+    }
+
+    /// Of a queue that exists.
+    pub fn view(&self, cluster: &str, name: &str) -> Result<QueueView> {
+        let mut facts = QueueFacts::unknown(name);
+        facts.policies = Ok(Arc::new(self.policies(cluster)?));
+        let report = self.report(name)?.ok_or_else(|| format!("the management API has no queue '{name}'"))?;
+        facts.learn_report(&report);
+        Ok(QueueView { facts, statistics: report.statistics })
+    }
+
+    /// Replaces any policy of that name.
+    pub fn set_policy(&self, name: &str, policy: &Value) -> Result {
+        let api = self.api()?;
+        let path = format!("{}/{}", api.path_in_vhost("policies"), ManagementApi::encoded(name));
+        match Handle::current().block_on(api.send(Method::PUT, &path, policy.to_string())) {
+            Ok(Some(_)) => Ok(()),
+            Ok(None) => Err("the management API takes no policies for this vhost".to_owned()),
+            Err(ApiError::Refused(_)) => Err("the login lacks the tag 'policymaker'".to_owned()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// A queue as it is, or else as it will be once damper has declared it.

@@ -5,7 +5,7 @@ use damper_policy::Time;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_64_with_seed};
 
 use super::body::Body;
-use super::copy_header;
+use super::renewed;
 use crate::frameworks::dead_letters::DeadLetter;
 use crate::stored::{Envelope, Names};
 
@@ -31,7 +31,7 @@ impl<'a> Parked<'a> {
         match (&self.envelope, &self.dead_letter) {
             (Some(envelope), _) => Some(&envelope.queue),
             (_, Some(letter)) => letter.queue.as_deref(),
-            _ => Names::owner_of_exchange(str::from_utf8(copy_header::exchange(self.message)).ok()?),
+            _ => Names::owner_of_exchange(str::from_utf8(renewed::exchange(self.message)).ok()?),
         }
     }
 
@@ -53,7 +53,7 @@ impl<'a> Parked<'a> {
     }
 
     pub fn exchange(&self) -> &[u8] {
-        self.address().map_or_else(|| copy_header::exchange(self.message), |[exchange, _]| exchange)
+        self.address().map_or_else(|| renewed::exchange(self.message), |[exchange, _]| exchange)
     }
 
     pub fn routing_key(&self) -> &[u8] {
@@ -89,7 +89,7 @@ impl<'a> Parked<'a> {
         let header = self.message.header();
         let properties = [Property::CorrelationId, Property::Type, Property::ReplyTo, Property::AppId];
         let seed =
-            hash_table(copy_header::headers(&header).table(), 0) ^ self.hash_with(self.message.delivery().routing_key);
+            hash_table(renewed::headers(&header).table(), 0) ^ self.hash_with(self.message.delivery().routing_key);
         properties.into_iter().fold(seed, |seed, it| xxh3_64_with_seed(header.get(it).unwrap_or_default(), seed))
     }
 

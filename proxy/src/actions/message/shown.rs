@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::body::Body;
 use super::parked::Parked;
-use super::{copy_header, json};
+use super::{json, renewed};
 use crate::frameworks::dead_letters::DeadLetter;
 use crate::stored::{Envelope, is_ours};
 
@@ -23,7 +23,7 @@ pub struct Shown {
 impl From<Parked<'_>> for Shown {
     fn from(parked: Parked<'_>) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let header = copy_header::properties(parked.message.header());
+        let header = renewed::properties(parked.message.header());
         let mut properties = json::properties_to_json(&header);
         if let Some(envelope) = &parked.envelope {
             // The message's own, which the envelope keeps for it.
@@ -32,7 +32,7 @@ impl From<Parked<'_>> for Shown {
             properties
                 .extend(user.into_iter().chain(expiration).map(|(it, value)| (json::name(it).into(), value.into())));
         }
-        let headers = copy_header::headers(&header);
+        let headers = renewed::headers(&header);
         let fields = headers.table().fields().filter(|field| parked.envelope.is_none() || !is_ours(field.key));
         let headers = fields.map(|field| (text(field.key), json::value_to_json(field.value))).collect();
         let (exchange, routing_key, body) =

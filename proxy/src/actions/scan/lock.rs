@@ -18,7 +18,7 @@ const MOMENT: Duration = Duration::from_secs(1);
 pub fn acquire(Source { job, names, queue, .. }: Source<'_>, client: &mut Client) -> Result<Depth> {
     let (start, mut last, mut announced) = (Instant::now(), (Depth::default(), Instant::now()), false);
     // For two that start together, and for a sidecar that searches with `basic.get`.
-    // The second is for a login that may not declare the first. Any that can copy may use the exchange's name.
+    // The second is for a login that may not declare the first. Any that can replay may use the exchange's name.
     // The shared failed queue has its exchange's name, and so only the first.
     let (first, mut locked) = (lock_of(queue), false);
     let second = Some(&names.exchange).filter(|name| **name != names.failed);

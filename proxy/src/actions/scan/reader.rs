@@ -4,10 +4,12 @@
 //! - One consumer cannot hold more than 65,535, and the broker's cost for an ack grows with what its channel holds.
 //! - A quorum queue keeps the order of what a closing channel returns. So windows close one by one.
 //! - Nothing is acked until a window is whole and its consumer cancelled, so no message is taken unasked.
+//! - Acks go in a few commits for each window, so that the broker never holds any back. See `FREE_COMMITS`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use amq_protocol::protocol::AMQPHardError;
 use amq_protocol::types::FieldTable;
 use damper_codec::{Message, Method, Outcome, Settle, put};
 
@@ -25,6 +27,10 @@ const READ_AHEAD_BYTES: usize = 12 << 20;
 /// After this long without a delivery, the queue is asked whether any is left.
 const QUIET: Duration = Duration::from_millis(500);
 const REQUEUE_PATIENCE: Duration = Duration::from_secs(10);
+/// A channel that has 32 commands waiting at a busy quorum queue keeps further acks to itself, and drops them if it
+/// closes, which leaves moved messages in the queue. A commit is one command. So a window makes this many at will, as
+/// many again of a fair share each, and a last one: 25 at most.
+const FREE_COMMITS: u64 = 12;
 
 pub struct Unacked {
     pub message: Message,
@@ -46,6 +52,7 @@ struct Window {
     bytes: u64,
     removed: u64,
     unsent_acks: Vec<u64>,
+    commits: u64,
     cancelled: bool,
 }
 
@@ -58,8 +65,6 @@ pub struct Reader {
     ahead_bytes: usize,
     /// Of the messages that were there at the start.
     unrequested: u64,
-    /// The same, while reading is stopped.
-    set_aside: u64,
     /// Other consumers at the start.
     rivals: u64,
     next_size: u64,
@@ -69,17 +74,14 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(client: Client, queue: &str, start: Depth) -> Self {
-        let Depth { ready: unrequested, consumers: rivals } = start;
-        let (queue, open, ahead) = (queue.to_owned(), Vec::new(), VecDeque::new());
         Self {
             client,
-            queue,
-            open,
-            ahead,
+            queue: queue.to_owned(),
+            open: Vec::new(),
+            ahead: VecDeque::new(),
             ahead_bytes: 0,
-            unrequested,
-            set_aside: 0,
-            rivals,
+            unrequested: start.ready,
+            rivals: start.consumers,
             next_size: 1,
             vanished: 0,
         }
@@ -93,24 +95,26 @@ impl Reader {
         self.vanished
     }
 
-    pub fn read_ahead(&self) -> impl Iterator<Item = &Unacked> {
-        self.ahead.iter()
-    }
-
-    /// As `receive`, and between two windows sends the acks.
+    /// `wanted` limits a new window. Between two windows, the acks are sent.
     pub fn next(&mut self, wanted: u64) -> Result<Option<Unacked>> {
         if !self.has_more_in_window() {
             self.send_acks()?;
         }
-        self.receive(wanted, |_| {})
+        self.fill(wanted).map_err(|problem| self.explained(problem))?;
+        Ok(self.ahead.pop_front().inspect(|unacked| self.ahead_bytes -= unacked.message.frames().len()))
     }
 
-    /// `wanted` limits a new window. `on_arrival` sees each message that is read ahead, even if reading then fails.
-    pub fn receive(&mut self, wanted: u64, on_arrival: impl FnMut(&Unacked)) -> Result<Option<Unacked>> {
-        let known = self.ahead.len();
-        let filled = self.fill(wanted);
-        self.ahead.range(known..).for_each(on_arrival);
-        filled.map(|()| self.ahead.pop_front().inspect(|unacked| self.ahead_bytes -= unacked.message.frames().len()))
+    /// Adds the likely cause to an error with which the broker has ended the connection during a delivery.
+    fn explained(&self, problem: String) -> String {
+        if !problem.contains(&format!("closed the connection: {}", AMQPHardError::INTERNALERROR.get_id())) {
+            return problem;
+        }
+        format!(
+            "{problem}\nThe likely cause is an AMQP 1.0 message in '{}' that RabbitMQ cannot convert to 0-9-1, such as \
+             one with an application property of the type uuid or char. Take it out with an AMQP 1.0 client. Each try \
+             counts as a delivery, so do not repeat this with --force.",
+            self.queue
+        )
     }
 
     fn fill(&mut self, wanted: u64) -> Result {
@@ -123,27 +127,10 @@ impl Reader {
         Ok(())
     }
 
-    /// How many more `receive` should give.
+    /// How many more `next` should give.
     pub fn unread(&self) -> u64 {
         let on_the_way = self.open.last().map_or(0, |window| window.size - window.received);
         self.unrequested + on_the_way + self.ahead.len() as u64
-    }
-
-    pub fn ask_for_more(&mut self, count: u64) {
-        self.unrequested += count;
-    }
-
-    pub fn expect_at_most(&mut self, count: u64) {
-        self.vanished += self.unrequested.saturating_sub(count);
-        self.unrequested = self.unrequested.min(count);
-    }
-
-    pub fn stop_reading(&mut self) {
-        self.set_aside += std::mem::take(&mut self.unrequested);
-    }
-
-    pub fn resume_reading(&mut self) {
-        self.unrequested += std::mem::take(&mut self.set_aside);
     }
 
     /// Makes a first window with `basic.get`, which is surer than a count. Returns how many it holds.
@@ -158,7 +145,7 @@ impl Reader {
         Ok(1)
     }
 
-    /// Whether `receive` would open no window.
+    /// Whether `next` would open no window.
     pub fn has_more_in_window(&self) -> bool {
         !self.ahead.is_empty() || self.is_filling()
     }
@@ -174,7 +161,6 @@ impl Reader {
         let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
         let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
         let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
-        // A commit makes many acks one command. A busy quorum queue defers single ones, and a close drops those.
         let select = calls::select_transactions();
         let consume = calls::consume(&self.queue, TAG, FieldTable::default());
         for call in [calls::open_channel(), calls::prefetch(size as u16), select, consume] {
@@ -224,19 +210,24 @@ impl Reader {
         Ok(self.client.depth(&self.queue)?.unwrap_or_default())
     }
 
-    /// Deletes a message from the queue, at the next `send_acks`.
+    /// Deletes a message from the queue, once its ack is sent.
     pub fn remove(&mut self, unacked: &Unacked) {
         if let Some(window) = self.open.iter_mut().rfind(|window| window.channel == unacked.channel) {
             window.unsent_acks.push(unacked.message.delivery().tag);
         }
     }
 
+    /// Sends those that are worth a commit. The rest follow at the latest in `hand_back`.
     pub fn send_acks(&mut self) -> Result {
+        self.commit_where(Window::is_worth_a_commit)
+    }
+
+    fn commit_where(&mut self, is_due: fn(&Window) -> bool) -> Result {
         // The answer to a commit would come behind the rest of the window, however large that is.
         if self.is_filling() {
             return Ok(());
         }
-        for window in self.open.iter_mut().filter(|window| !window.unsent_acks.is_empty()) {
+        for window in self.open.iter_mut().filter(|window| !window.unsent_acks.is_empty() && is_due(window)) {
             window.send_acks(&mut self.client)?;
         }
         while let Some(index) = self.open.iter().position(|window| window.removed == window.size) {
@@ -251,7 +242,7 @@ impl Reader {
             self.ahead.clear();
             self.await_delivery()?;
         }
-        self.send_acks()?;
+        self.commit_where(|_| true)?;
         let mut patience = REQUEUE_PATIENCE;
         while !self.open.is_empty() {
             // A window that was emptied counts as a consumer until the queue has written its acks.
@@ -284,6 +275,11 @@ impl Reader {
 }
 
 impl Window {
+    fn is_worth_a_commit(&self) -> bool {
+        let unsent = self.unsent_acks.len() as u64;
+        self.commits < FREE_COMMITS || unsent * FREE_COMMITS >= self.size || self.removed + unsent == self.size
+    }
+
     fn cancel(&mut self, client: &mut Client) -> Result {
         if !std::mem::replace(&mut self.cancelled, true) {
             client.call_on(self.channel, &calls::cancel(TAG))??;
@@ -294,6 +290,7 @@ impl Window {
     fn send_acks(&mut self, client: &mut Client) -> Result {
         self.cancel(client)?;
         self.removed += self.unsent_acks.len() as u64;
+        self.commits += 1;
         for tag in self.unsent_acks.drain(..) {
             put::settle(client.out(), self.channel, Settle::one(tag, Outcome::Ack));
         }

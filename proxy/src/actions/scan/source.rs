@@ -14,7 +14,7 @@ pub struct Source<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// Every message is kept, so each can be made safe before the caller, or its slow reader, sees it.
+    /// Every message is kept, and nothing else may change either.
     Look,
     Remove,
     /// As `Remove`, but a count of 0 is not believed until the queue has been asked for a message.

@@ -12,6 +12,7 @@ use crate::actions::failed::queue::FailedQueue;
 use crate::actions::failed::replay::Rate;
 use crate::actions::job::queue_name;
 use crate::commands::args::{Context, Target};
+use crate::commands::question::LiftLimit;
 use crate::frameworks::dead_letters::DeadLetter;
 
 pub const EXAMPLES: &str = "\
@@ -57,7 +58,7 @@ pub enum Command {
         /// Check every line, and import nothing
         #[arg(long)]
         dry_run: bool,
-        /// Trust a failed queue that is declared to refuse messages when full, without the management API's word
+        /// Go on although the failed queue's policies are unknown, and may make it drop its oldest messages
         #[arg(long)]
         force: bool,
         /// Changes nothing here: an export holds dead letters as they are
@@ -139,9 +140,11 @@ pub struct Location {
 pub struct Selection {
     #[command(flatten)]
     location: Location,
-    /// Go on although the failed queue has another consumer, or a look may pass its delivery limit
+    /// Go on beside another consumer, or at the risk that a delivery limit or an unknown policy deletes messages
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    lift_limit: LiftLimit,
     /// Also read dead letters that the broker or a framework wrote
     #[arg(long)]
     foreign: bool,
@@ -215,7 +218,7 @@ impl Selection {
     pub fn locate(self, context: &Context) -> Result<(FailedQueue, Filter)> {
         let Filters { diagnosis, reason, older_than, newer_than, id, exception, routing_key, content, limit, all } =
             self.filters;
-        let job = self.location.target.job(context)?.forced(self.force);
+        let job = self.lift_limit.applied_to(self.location.target.job(context)?.forced(self.force));
         let locate = if self.foreign { FailedQueue::locate_foreign } else { FailedQueue::locate };
         let mut failed = locate(job, self.location.failed_queue.as_deref(), all)?;
         failed.vouch_for(routing_key.as_deref());

@@ -8,12 +8,13 @@ use std::process::Command;
 use tempfile::TempPath;
 
 use super::args::Change;
+use super::summary::note_protocol;
 use crate::actions::error::Result;
 use crate::actions::failed::edit::Edit;
 use crate::actions::failed::filter::Filter;
 use crate::actions::failed::queue::FailedQueue;
 use crate::actions::message::body::MAX_UNPACKED_BYTES;
-use crate::commands::pipes::ask;
+use crate::commands::question::ask;
 use crate::commands::terminal::{note, say};
 
 const PREVIEW_BYTES: usize = 2000;
@@ -23,6 +24,7 @@ pub fn run((failed, filter): (FailedQueue, Filter), change: Change) -> Result {
     let (mut edit, mut draft) = (Edit::find(&failed, &filter)?, None);
     let outcome = mend(&mut edit, &change, body, &mut draft).and_then(|()| {
         describe(&edit);
+        note_protocol(&failed);
         let has_change = edit.changes_body() || !edit.changed_headers().is_empty();
         if has_change && !change.yes && !ask("Replace the message?", &failed.job.caller)? {
             return Err("nothing was changed; answer yes, or add --yes".to_owned());
@@ -62,6 +64,7 @@ fn mend(edit: &mut Edit, change: &Change, mut body: Option<Vec<u8>>, draft: &mut
     if change.edit_headers {
         edit.set_headers_from_json(&in_editor(&edit.headers_as_json(), draft)?)?;
     } else if body.is_none() && change.set_header.is_empty() && change.remove_header.is_empty() {
+        edit.require_editable_body()?;
         let old = edit.body();
         let text = String::from_utf8(old.bytes).ok().filter(|_| !old.is_cut).ok_or(format!(
             "the body is not UTF-8 text of at most {} MiB, so give the new one with --body FILE",

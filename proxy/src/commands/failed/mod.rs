@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 pub use self::args::{Command, EXAMPLES};
-use self::summary::{describe, remark};
+use self::summary::{describe, note_protocol, remark};
 use super::args::Context;
 use super::pipes::{Stdout, stdin_lines};
 use super::terminal::{note, say};
@@ -42,6 +42,7 @@ pub fn run(command: Command, context: &Context) -> Result {
         }
         Command::Replay { dry_run: true, selection, .. } => {
             let (failed, filter) = selection.locate(context)?;
+            note_protocol(&failed);
             replay::dry_run(&failed, &filter).map(|found| summary::print("Would replay ", &failed, found))
         }
         Command::Replay { rate, watch, selection, .. } => replay(selection.locate(context)?, rate, watch),
@@ -78,6 +79,7 @@ fn import(failed: FailedQueue, options: Import, max_line: ByteSize) -> Result {
 }
 
 fn replay((failed, filter): (FailedQueue, Filter), rate: Option<Rate>, watch: Option<Duration>) -> Result {
+    note_protocol(&failed);
     let (mut replayed, others) = replay::replay(&failed, &filter, rate, watch.is_some())?;
     let (moved, queue) = (replayed.moved, &failed.job.queue);
     let to = if failed.whole { "the queue that failed each".to_owned() } else { format!("'{queue}'") };

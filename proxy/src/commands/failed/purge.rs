@@ -10,7 +10,7 @@ use crate::actions::failed::filter::Filter;
 use crate::actions::failed::purge;
 use crate::actions::failed::queue::FailedQueue;
 use crate::actions::text::{messages, shell_word};
-use crate::commands::pipes::ask;
+use crate::commands::question::ask;
 use crate::commands::terminal::say;
 
 pub fn run((failed, filter): (FailedQueue, Filter), yes: bool, dry_run: bool, save: Option<PathBuf>) -> Result {

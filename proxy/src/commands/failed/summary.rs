@@ -3,7 +3,7 @@
 use crate::actions::failed::queue::FailedQueue;
 use crate::actions::failed::summary::{Others, Summary, UNKNOWN};
 use crate::actions::text::messages;
-use crate::commands::terminal::{age, say, table};
+use crate::commands::terminal::{age, note, say, table};
 use crate::system::clock;
 
 pub fn print(lead: &str, failed: &FailedQueue, Summary { count, groups, others }: Summary) {
@@ -35,6 +35,16 @@ pub fn print(lead: &str, failed: &FailedQueue, Summary { count, groups, others }
         }));
     }
     remark(failed, others).into_iter().for_each(say);
+}
+
+/// For a command that publishes dead letters again. Nothing on a message shows whether it came over AMQP 1.0.
+pub fn note_protocol(failed: &FailedQueue) {
+    if failed.is_foreign() {
+        note(
+            "Messages are published again over AMQP 0-9-1. One that came over AMQP 1.0 loses its subject, to, expiry time \
+             and footer, and its ids and numbers may change their type.",
+        );
+    }
 }
 
 /// Such as "3 messages of 'orders' in 'orders.failed'".

@@ -16,7 +16,7 @@
  * @typedef {{ sentences: string[], error: string | null, needs_look: boolean, fell_short: boolean, others: number,
  *   ticket: string | null }} Report
  * @typedef {{ read: number, total: number, removed: number, watches_until: number | null, notes: string[],
- *   is_cancelled: boolean }} Progress
+ *   is_cancelled: boolean, liftable: string | null }} Progress
  * @typedef {{ number: number, action: string, place: Place, progress: Progress, report: Report | null }} Task
  */
 /**

@@ -1,6 +1,6 @@
 // Each action says what it will do, and waits for a yes.
 
-/** @import { Place, Row, Selection } from "./api.js" */
+/** @import { Place, Row, Selection, Task } from "./api.js" */
 /** @import { Attributes, Content } from "./dom.js" */
 import { jsonProblem } from "./body.js";
 import { banner, button, h } from "./dom.js";
@@ -70,6 +70,8 @@ export function askReplay(target) {
   const sample = h("input", { type: "number", name: "sample", min: 1, max: target.count, value: SAMPLE, required: true, "aria-label": "Size of the sample" });
   const content = [
     h("p", {}, `This sends ${target.count > SAMPLE ? "a sample or all of " : ""}${target.words} back to ${to}, and to no other queue. Each gets a fresh count, and leaves this list once the broker has its copy.`),
+    target.place.dead_letters &&
+      h("p", {}, "They go over AMQP 0-9-1. One that came over AMQP 1.0 loses its subject, to, expiry time and footer, and its ids and numbers may change their type."),
     target.count > SAMPLE &&
       h("fieldset", {}, h("legend", {}, "How many"), choice("sample", ["Try the first", sample], true), choice("all", `All ${counted(target.count)}`)),
     h(
@@ -136,6 +138,18 @@ export function askEdit(target, body, headers) {
   });
   const isAllowed = () => Object.values(changes()).some((text) => text !== null);
   ask("Edit this message", content, { label: "Replace it", isAllowed }, () => act(target, { action: "edit", ...changes() }));
+}
+
+/**
+ * The button that lifts the delivery limit at which a task has stopped, if there is one.
+ * @param {Task} task
+ * @param {boolean} isReadOnly
+ */
+export function liftButton({ place, progress: { liftable: queue }, report }, isReadOnly) {
+  if (!queue || !report?.error || isReadOnly) return null;
+  const words = `This sets a policy for ${plain(queue)} alone. It keeps the keys of the policy that applies now, and raises the delivery limit out of reach. Leave it in place: each look counts as a delivery.`;
+  const lift = () => begin("lift-limit", { place, queue });
+  return button("Lift the limit", () => ask("Lift the delivery limit?", [h("p", {}, words)], { label: "Lift it" }, lift), { kind: "primary" });
 }
 
 /**

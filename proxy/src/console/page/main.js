@@ -3,6 +3,7 @@
 /** @import { Message, Overview, Page, Receipt, Refused, Task } from "./api.js" */
 /** @import { Route } from "./route.js" */
 import { call, takeToken } from "./api.js";
+import { liftButton } from "./dialogs.js";
 import { badge, banner, button, empty, h, loading, update } from "./dom.js";
 import { plain, sentence } from "./format.js";
 import { messagePage } from "./message.js";
@@ -141,7 +142,8 @@ function draw() {
     h("div", { "data-key": route.view }, isLocked ? locked : content(route)),
   );
   const app = /** @type {HTMLElement} */ (document.getElementById("app"));
-  update(app, h("div", {}, header(route), main, tray(tasks.value ?? [], route.place)));
+  const remedy = (/** @type {Task} */ task) => liftButton(task, overview.value?.read_only ?? true);
+  update(app, h("div", {}, header(route), main, tray(tasks.value ?? [], route.place, remedy)));
   document.title = `${plain(route.place.queue) || (route.view === "receipts" ? "Receipts" : "Queues")} · damper`;
   const heading = app.querySelector("h1");
   if (wantsFocus && heading) heading.focus({ preventScroll: true });

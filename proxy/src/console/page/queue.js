@@ -3,7 +3,7 @@
 /** @import { Cause, Entry, Group, Overview, Page, Row, Summary, Task } from "./api.js" */
 /** @import { Route } from "./route.js" */
 import { timeline } from "./charts.js";
-import { askExport, askOnQueue, askPurge, askReplay } from "./dialogs.js";
+import { askExport, askOnQueue, askPurge, askReplay, liftButton } from "./dialogs.js";
 import { badge, banner, button, empty, h, loading, searchBox, tiles } from "./dom.js";
 import { ago, count, counted, moment, plain, reasonInWords, sentence, size } from "./format.js";
 import { badges } from "./overview.js";
@@ -32,7 +32,7 @@ export function queuePage(overview, page, route) {
     h("nav.crumbs", { "aria-label": "Breadcrumb" }, h("a", { href: "#/" }, "Queues")),
     h("div.heading", {}, h("h1", { tabindex: -1 }, plain(place.queue)), h("span", {}, row && badges(row)), h("div.actions", {}, actions)),
     h("div", {}, overview.named && !place.dead_letters && figures(overview.named)),
-    h("div", {}, page ? lookStatus(page, grown, route) : unread(route)),
+    h("div", {}, page ? lookStatus(page, grown, route, overview.read_only) : unread(route)),
     h("div", {}, page && (page.all ? failures(page, route, overview.read_only) : noFailures(page, grown, row))),
   ];
 }
@@ -91,8 +91,9 @@ function grownTo({ look: { report }, all, omitted, is_changing: isChanging }, en
  * @param {Page} page
  * @param {number} grown
  * @param {Route} route
+ * @param {boolean} isReadOnly
  */
-function lookStatus({ look, read_at: readAt, holder, omitted }, grown, { place }) {
+function lookStatus({ look, read_at: readAt, holder, omitted }, grown, { place }, isReadOnly) {
   const whole = h("a", { href: link({ place: { queue: holder, dead_letters: true } }) }, plain(holder));
   const read = h(
     "div.reading",
@@ -103,7 +104,7 @@ function lookStatus({ look, read_at: readAt, holder, omitted }, grown, { place }
   const error = look.report?.error;
   return [
     h("div.heading", {}, h("h2", {}, "Failed messages"), look.report ? read : readingBar(look)),
-    error && (look.progress.is_cancelled ? banner("warn", "Reading was stopped, so this list is not complete.") : banner("bad", sentence(error))),
+    error && (look.progress.is_cancelled ? banner("warn", "Reading was stopped, so this list is not complete.") : banner("bad", sentence(error), " ", liftButton(look, isReadOnly))),
     look.report && look.report.others > 0 && banner("note", whole, ` also holds ${counted(look.report.others)} that this queue did not fail.`),
     omitted > 0 && banner("warn", `${counted(omitted, "more message")} did not fit in this list. Deal with these, and read again.`),
     ...look.progress.notes.map((note) => banner(note.startsWith("warning") ? "warn" : "note", sentence(note))),

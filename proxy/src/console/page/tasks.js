@@ -1,6 +1,7 @@
 // Actions that run in the console's process: starting them, and showing how they go.
 
 /** @import { Place, Task } from "./api.js" */
+/** @import { Content } from "./dom.js" */
 import { call } from "./api.js";
 import { banner, button, h } from "./dom.js";
 import { count, counted, plain, sentence, span } from "./format.js";
@@ -83,8 +84,11 @@ function running({ action, progress: { read, total, removed, watches_until: unti
 /** @param {string} note */
 const isWarning = (note) => note.startsWith("warning");
 
-/** @param {Task} task */
-function card(task) {
+/**
+ * @param {Task} task
+ * @param {Content} remedy
+ */
+function card(task, remedy) {
   const { number, action, place, progress, report } = task;
   const tone = !report ? "note" : report.error ? (progress.is_cancelled ? "warn" : "bad") : report.fell_short ? "warn" : "good";
   const error = report?.error && (progress.is_cancelled && report.error.startsWith("interrupted") ? "Cancelled. No message was lost." : report.error);
@@ -98,7 +102,7 @@ function card(task) {
       h("div.actions", {}, button(report ? "Dismiss" : "Cancel", () => end(number), { disabled: !report && progress.is_cancelled })),
     ),
     h("div", {}, !report && running(task)),
-    h("div", { role: "status" }, report?.sentences.map((text) => h("p", {}, plain(text))), error && h("p.problem", {}, sentence(error)), report?.ticket && download(task)),
+    h("div", { role: "status" }, report?.sentences.map((text) => h("p", {}, plain(text))), error && h("p.problem", {}, sentence(error)), remedy, report?.ticket && download(task)),
     progress.notes.filter(isWarning).map((note) => h("small", {}, plain(note))),
   );
 }
@@ -106,12 +110,13 @@ function card(task) {
 /**
  * @param {Task[]} tasks
  * @param {Place} place Its own reading is shown on its page.
+ * @param {(task: Task) => Content} remedy What the operator can do about a task that has stopped.
  */
-export function tray(tasks, place) {
+export function tray(tasks, place, remedy) {
   const others = tasks.filter((task) => task.action !== "reading" || (!task.report && task.place.queue !== place.queue));
   // A success gives way to the next action, and stays on its queue's pages. The receipts keep it.
   const isLatest = (/** @type {Task} */ task) => task === others.at(-1) && task.place.queue === place.queue;
   const shown = others.filter((task) => isLatest(task) || !task.report || task.report.error || task.progress.notes.some(isWarning));
   const dismiss = () => ((refusal = null), refresh());
-  return h("aside.tasks", { "aria-label": "Actions" }, refusal && banner("bad", sentence(refusal), " ", button("Dismiss", dismiss)), shown.reverse().map(card));
+  return h("aside.tasks", { "aria-label": "Actions" }, refusal && banner("bad", sentence(refusal), " ", button("Dismiss", dismiss)), shown.reverse().map((task) => card(task, remedy(task))));
 }

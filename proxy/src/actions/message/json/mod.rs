@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 
 use self::fields::{bytes_from_json, bytes_to_json, integer_from_json, integer_to_json, short_from_json};
 pub use self::fields::{table_from_json, table_to_json, value_like, value_to_json};
-use super::copy_header;
 use super::parked::Parked;
+use super::renewed;
 use crate::actions::error::Result;
 
 const VERSION: u64 = 1;
@@ -48,8 +48,8 @@ pub fn to_line(message: &Message) -> String {
 }
 
 fn to_json(parked: &Parked<'_>) -> Value {
-    let header = copy_header::properties(parked.message.header());
-    let original = copy_header::headers(&header);
+    let header = renewed::properties(parked.message.header());
+    let original = renewed::headers(&header);
     // A quorum queue sorts the headers of what it redelivers. Sorting here makes each export like the last.
     let mut kept: Vec<_> = original.table().fields().collect();
     kept.sort_by_key(|field| field.key);
