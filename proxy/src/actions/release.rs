@@ -47,9 +47,9 @@ pub fn release(job: &Job, remove_exchange: bool, done: impl FnMut(Step)) -> Resu
     let names = job.names()?;
     let mut client = Client::connect(&job.broker)?;
     // Nothing is touched while one of these is out of reach.
-    for queue in [&names.queue, &names.wait, &names.failed] {
-        client.depth(queue)?;
-    }
+    client.depth(&names.queue)?;
+    client.sure_depth(&job.broker, &names.wait)?;
+    client.sure_depth(&job.broker, &names.failed)?;
     let recorder = Recorder::begin(job, "release", if remove_exchange { "--remove-exchange" } else { "" });
     let mut moved = Moved { back: 0, parked: 0, recorder };
     let outcome = take_steps(client, job, names, remove_exchange, &mut moved, done);

@@ -60,7 +60,8 @@ pub fn retry(job: &Job) -> Result<Hurried> {
     let (names, mut client) = (job.names()?, Client::connect(&job.broker)?);
     job.require_queue(&mut client)?;
     let mut hurried = Hurried { is_paused: client.has_exchange(&names.pause)?, ..Hurried::default() };
-    let (wait, mut recorder) = (client.depth(&names.wait)?.unwrap_or_default(), Recorder::new(job, "retry", ""));
+    let wait = client.sure_depth(&job.broker, &names.wait)?.unwrap_or_default();
+    let mut recorder = Recorder::new(job, "retry", "");
     let outcome = if wait.consumers == 0 && wait.ready > 0 {
         let source = Source { job, names: &names, queue: &names.wait, purpose: Purpose::Remove };
         Scan::run(source, |scan| rewrite(scan, &mut client, source, &mut recorder, &mut hurried.count))

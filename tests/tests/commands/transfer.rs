@@ -1,10 +1,10 @@
 //! `export` and `import`.
 
 use damper_codec::{Header, Property, TableBuilder, Value as Field, put};
-use damper_tests::{Raw, Vhost, bodies, eventually_eq};
+use damper_tests::{Raw, Vhost, bodies, eventually_eq, run};
 use serde_json::json;
 
-use crate::scene::{damper, exported, fed, park, parked, scene};
+use crate::scene::{command, damper, exported, fed, park, parked, scene};
 
 fn line(body: &str) -> String {
     json!({ "version": 1, "body": body }).to_string() + "\n"
@@ -130,4 +130,35 @@ fn sidecars_hear_of_a_failed_queue_that_an_import_declares() {
     damper_tests::eventually("it has looked", || sidecar.get("/metrics").1.contains("damper_failed_messages{"));
     fed(&vhost.direct, "failed import q", line("job")).success();
     damper_tests::eventually_eq("parked", 1.0, || sidecar.metric("damper_failed_messages", &[]));
+}
+
+#[test]
+fn an_endless_line_is_named() {
+    let vhost = scene();
+    let zeros = std::fs::File::open("/dev/zero").unwrap();
+    let error = run(command(&vhost.direct, "failed import q").stdin(zeros)).failure();
+    assert!(error.contains("line 1: it is longer than 256") && error.contains("--max-line"), "{error}");
+
+    let file = line("a") + &line(&"b".repeat(2000));
+    let error = fed(&vhost.direct, "failed import q --max-line 1KiB", &file).failure();
+    assert!(error.contains("line 2: it is longer") && error.contains("--from-line 2."), "{error}");
+    fed(&vhost.direct, "failed import q --from-line 2", &file).success();
+    assert_eq!(vhost.depth("q.failed"), 2);
+}
+
+#[test]
+fn a_line_that_the_broker_refuses_is_named_and_costs_no_duplicate() {
+    let vhost = scene();
+    let good: String = bodies("m", 9).iter().map(|body| line(body)).collect();
+    for refused in [
+        json!({ "version": 1, "body": "", "properties": { "expiration": "soon" } }),
+        json!({ "version": 1, "body": "", "properties": { "reply_to": "amq.rabbitmq.reply-to" } }),
+        json!({ "version": 1, "body": "", "headers": { "CC": "no list" } }),
+    ] {
+        let file = format!("{good}{refused}\n{}", line("z"));
+        let error = fed(&vhost.direct, "failed import q", &file).failure();
+        assert!(error.contains("line 10: ") && error.contains("PRECONDITION_FAILED"), "{error}");
+        fed(&vhost.direct, "failed import q --from-line 11", &file).success();
+        assert_eq!(vhost.drain("q.failed").len(), 10);
+    }
 }

@@ -5,10 +5,11 @@ use std::time::Instant;
 use amq_protocol::protocol::{AMQPClass, queue};
 use damper_codec::{Header, Method, Property, put};
 
-use super::{CONTROL, Client, out_of_reach};
+use super::{Broker, CONTROL, Client, out_of_reach};
 use crate::actions::error::Result;
 use crate::amqp::calls;
 use crate::amqp::refusal::{ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED, Refusal};
+use crate::broker::QueueKind;
 use crate::system::clock;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,6 +62,20 @@ impl Client {
             Presence::Absent => Ok(None),
             Presence::Forbidden => Err(forbidden(queue)),
             Presence::OutOfReach(why) => Err(out_of_reach(queue, &why)),
+        }
+    }
+
+    /// As `depth`, for a queue that no app consumes. It is also an error if the queue only seems empty.
+    pub fn sure_depth(&mut self, broker: &Broker, queue: &str) -> Result<Option<Depth>> {
+        let depth = self.depth(queue)?;
+        if depth != Some(Depth::default()) || self.queue_kind(broker, queue) != Ok(Ok(QueueKind::Quorum)) {
+            return Ok(depth);
+        }
+        match self.confirm_empty(queue) {
+            Ok(false) => self.depth(queue),
+            Err(problem) if self.has_failed() => Err(problem),
+            // A refusal of the `basic.get` is no sign that the queue is down.
+            Ok(true) | Err(_) => Ok(depth),
         }
     }
 

@@ -138,8 +138,9 @@ impl Importer<'_> {
     }
 
     fn confirm(&mut self) -> Result {
-        let Some(publisher) = &mut self.publisher else { return Ok(()) };
-        let confirms = publisher.batch().confirm();
+        let publisher = self.publisher.as_mut().map(QueuePublisher::batch);
+        let Some(publisher) = publisher.filter(|publisher| publisher.has_batch()) else { return Ok(()) };
+        let confirms = publisher.confirm();
         self.imported += confirms.accepted.len() as u64;
         if let Some(recorder) = &mut self.recorder {
             confirms.accepted.iter().for_each(|line| recorder.add(line.id.as_deref()));

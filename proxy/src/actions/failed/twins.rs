@@ -15,15 +15,21 @@ use crate::actions::job::Job;
 use crate::actions::message::parked::Parked;
 use crate::actions::receipts::Recorder;
 use crate::actions::scan::{Purpose, Scan, Source, Unacked};
-use crate::amqp::calls::{declare_exchange, delete_exchange, find_exchange};
+use crate::amqp::calls::{declare_exchange, delete_exchange};
 use crate::stored::{Names, REPLACES, edit_mark_of, lock_of};
 
 /// The identities of the originals.
 pub type Originals = BTreeSet<u64>;
 
-/// Whether the queue may hold a message beside its twin.
-pub fn is_marked(client: &mut Client, queue: &str) -> Result<bool> {
-    exists(client, &edit_mark_of(queue))
+/// Whether the queue may hold a message beside its twin. Where the login may not ask, only a look goes on.
+pub fn is_marked(client: &mut Client, Source { job, queue, purpose, .. }: Source<'_>) -> Result<bool> {
+    match client.has_exchange(&edit_mark_of(queue)) {
+        Err(problem) if !client.has_failed() && (purpose == Purpose::Look || job.force) => {
+            job.note(format!("warning: an edit that was cut off would go unnoticed: {problem}"));
+            Ok(false)
+        }
+        answer => answer,
+    }
 }
 
 /// Returns whether the login may.
@@ -56,7 +62,7 @@ pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
         // The original of an edit that did finish may have been imported again on purpose.
         let mut unfinished = Originals::new();
         for original in originals {
-            if exists(scan.client(), &mark_of_original(&names.failed, original))? {
+            if scan.client().has_exchange(&mark_of_original(&names.failed, original))? {
                 unfinished.insert(original);
             }
         }
@@ -67,7 +73,7 @@ pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
 /// Removes the original of any edit that was cut off, and then the marks.
 pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
     let mut client = Client::connect(&job.broker)?;
-    if !is_marked(&mut client, &names.failed)? {
+    if !is_marked(&mut client, Source { job, names, queue: &names.failed, purpose: Purpose::Remove })? {
         return Ok(());
     }
     let originals = find_originals(job, names)?;
@@ -101,10 +107,6 @@ fn remove(job: &Job, names: &Names, originals: &Originals) -> Result {
 
 fn mark_of_original(queue: &str, identity: u64) -> String {
     format!("{}-{identity:016x}", lock_of(queue))
-}
-
-fn exists(client: &mut Client, mark: &str) -> Result<bool> {
-    Ok(client.attempt(&find_exchange(mark))?.is_ok())
 }
 
 fn original_of(unacked: &Unacked) -> Option<u64> {

@@ -44,7 +44,7 @@ pub fn walk<T>(
     };
     // The mark is sought under the scan's lock, since an edit may be killed while this waits for that.
     let unless_marked = Scan::run(source, |scan| {
-        if scan.count().total > 0 && twins::is_marked(scan.client(), &names.failed)? {
+        if scan.count().total > 0 && twins::is_marked(scan.client(), source)? {
             return Ok(None);
         }
         run(scan, Originals::new()).map(Some)

@@ -147,7 +147,7 @@ impl<'a> Scan<'a> {
 
 /// Refuses a stream, whatever its count says: an ack removes nothing from one, and a consumer gets only what comes later.
 fn may_be_quorum(Source { job, queue, .. }: Source<'_>, client: &mut Client) -> Result<bool> {
-    if !client.has_queue(queue)? {
+    if client.sure_depth(&job.broker, queue)?.is_none() {
         return Ok(false);
     }
     match client.queue_kind(&job.broker, queue)? {
