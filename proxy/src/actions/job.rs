@@ -72,9 +72,11 @@ impl Job {
     }
 
     pub(super) fn require_queue(&self, client: &mut Client) -> Result {
-        let Self { queue, broker: Broker { vhost, .. }, .. } = self;
-        let missing = || format!("there is no queue '{queue}' in vhost '{vhost}'; check the name and the URL");
-        client.has_queue(queue)?.then_some(()).ok_or_else(missing)
+        if client.has_queue(&self.queue)? { Ok(()) } else { Err(self.no_such_queue()) }
+    }
+
+    pub(super) fn no_such_queue(&self) -> String {
+        format!("there is no queue '{}' in vhost '{}'; check the name and the URL", self.queue, self.broker.vhost)
     }
 
     /// Whether a queue beside the job's exists. It is an error if neither does.

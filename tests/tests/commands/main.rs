@@ -12,6 +12,7 @@ mod many_queues;
 mod other_brokers;
 mod out_of_reach;
 mod owners;
+mod passive_declares;
 mod policies;
 mod preflight;
 mod queues;

@@ -91,10 +91,10 @@ fn an_exemption_does_not_leave_a_queue_of_the_teams_to_the_default_limit() {
 }
 
 #[test]
-fn the_released_exemption_is_found_to_mask_a_dead_letter_exchange() {
+fn an_earlier_exemption_is_found_to_mask_a_dead_letter_exchange() {
     let vhost = scene();
     vhost.policy("company", ".*", json!({ "dead-letter-exchange": "dlx", "message-ttl": 60_000 }));
-    set(&vhost, "q.damper", (r"^q\.", "all", 1_000_000), json!({ "overflow": "reject-publish" }));
+    set(&vhost, "damper-exempts-q.failed", ("failed", "all", 1_000_001), json!({ "overflow": "reject-publish" }));
     let output = managed(&vhost, "check q").success();
     assert!(output.contains("takes away the dead-letter exchange of the policy 'company'"), "{output}");
     assert!(output.contains(r#"'{"dead-letter-exchange":"dlx","overflow":"reject-publish"}'"#), "{output}");

@@ -31,7 +31,7 @@ pub fn examine(client: &Client, job: &Job, names: &Names, mut found: impl FnMut(
         let retention_millis = job.rules.failed.retention.map(|retention| retention.as_millis() as u64);
         let is_wait_queue = *name == names.wait;
         let hazards = Hazards { queue, is_wait_queue, retention_millis, major_version: client.version.0 };
-        found(Examination { hazards, policies: &policies, names, vhost: &job.broker.vhost }.report());
+        found(Examination { hazards, policies: &policies, vhost: &job.broker.vhost }.report());
     }
     Ok(())
 }
@@ -40,7 +40,6 @@ pub fn examine(client: &Client, job: &Job, names: &Names, mut found: impl FnMut(
 struct Examination<'a> {
     hazards: Hazards<'a>,
     policies: &'a Policies,
-    names: &'a Names,
     vhost: &'a str,
 }
 
@@ -88,7 +87,7 @@ impl Examination<'_> {
         definition
     }
 
-    /// The wait queue has a dead-letter exchange of its own.
+    /// By an exemption that is older than the exchange. The wait queue has a dead-letter exchange of its own.
     fn masked_dead_lettering(&self) -> Option<(&Policy, Policy)> {
         let dead_letters = |policy: &Policy| policy.definition.contains_key("dead-letter-exchange");
         let mut applying = self.hazards.queue.policies.iter().filter(|policy| policy.level == Level::Regular);
@@ -103,8 +102,7 @@ impl Examination<'_> {
         Policies(others.cloned().collect()).applying(&self.hazards.queue.name, self.hazards.queue.kind)
     }
 
-    /// Damper 0.1 named its exemption after the exchange.
     fn is_exemption(&self, policy: &Policy) -> bool {
-        policy.name == exemption_name(&self.hazards.queue.name) || policy.name == self.names.exchange
+        policy.name == exemption_name(&self.hazards.queue.name)
     }
 }

@@ -17,7 +17,7 @@ const ADD_PERMISSIONS: &str = "\
 Add = fun(K, New) -> iolist_to_binary(lists:join($|, [X || X <- [proplists:get_value(K, P), New], X /= <<>>])) end, \
 rabbit_auth_backend_internal:set_permissions(_1, _2, Add(configure, _3), Add(write, _4), Add(read, _5), <<\"rmq-cli\">>).";
 
-/// Above the exemption that damper 0.1 printed, and above any policy that a team is likely to add.
+/// Above any policy that a team is likely to add.
 const EXEMPTION_PRIORITY: i64 = 1_000_001;
 
 pub struct Grant {

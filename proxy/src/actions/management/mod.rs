@@ -25,6 +25,7 @@ pub struct Management {
     api: Result<ManagementApi, ApiError>,
     /// Whether the API answered at first, and is this broker's.
     contact: Arc<OnceLock<Result>>,
+    url: ManagementUrl,
     allowance: Allowance,
 }
 
@@ -43,7 +44,24 @@ impl Management {
             None => config.management.url.clone(),
         };
         let api = ManagementApi::new(&url, broker, vhost, login, config);
-        Ok(Self { api, contact: Arc::default(), allowance: Allowance::default() })
+        Ok(Self { api, contact: Arc::default(), url, allowance: Allowance::default() })
+    }
+
+    /// By another URL, and within the same time.
+    pub fn elsewhere(
+        &self,
+        url: ManagementUrl,
+        broker: &Upstream,
+        vhost: &str,
+        login: &Login,
+        config: &Config,
+    ) -> Self {
+        let api = ManagementApi::new(&url, broker, vhost, login, config);
+        Self { api, contact: Arc::default(), url, allowance: self.allowance.clone() }
+    }
+
+    pub fn url(&self) -> &ManagementUrl {
+        &self.url
     }
 
     /// For a caller that can do nothing without the API, and so keeps no time for anything else.
