@@ -27,7 +27,7 @@ pub enum ShedReason {
     Limit,
     /// It was forwarded and not answered in time, so it may still arrive.
     Timeout,
-    /// A channel without confirms was closed.
+    /// Its publisher waits for no confirm, and the buffer is full.
     BufferFull,
 }
 
@@ -209,6 +209,11 @@ impl BrokerHealth {
 
     fn rates_change_at(&self, now: Time) -> Time {
         now + (self.after / SLICES as u32).max(Duration::from_millis(1))
+    }
+
+    /// Publishes time out, on this connection or at that destination, and none is confirmed.
+    pub fn is_stalled(&self, destination: Option<&Destination>) -> bool {
+        self.limit.is_stalled() || destination.is_some_and(|destination| destination.0.lock().is_stalled())
     }
 
     /// Why a publish with confirms may not go now.

@@ -1,11 +1,13 @@
 //! The state of a broker node, as the metrics and the status report it.
 
-use damper_policy::Time;
+use damper_policy::{Condition, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::shared::Node;
 
 pub const STATES: [&str; 5] = ["ok", "slow", "stalled", "alarm", "unreachable"];
+/// The state of a queue that would be healthy, but for its app's publishes.
+pub const BLOCKED: &str = "blocked";
 
 #[derive(Serialize, Deserialize)]
 pub struct Broker {
@@ -20,19 +22,45 @@ pub struct Broker {
     pub publish_limit: Option<u32>,
     /// Publishes refused since shedding began, while it lasts.
     pub shed: Option<u64>,
+    /// Overdue publishes wait for it, in place of a refusal.
+    #[serde(default)]
+    pub publishes_wait: bool,
 }
 
 impl Broker {
     pub fn new(node: &Node, dial_failure: Option<&str>, now: Time) -> Self {
         let (publish_limit, is_stalled) = node.health.tightest_limit();
         let (shed, alarm_unknown) = (node.shed(), !node.is_alarm_known(now));
+        let publishes_wait = node.has_waiting_publishes();
+        let waiting = || publishes_wait.then(|| "publishes are waiting for it".to_owned());
         let (state, detail) = match dial_failure {
             Some(cause) => ("unreachable", Some(cause.to_owned())),
             None if node.in_alarm() => ("alarm", Some(node.health.alarm_reason())),
-            None if is_stalled => ("stalled", None),
-            None if publish_limit.is_some() || shed.is_some() => ("slow", None),
+            None if is_stalled => ("stalled", waiting()),
+            None if publish_limit.is_some() || shed.is_some() || publishes_wait => ("slow", waiting()),
             None => ("ok", alarm_unknown.then(|| "alarms are unknown, since only a publish shows one".to_owned())),
         };
-        Self { address: node.address.clone(), state: state.to_owned(), detail, alarm_unknown, publish_limit, shed }
+        Self {
+            address: node.address.clone(),
+            state: state.to_owned(),
+            detail,
+            alarm_unknown,
+            publish_limit,
+            shed,
+            publishes_wait,
+        }
+    }
+
+    fn holds_up_publishes(&self) -> bool {
+        self.state == "alarm" || self.shed.is_some() || self.publishes_wait
+    }
+}
+
+/// Any queue's handler may publish, so none is called healthy while publishes wait or are refused.
+pub fn queue_state(condition: Condition, brokers: &[Broker]) -> &'static str {
+    if condition == Condition::Healthy && brokers.iter().any(Broker::holds_up_publishes) {
+        BLOCKED
+    } else {
+        condition.name()
     }
 }

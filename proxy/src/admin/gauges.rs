@@ -8,7 +8,7 @@ use damper_policy::{Condition, Time};
 use metrics::Label;
 use metrics_exporter_prometheus::PrometheusBuilder;
 
-use super::broker::{Broker, STATES};
+use super::broker::{BLOCKED, Broker, STATES, queue_state};
 use super::sidecar::Sidecar;
 use crate::shared::Queue;
 
@@ -25,7 +25,7 @@ pub fn render(sidecar: &dyn Sidecar, brokers: &[Broker], now: Time) -> String {
             }
         }
         for (labels, queues) in groups {
-            health(labels, &queues, now);
+            health(labels, &queues, brokers, now);
             depths(labels, &queues, now);
             outages(labels, &queues, now);
         }
@@ -73,7 +73,7 @@ fn broker(broker: &Broker) {
 }
 
 /// Where several queues share their labels, the worst of them counts.
-fn health(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
+fn health(labels: &[Label], queues: &[&Arc<Queue>], brokers: &[Broker], now: Time) {
     let (mut worst, mut reject_ratio, mut paused) = (Condition::Healthy, 0f64, false);
     for queue in queues {
         worst = worst.max(queue.retries().health().condition());
@@ -84,9 +84,10 @@ fn health(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
             set("damper_trouble", "1 while damper's own path fails.", &and(labels, "cause", trouble.name()), 1);
         }
     }
-    for condition in Condition::ALL {
-        let labels = and(labels, "state", condition.name());
-        set("damper_queue_state", "1 for the state that a queue is in.", &labels, condition == worst);
+    let current = queue_state(worst, brokers);
+    for state in Condition::ALL.map(Condition::name).into_iter().chain([BLOCKED]) {
+        let labels = and(labels, "state", state);
+        set("damper_queue_state", "1 for the state that a queue is in.", &labels, state == current);
     }
     set("damper_reject_ratio", "The share of outcomes in the last 10 s that were failures.", labels, reject_ratio);
     let oldest = queues.iter().filter_map(|queue| queue.oldest_unsettled(now)).map(|it| now - it.since).max();

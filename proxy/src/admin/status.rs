@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 pub use super::broker::Broker;
+use super::broker::queue_state;
 use super::charts::{self, Charts};
 use super::sidecar::Sidecar;
 use crate::shared;
@@ -197,8 +198,8 @@ impl Status {
             draining: sidecar.is_draining(),
             connections: shared.connections.load(Relaxed),
             buffered_bytes: shared.backlog.used(),
+            queues: queues.iter().map(|queue| Queue::new(queue, &brokers, charts, now)).collect(),
             brokers,
-            queues: queues.iter().map(|queue| Queue::new(queue, charts, now)).collect(),
             queues_omitted,
             messages: offenders.map(|offender| Message::new(offender, now)).collect(),
             events: shared.journal.events().into_iter().map(event).collect(),
@@ -220,7 +221,7 @@ fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
 }
 
 impl Queue {
-    fn new(queue: &shared::Queue, charts: &Charts, now: Time) -> Self {
+    fn new(queue: &shared::Queue, brokers: &[Broker], charts: &Charts, now: Time) -> Self {
         let (depths, rules) = (*queue.depths(), queue.rules());
         let condition = queue.retries().health().condition();
         let (ack_rate, reject_rate) = charts::rates(queue.retries().health(), now);
@@ -230,7 +231,7 @@ impl Queue {
         Self {
             vhost: queue.vhost.clone(),
             name: queue.name.clone(),
-            state: condition.name().to_owned(),
+            state: queue_state(condition, brokers).to_owned(),
             mode: queue.mode().name().to_owned(),
             paused: queue.is_paused(),
             max_attempts: rules.retry.max_attempts,

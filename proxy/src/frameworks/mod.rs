@@ -4,4 +4,4 @@ pub mod dead_letters;
 pub mod facts;
 mod table;
 
-pub use table::{Framework, Publish, counting_retries, retried_by};
+pub use table::{Framework, Publish, counting_retries, is_acked_first, retried_by};

@@ -7,6 +7,8 @@ pub struct Framework {
     /// Any one of these marks a publish that stands in for a job which failed: its retry, or its move to an error
     /// queue. The framework may discard the job if that publish is refused.
     retry_marks: &'static [Mark],
+    /// By default it acks a job before it begins, so nothing shows when the job ends.
+    acks_first: bool,
     /// The header that names a message's kind.
     kind_header: Option<&'static str>,
     scheduled: Option<Scheduled>,
@@ -61,14 +63,17 @@ enum Mark {
     Counter(&'static [&'static str]),
     Exchange(&'static str),
     RoutingKeyEnd(&'static str),
+    /// The same, before an underscore and a date.
+    DatedRoutingKeyEnd(&'static str),
     All(&'static [Mark]),
 }
 
 pub(super) const FRAMEWORKS: &[Framework] = {
-    use Mark::{All, Counter, Exchange, Header, RoutingKeyEnd};
+    use Mark::{All, Counter, DatedRoutingKeyEnd, Exchange, Header, RoutingKeyEnd};
     const PLAIN: Framework = Framework {
         name: "",
         retry_marks: &[],
+        acks_first: false,
         kind_header: None,
         scheduled: None,
         own_limit: None,
@@ -81,6 +86,7 @@ pub(super) const FRAMEWORKS: &[Framework] = {
         Framework {
             name: "celery",
             retry_marks: &[All(&[Counter(&["retries"]), Header(&["task"])])],
+            acks_first: true,
             kind_header: Some("task"),
             scheduled: Some(Scheduled::Until("eta")),
             retry_counter: Some(RetryCounter::Header(&["retries"])),
@@ -151,7 +157,10 @@ pub(super) const FRAMEWORKS: &[Framework] = {
         // A message that is merely delayed takes the same exchange, without this ending.
         Framework {
             name: "symfony",
-            retry_marks: &[All(&[Exchange("delays"), RoutingKeyEnd("_retry")])],
+            retry_marks: &[
+                All(&[Exchange("delays"), RoutingKeyEnd("_retry")]),
+                All(&[Exchange("delays"), DatedRoutingKeyEnd("_retry")]),
+            ],
             kind_header: Some("type"),
             ..PLAIN
         },
@@ -215,6 +224,11 @@ pub fn retried_by(publish: Publish<'_>) -> Option<&'static Framework> {
     by(None).or_else(|| publish.headers.fields().find_map(|field| by(Some(field.key))))
 }
 
+/// Whether a delivery is a job that its framework may ack before it begins.
+pub fn is_acked_first(headers: Table<'_>) -> bool {
+    FRAMEWORKS.iter().any(|framework| framework.acks_first && framework.owns(headers))
+}
+
 /// The framework that may have counted failures in this message, by a look that is quick enough for every publish.
 #[inline]
 pub fn counting_retries(routing_key: &[u8], headers: Table<'_>) -> Option<&'static Framework> {
@@ -268,7 +282,7 @@ impl Mark {
     fn first_key(&self) -> Option<&'static str> {
         match self {
             Self::Header(path) | Self::Counter(path) => path.first().copied(),
-            Self::Exchange(_) | Self::RoutingKeyEnd(_) => None,
+            Self::Exchange(_) | Self::RoutingKeyEnd(_) | Self::DatedRoutingKeyEnd(_) => None,
             Self::All(marks) => marks.first()?.first_key(),
         }
     }
@@ -279,6 +293,10 @@ impl Mark {
             Self::Counter(path) => field(publish.headers, path).and_then(count).is_some_and(|count| count > 0),
             Self::Exchange(name) => publish.exchange == name.as_bytes(),
             Self::RoutingKeyEnd(end) => publish.routing_key.ends_with(end.as_bytes()),
+            Self::DatedRoutingKeyEnd(end) => {
+                let undated = publish.routing_key.split_last_chunk::<{ "_YYYY-MM-DD".len() }>();
+                undated.is_some_and(|(key, date)| date[0] == b'_' && key.ends_with(end.as_bytes()))
+            }
             Self::All(marks) => marks.iter().all(|mark| mark.is_on(publish)),
         }
     }
@@ -323,6 +341,12 @@ mod tests {
             let names = ["celery", "laravel", "nservicebus", "masstransit", "dramatiq", "symfony"];
             assert_eq!(found, names.map(|name| (retries > 0).then_some(name)));
         }
+    }
+
+    #[test]
+    fn symfonys_dated_keys_are_told_apart_too() {
+        let keys = ["delay_m__1000_retry_2027-01-15", "delay_m__1000_delay_2027-01-15"];
+        assert_eq!(keys.map(|key| framework("delays", key, |_| {})), [Some("symfony"), None]);
     }
 
     #[test]

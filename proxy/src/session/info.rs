@@ -43,16 +43,28 @@ pub struct Client {
     pub hangs_when_blocked: bool,
     /// It drops the whole connection if `channel.open` is answered with a close.
     pub needs_open_ok: bool,
+    /// It runs on an event loop, so no thread waits for a confirm, and often nothing does.
+    pub has_no_threads: bool,
+    /// It may take another channel for each publish that has no confirm yet, as Spring does over the Java client. So one
+    /// publish at a time on a channel does not show that anybody waits.
+    pub may_switch_channels: bool,
+    /// It hands a channel's deliveries to the app one at a time.
+    pub hands_over_in_turn: bool,
 }
 
 impl Client {
     pub fn from_properties(properties: Table<'_>) -> Self {
         let name = properties.text("connection_name").unwrap_or_default();
         let product = properties.text("product").unwrap_or_default();
+        let platform = properties.text("platform").unwrap_or_default().to_ascii_lowercase();
+        let is_javascript = platform.starts_with(b"node") || platform.starts_with(b"javascript");
         Self {
             connection_name: String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned(),
             hangs_when_blocked: matches!(product, b"aiormq" | b"lapin" | b"rabbitmq-client"),
             needs_open_ok: matches!(product, b"amqplib" | b"lapin"),
+            has_no_threads: is_javascript || matches!(product, b"amqplib" | b"rabbitmq-client"),
+            may_switch_channels: platform == b"java",
+            hands_over_in_turn: platform == b"java" || product == b"Pika Python Client Library",
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_policy::{BrokerHealth, Destination, SLACK_BYTES, ShedReason, Time, Unconfirmed};
+use damper_policy::{BrokerHealth, Destination, Lockstep, SLACK_BYTES, ShedReason, ShedWho, Time, Unconfirmed};
 
 use super::timers::{Timer, Timers};
 use super::wire::{BrokerOutbox, Fence};
-use crate::shared::{Blocked, Node, Shared};
+use crate::shared::{Blocked, Lease, Node, Shared};
 
 /// A read this large means that more is waiting behind it.
 const BULK_READ_BYTES: usize = 64 << 10;
@@ -21,12 +21,19 @@ const SAMPLE_BACKLOG_IN_ALARM_EVERY: Duration = Duration::from_secs(1);
 const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
 /// All the publishes of one read wait for slots for this part of `shed.after` together, and the next read behind them.
 const SLOT_WAIT_SHARE: u32 = 5;
+/// A handler may ack and then publish, and its next delivery comes a round trip after the ack. So the deliveries of this
+/// part of `shed.after` after a publish count as its jobs too.
+const NEXT_JOB_SHARE: u32 = 4;
+/// Announcing each settlement would cost every healthy message.
+const LOOK_AT_JOBS_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Shedder {
     pub health: BrokerHealth,
     shared: Arc<Shared>,
     node: Arc<Node>,
     blocked: Option<Blocked>,
+    /// Tells the status that its backlog is overdue.
+    waiting: Option<Lease>,
     client: ClientHabits,
     refusals: Refusals,
     probe: Probe,
@@ -40,6 +47,7 @@ struct ClientHabits {
     consumes: bool,
     /// It has published a framework's retry without confirms. A closed channel could cost the next one its job.
     carries_retries: bool,
+    lockstep: Lockstep,
 }
 
 #[derive(Default)]
@@ -47,8 +55,11 @@ struct Refusals {
     /// A channel was closed for want of buffer, and so is each that the client opens until there is room.
     of_new_channels: bool,
     awaited_close_oks: u32,
-    /// The last publish found the buffer full, on a channel without confirms that must not be closed.
+    /// The last publish found the buffer full, on a channel that must not be refused.
     is_spared: bool,
+    /// A publish found the buffer full while the app had a job. The client has gone unread since, so there is no telling
+    /// when it wrote the later ones, and they are spared too until there is room.
+    has_spared_job: bool,
 }
 
 /// The side connection finds out whether there is an alarm.
@@ -71,8 +82,17 @@ struct LastRead {
 impl Shedder {
     pub fn new(shared: Arc<Shared>, node: Arc<Node>) -> Self {
         let health = BrokerHealth::new(node.health.clone(), shared.shed.after.unwrap_or_default());
-        let (client, refusals, probe, last_read) = Default::default();
-        Self { health, shared, node, blocked: None, client, refusals, probe, last_read }
+        Self {
+            health,
+            shared,
+            node,
+            blocked: None,
+            waiting: None,
+            client: ClientHabits::default(),
+            refusals: Refusals::default(),
+            probe: Probe::default(),
+            last_read: LastRead::default(),
+        }
     }
 
     /// `shed.after`, also where damper only observes.
@@ -85,6 +105,64 @@ impl Shedder {
     #[inline]
     pub fn sheds_after(&self) -> Option<Duration> {
         self.watches_for().filter(|_| !self.shared.observe)
+    }
+
+    #[inline]
+    pub fn refuses_only_callers(&self) -> bool {
+        self.shared.shed.who == ShedWho::Callers
+    }
+
+    fn after(&self) -> Duration {
+        self.watches_for().unwrap_or_default()
+    }
+
+    /// Whether a job may still wait for the answer to a publish of that time.
+    pub fn may_be_part_of_job(&self, published_at: Time) -> bool {
+        self.refuses_only_callers() && self.shared.jobs.any_begun_by(published_at + self.after() / NEXT_JOB_SHARE)
+    }
+
+    /// A handler that waits for no answer may have acked already, and damper may have read its ack first.
+    pub fn had_job_lately(&self, now: Time) -> bool {
+        let jobs = &self.shared.jobs;
+        self.refuses_only_callers() && (now - jobs.last_finished_at() < self.after() || jobs.any_begun_by(now))
+    }
+
+    /// How long it takes to learn which jobs a publish may be part of.
+    pub fn time_to_find_jobs(&self, now: Time) -> Duration {
+        if self.had_job_lately(now) { self.after() / NEXT_JOB_SHARE } else { Duration::ZERO }
+    }
+
+    /// Wakes the session when a publish that waits may be able to go, or its jobs may have ended.
+    pub fn look_again(&self, timers: &mut Timers) {
+        timers.set_in(Timer::Caller, LOOK_AT_JOBS_EVERY);
+        if self.health.in_alarm() {
+            timers.await_news(&self.node.alarm_ended);
+        }
+    }
+
+    /// For an overdue publish that is not refused. The status shows it until the lease is dropped.
+    pub fn begin_wait(&mut self, now: Time) -> Lease {
+        // A client that did not ask for `connection.blocked` is blocked without a word.
+        self.probe(now);
+        self.node.begin_wait()
+    }
+
+    pub fn is_in_step_with_refusals(&self) -> bool {
+        self.client.lockstep.holds()
+    }
+
+    pub fn is_buffer_full(&self) -> bool {
+        self.shared.backlog.is_spent()
+    }
+
+    /// An undecided publish may overdraw the buffer by half, which stops short of where clients go unread.
+    pub fn has_room_for_undecided(&self, bytes: u64) -> bool {
+        let buffer = &self.shared.backlog;
+        buffer.used().saturating_add(bytes) <= buffer.limit.saturating_add(buffer.limit / 2)
+    }
+
+    pub fn empty_share_of_buffer(&self) -> Lease {
+        self.shared.backlog.lease(0)
     }
 
     pub fn has_published(&self) -> bool {
@@ -104,10 +182,15 @@ impl Shedder {
     }
 
     #[inline]
-    pub fn note_publish(&mut self, has_confirm: bool, now: Time) {
+    pub fn note_publish(&mut self, may_await_confirm: bool, now: Time) {
         self.client.published_at = Some(now);
         self.node.note_publish(now);
-        if has_confirm { self.refusals.is_spared = false } else { self.health.published_without_confirm(now) }
+        if may_await_confirm {
+            self.refusals.is_spared = false;
+            self.client.lockstep.published(now, self.after());
+        } else {
+            self.health.published_without_confirm(now);
+        }
     }
 
     /// The last publish that a cut could lose. Only a connection that consumes is ever cut with publishes unread.
@@ -159,7 +242,7 @@ impl Shedder {
         self.last_read.has_waited_out = true;
     }
 
-    /// Why a publish without confirms may not go now.
+    /// Why a publish that has no confirm, or whose publisher waits for none, may not go now.
     #[inline]
     pub fn refusal_without_confirms(
         &mut self,
@@ -177,13 +260,17 @@ impl Shedder {
             (self.shared.backlog.is_spent() && (in_alarm || self.health.is_stuck(now)))
                 .then_some(ShedReason::BufferFull)
         };
-        self.refusals.is_spared = refusal.is_some() && (!self.may_close_channels() || close_would_cost());
+        self.refusals.has_spared_job =
+            refusal == Some(ShedReason::BufferFull) && (self.refusals.has_spared_job || self.had_job_lately(now));
+        self.refusals.is_spared =
+            refusal.is_some() && (self.refusals.has_spared_job || !self.may_close_channels() || close_would_cost());
         refusal.filter(|_| !self.refusals.is_spared)
     }
 
     /// Counts a refusal, and says whether to carry it out.
     pub fn refuse(&mut self, refusal: ShedReason, now: Time) -> bool {
         self.node.refused(refusal, self.shared.observe, now);
+        self.client.lockstep.refused(now, self.after());
         if refusal != ShedReason::Alarm {
             self.probe(now);
         }
@@ -198,14 +285,19 @@ impl Shedder {
         self.refusals.of_new_channels = true;
     }
 
-    /// A worker is spared, since it may want the channel for a retry.
+    /// A worker is spared, since it may want the channel for a job.
     pub fn refuses_channels(&mut self, now: Time) -> bool {
         let buffer = &self.shared.backlog;
-        self.refusals.of_new_channels &= self.may_close_channels()
-            && !self.client.consumes
+        self.refusals.of_new_channels = self.refusals.of_new_channels
+            && self.may_close_channels()
+            && !self.may_be_worker(now)
             && buffer.used() >= buffer.limit / 4 * 3
             && self.health.is_stuck(now);
         self.refusals.of_new_channels
+    }
+
+    fn may_be_worker(&self, now: Time) -> bool {
+        if self.refuses_only_callers() { self.had_job_lately(now) } else { self.client.consumes }
     }
 
     pub fn closed_channel(&mut self) {
@@ -271,6 +363,11 @@ impl Shedder {
         }
         let (now, was_stuck) = (timers.now(), self.health.is_stuck(timers.now()));
         self.health.wrote(written, backlog, self.shared.backlog.limit, now);
+        if !self.health.is_stuck(now) {
+            self.waiting = None;
+        } else if self.waiting.is_none() {
+            self.waiting = Some(self.node.begin_wait());
+        }
         // A call that came in the same read as the first fenced publish can be answered now.
         if !was_stuck && self.health.is_stuck(now) {
             timers.set(Timer::Call, now);
@@ -296,11 +393,18 @@ impl Shedder {
     pub fn on_unblocked(&mut self, now: Time) {
         self.blocked.take().into_iter().for_each(|blocked| blocked.unblocked(now));
         self.health.set_blocked(false);
+        self.start_afresh();
+    }
+
+    /// The wait so far was the alarm's doing.
+    fn start_afresh(&mut self) {
         self.health.start_afresh();
+        self.waiting = None;
     }
 
     pub fn on_connection_end(&mut self) {
         self.blocked = None;
+        self.waiting = None;
         self.health.set_blocked(false);
     }
 
@@ -312,8 +416,7 @@ impl Shedder {
             }
         } else if to_broker.is_behind_alarm() {
             to_broker.lift(Fence::Alarm);
-            // The wait was the alarm's doing.
-            self.health.start_afresh();
+            self.start_afresh();
         } else if self.health.is_backlog_overdue(timers.now()) {
             self.probe(timers.now());
         }

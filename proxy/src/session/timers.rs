@@ -26,6 +26,8 @@ pub enum Timer {
     Confirm,
     /// `Confirms`: a slot may have come free.
     Slot,
+    /// `Publisher`: a publish has had its time to show a caller, or the jobs that it may be part of may have ended.
+    Caller,
     /// `Shedder`: a call is overdue.
     Call,
     /// `Shedder`: the broker's pace is to be sampled.

@@ -2,6 +2,7 @@
 
 mod announcer;
 mod attempt_cache;
+mod jobs;
 mod journal;
 mod labels;
 mod log_limit;
@@ -22,6 +23,7 @@ use dashmap::DashMap;
 use parking_lot::RwLock;
 
 pub use announcer::{Announcer, Listener};
+pub use jobs::{ChannelJobs, Jobs};
 pub use journal::{Event, Journal, Offender, message_id};
 pub use labels::QueueMetrics;
 pub use log_limit::LogLimit;
@@ -66,6 +68,7 @@ pub struct Shared {
     /// Connections that outlive their client until an alarm ends, to make its acks.
     pub departed_with_acks: Arc<Pool>,
     pub recent_bodies: RecentBodies,
+    pub jobs: Arc<Jobs>,
     pub journal: Arc<Journal>,
     pub message_lines: LogLimit,
     pub connection_lines: LogLimit,
@@ -87,6 +90,7 @@ impl Shared {
         recent_bodies.set_notes_all(config.rules.all().any(|rules| rules.retry.caps_republishes()));
         Self {
             recent_bodies,
+            jobs: Arc::default(),
             service: config.service.clone(),
             observe: config.observe,
             shed: config.shed,

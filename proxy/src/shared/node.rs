@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::announcer::Announcer;
 use super::journal::Journal;
+use super::pool::{Lease, Pool};
 
 /// Shedding has ended once nothing was refused for this long.
 const CALM: Duration = Duration::from_secs(3);
@@ -22,6 +23,8 @@ pub struct Node {
     pub alarm_ended: Announcer,
     /// The last refusal and the count so far.
     shedding: Mutex<Option<(Time, u64)>>,
+    /// The channels and connections whose publishes are overdue, and wait in place of a refusal.
+    waiting: Arc<Pool>,
     /// When an alarm would last have shown, in milliseconds.
     published_at: AtomicU64,
     heard_at: AtomicU64,
@@ -52,18 +55,17 @@ impl Drop for Blocked {
 
 impl Node {
     pub(super) fn new(address: String, journal: Arc<Journal>) -> Self {
-        let (health, alarm_began, alarm_ended, shedding) = Default::default();
-        let (published_at, heard_at, was_in_alarm, is_unreachable) = Default::default();
         Self {
             address,
-            health,
-            alarm_began,
-            alarm_ended,
-            shedding,
-            published_at,
-            heard_at,
-            was_in_alarm,
-            is_unreachable,
+            health: Arc::default(),
+            alarm_began: Announcer::default(),
+            alarm_ended: Announcer::default(),
+            shedding: Mutex::default(),
+            waiting: Pool::new(u64::MAX),
+            published_at: AtomicU64::default(),
+            heard_at: AtomicU64::default(),
+            was_in_alarm: AtomicBool::default(),
+            is_unreachable: AtomicBool::default(),
             journal,
         }
     }
@@ -139,6 +141,15 @@ impl Node {
         if !self.in_alarm() {
             self.alarm_ended.announce();
         }
+    }
+
+    /// Counts a publisher as waiting for the broker, until the lease is dropped.
+    pub fn begin_wait(&self) -> Lease {
+        self.waiting.lease(1)
+    }
+
+    pub fn has_waiting_publishes(&self) -> bool {
+        self.waiting.used() > 0
     }
 
     /// Publishes refused since shedding began, while it lasts.

@@ -7,8 +7,8 @@ use damper_codec::Method;
 use damper_tests::{Args, Damper, Endpoint, PrivateBroker, Raw, Vhost, bodies, eventually_eq, stays};
 
 use crate::publishers::{
-    Confirming, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, assert_all_arrive, assert_logs_one_episode,
-    flood_in_background, flood_until_refused, numbered, shed,
+    Confirming, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, arrived, assert_all_arrive,
+    assert_logs_one_episode, flood_in_background, flood_until_refused, numbered, shed,
 };
 
 /// One broker that the disruptive tests take turns with. It ends with this process.
@@ -52,6 +52,7 @@ fn with_confirms_an_alarm_is_nacked_on_every_connection_until_it_ends() {
     broker.alarm(true);
     first.send("nowhere");
     damper.await_log("the broker is in an alarm");
+    first.await_answers();
     assert!((0..20).all(|_| !first.call("q") && !second.call("q")));
     assert_eq!(shed(&damper, "alarm"), 40);
     // Only the first is blocked, so the second still gets the broker's own answers.
@@ -67,6 +68,79 @@ fn with_confirms_an_alarm_is_nacked_on_every_connection_until_it_ends() {
     second.call_until_acked("q");
     assert_eq!(second.assert_acked_arrived(&vhost, "q").len(), 0);
     assert_logs_one_episode(&damper);
+}
+
+/// Each app has a sidecar of its own, since a job behind a sidecar makes all of its publishes wait.
+#[test]
+fn a_job_and_a_publisher_that_does_not_wait_lose_nothing_in_an_alarm() {
+    let broker = disruptable_broker();
+    let [(jobs_vhost, jobs), (feed_vhost, feed), (events_vhost, events), (gone_vhost, gone)] =
+        [(); 4].map(|()| scene(&broker, ""));
+    jobs_vhost.publish("jobs", ["job"]);
+    let mut busy = worker(&jobs.endpoint, 1);
+    busy.delivery();
+    let mut subscriber = Raw::connect(&feed.endpoint);
+    let no_ack = 2;
+    subscriber.expect(Args::method(60, 20).u16(0).short("jobs").short("").u8(no_ack).long([]));
+    let mut publishers = [&jobs, &jobs, &feed, &events].map(|damper| Confirming::connect(&damper.endpoint));
+    let [as_it_begins, once_it_is_known, without_acks, emitter] = &mut publishers;
+
+    broker.alarm(true);
+    as_it_begins.send("q");
+    jobs.await_log("the broker is in an alarm");
+    once_it_is_known.send("q");
+    let _witnesses = [&feed, &events, &gone].map(make_known);
+    without_acks.send("q");
+    let mut leaving = Confirming::connect(&gone.endpoint);
+    for _ in 0..50 {
+        emitter.send("q");
+        leaving.send("q");
+    }
+    drop(leaving);
+    emitter.listen(WELL_PAST_SHEDDING);
+    assert_eq!(jobs.metric("damper_queue_state", &[("queue", "jobs"), ("state", "blocked")]), 1.0);
+
+    broker.alarm(false);
+    for publisher in &mut publishers {
+        publisher.await_answers();
+        assert_eq!(publisher.nacked.len(), 0);
+    }
+    assert_eq!([jobs_vhost.depth("q"), feed_vhost.depth("q")], [2, 1]);
+    assert_eq!(arrived(&events_vhost, "q"), Vec::from_iter(1..=50));
+    eventually_eq("publishes of the client that left", 50, || gone_vhost.depth("q"));
+    eventually_eq("healthy", 1.0, || jobs.metric("damper_queue_state", &[("queue", "jobs"), ("state", "healthy")]));
+}
+
+#[test]
+fn a_caller_is_refused_beside_a_listener_that_drains_its_queue() {
+    let broker = disruptable_broker();
+    let (vhost, damper) = scene(&broker, "");
+    vhost.publish("jobs", bodies("job", 3));
+    broker.alarm(true);
+    let _witness = make_known(&damper);
+    let mut listener = worker(&damper.endpoint, 1);
+    let [mut caller, mut other] = [(); 2].map(|()| Confirming::connect(&damper.endpoint));
+    let mut job = listener.delivery();
+    let mut transacted = Raw::connect(&damper.endpoint);
+    transacted.expect(Args::method(90, 10));
+    transacted.publish("q", "rolled back");
+    transacted.send(Args::method(90, 20));
+    for _ in 0..2 {
+        caller.send("q");
+        caller.listen(Duration::from_millis(1500));
+        assert_eq!(caller.unanswered.len(), 1, "the job might be waiting for it");
+        listener.ack(job.tag());
+        job = listener.delivery();
+        caller.await_answers();
+    }
+    let answer = transacted.receive();
+    accept_refusal(&mut transacted, &answer, "rolled back");
+    listener.ack(job.tag());
+    assert!(!other.call("q"));
+
+    broker.alarm(false);
+    caller.call_until_acked("q");
+    assert_eq!((caller.nacked.len(), vhost.depth("q")), (2, 1));
 }
 
 #[test]
@@ -106,9 +180,9 @@ fn without_confirms_an_alarm_fills_the_buffer_and_nothing_taken_is_lost() {
 }
 
 #[test]
-fn a_transaction_in_a_known_alarm_is_rolled_back_unless_it_holds_a_job() {
+fn under_everyone_a_transaction_in_a_known_alarm_is_rolled_back_unless_it_holds_a_job() {
     let broker = disruptable_broker();
-    let (vhost, damper) = scene(&broker, "");
+    let (vhost, damper) = scene(&broker, "[shed]\nwho = \"everyone\"");
     vhost.publish("jobs", ["job"]);
     let [mut raw, mut worker] = [(); 2].map(|()| Raw::connect(&damper.endpoint));
     raw.expect(Args::method(90, 10));
@@ -138,10 +212,10 @@ fn a_transaction_in_a_known_alarm_is_rolled_back_unless_it_holds_a_job() {
 }
 
 #[test]
-fn a_worker_that_also_publishes_drains_its_queue_in_an_alarm() {
+fn under_everyone_a_worker_that_also_publishes_drains_its_queue_in_an_alarm() {
     let broker = disruptable_broker();
     // A long `after` gives the side connection time to find the alarm, however busy this machine is.
-    let (vhost, damper) = scene(&broker, "[shed]\nafter = \"1m\"");
+    let (vhost, damper) = scene(&broker, "[shed]\nafter = \"1m\"\nwho = \"everyone\"");
     vhost.publish("jobs", bodies("job", 200));
     broker.alarm(true);
     let mut raw = worker(&damper.endpoint, 5);

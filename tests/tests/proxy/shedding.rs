@@ -51,8 +51,32 @@ fn a_stall_is_nacked_and_each_publish_is_answered_once() {
 }
 
 #[test]
+fn a_job_and_a_publisher_that_does_not_wait_outlast_a_stall_that_the_status_shows() {
+    let (vhost, relay, damper) = stallable("");
+    vhost.declare("jobs");
+    vhost.publish("jobs", ["job"]);
+    let mut worker = Raw::connect(&damper.endpoint);
+    let job = worker.get("jobs").unwrap();
+    let [mut results, mut emitter] = [(); 2].map(|()| Confirming::connect(&damper.endpoint));
+    relay.stall(true);
+    results.send("q");
+    (0..10).for_each(|_| _ = emitter.send("q"));
+    results.listen(WELL_PAST_SHEDDING);
+    assert_eq!(results.unanswered.len(), 1);
+    eventually("the status shows it", || damper.metric("damper_broker_state", &[("state", "ok")]) == 0.0);
+
+    // It turns out to have been a caller's.
+    worker.ack(job.tag());
+    results.await_answers();
+    assert_eq!(results.nacked.len(), 1);
+    relay.stall(false);
+    emitter.await_answers();
+    assert_eq!(emitter.acked.len(), 10);
+}
+
+#[test]
 fn a_late_answer_to_many_publishes_reaches_only_those_still_waiting() {
-    let (vhost, relay, damper) = stallable("[shed]\nafter = \"2s\"");
+    let (vhost, relay, damper) = stallable("[shed]\nafter = \"2s\"\nwho = \"everyone\"");
     let mut publisher = Confirming::connect(&damper.endpoint);
     relay.stall(true);
     (0..50).for_each(|_| _ = publisher.send("q"));
@@ -116,7 +140,7 @@ fn a_channel_closes_and_reopens_in_a_stall_and_hears_nothing_of_its_past() {
 
 #[test]
 fn a_channel_that_the_broker_closes_gives_its_slots_back() {
-    let (_vhost, relay, damper) = stallable("");
+    let (_vhost, relay, damper) = stallable("[shed]\nwho = \"everyone\"");
     let mut publisher = Confirming::connect(&damper.endpoint);
     relay.stall(true);
     publisher.count_one();

@@ -7,6 +7,7 @@ use std::time::Duration;
 use damper_codec::{Message, Method, Via};
 use damper_policy::Time;
 
+use crate::app::Handover;
 use crate::audit::Audit;
 use crate::message::id_of;
 
@@ -25,6 +26,7 @@ pub struct Env {
     pub random: fastrand::Rng,
     pub tracing: bool,
     pub audit: Audit,
+    pub handover: Handover,
 }
 
 impl Env {

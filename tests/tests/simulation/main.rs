@@ -15,8 +15,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use audit::Totals;
+use damper_policy::ShedWho;
 use env::{millis, seconds};
-use scenario::{Nature, Policies, Scenario};
+use scenario::{Habit, Nature, Policies, Scenario};
 
 const SEEDS_BY_DEFAULT: u64 = 1000;
 
@@ -73,6 +74,20 @@ fn a_policy_that_expires_parked_messages_is_caught() {
     let policies = Policies { failed_ttl: Some(millis(1)), ..Policies::default() };
     let caught = count_caught("lost, though safe with no proxy", |scenario| Scenario { policies, ..scenario });
     assert!(caught >= 10, "only {caught} of 40 seeds noticed");
+}
+
+#[test]
+fn refusing_apps_that_ignore_it_is_caught() {
+    for habit in [Habit::HandsResultsOver, Habit::NeverLooks] {
+        let has_habit =
+            |scenario: &Scenario| scenario.apps_ignore_refusals && scenario.roles().any(|role| role.habit == habit);
+        let is_caught = |mut scenario: Scenario| {
+            scenario.shed.who = ShedWho::Everyone;
+            world::run(&scenario, false).is_err_and(|found| found.ends_with("RefusalIgnored"))
+        };
+        let caught = (0..).map(Scenario::short).filter(has_habit).take(12).map(is_caught).filter(|it| *it).count();
+        assert!(caught >= 4, "only {caught} of 12 seeds with {habit:?} noticed");
+    }
 }
 
 /// No short seed publishes fast enough for damper to call the broker healthy.

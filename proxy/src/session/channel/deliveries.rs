@@ -72,6 +72,13 @@ impl Deliveries {
         self.tags.len() + self.failures.len() + gate.held(self.channel) + uncommitted
     }
 
+    /// The oldest that the app has yet to settle. What it has settled in a transaction is unfinished until the commit.
+    #[inline]
+    pub fn oldest_unfinished(&self) -> Option<&Delivery> {
+        let uncommitted = self.transaction.as_ref().and_then(|transaction| transaction.deliveries().next());
+        uncommitted.or_else(|| self.tags.iter().next())
+    }
+
     /// Decides what becomes of a message that was taken whole. Returns whether the app is to see it.
     #[cold]
     pub fn arrive(
@@ -429,6 +436,11 @@ impl Deliveries {
         transaction.set_dirty(false);
         self.put_own_in_transaction(to_broker);
         true
+    }
+
+    /// The app has only published in this transaction, so its commit has no copy to wait for.
+    pub fn commit_without_settlements(&mut self) {
+        self.transaction.iter_mut().for_each(|transaction| transaction.set_dirty(false));
     }
 
     pub fn roll_back(&mut self) {

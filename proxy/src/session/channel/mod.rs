@@ -14,32 +14,35 @@ mod declares;
 mod deliveries;
 mod failures;
 mod incoming;
+mod jobs;
 mod output;
 mod publisher;
 mod report;
 mod republishes;
 mod tags;
 mod transaction;
+mod undecided;
 mod unsettled;
 
 use amq_protocol::protocol::{AMQPClass, AMQPSoftError, basic, constants};
-use damper_codec::{Close, Flow, Frame, Kind, Method, Settle, Via, put};
-use damper_policy::{Death, Mode, ShedReason};
+use damper_codec::{Close, Flow, Frame, Header, Kind, Method, Outcome, Settle, Via, put};
+use damper_policy::{Death, Mode, ShedReason, Time};
 
 use self::calls::{Call, Calls};
 use self::consumers::{Consumed, Consumers, Get};
 use self::declares::Declares;
 pub use self::deliveries::{COPIES_TIMEOUT, Deliveries};
 use self::incoming::{Incoming, Sink};
+use self::jobs::JobWatch;
 use self::output::Output;
-use self::publisher::{BUFFER_FULL, ChannelStatus, Publisher};
+use self::publisher::{BUFFER_FULL, ChannelStatus, Decision, Publisher};
 use self::republishes::{RepublishWatch, Watched};
 use super::context::Context;
 use super::delivery::Delivery;
 use super::fault::Fault;
 use super::wire::{ClosingChannel, Fence};
-use crate::amqp;
 use crate::mover::request::DIRECT_REPLY_TO;
+use crate::{amqp, frameworks};
 
 const MAX_CALLS: usize = 10_000;
 const MAX_UNACKED: usize = 1_000_000;
@@ -73,6 +76,7 @@ pub struct Channel {
     consumers: Consumers,
     incoming: Incoming,
     deliveries: Deliveries,
+    jobs: JobWatch,
     republishes: RepublishWatch,
     publisher: Publisher,
     output: Output,
@@ -92,6 +96,7 @@ impl Channel {
             consumers,
             incoming,
             deliveries,
+            jobs: JobWatch::default(),
             republishes,
             publisher,
             output,
@@ -145,7 +150,11 @@ impl Channel {
             }
             return Ok(Flow::Continue);
         }
-        match (self.state, Method::parse(frame.payload)?) {
+        let method = Method::parse(frame.payload)?;
+        if self.publisher.goes_on_with(method, &cx.shedder) && self.undecided_since().is_some() {
+            self.forward_undecided(cx);
+        }
+        match (self.state, method) {
             (_, Method::Publish { exchange, routing_key, .. }) => {
                 return self.on_publish((frame, exchange, routing_key), cx);
             }
@@ -155,6 +164,7 @@ impl Channel {
             (State::Open | State::Refusing(_), Method::Settle(settle)) => self.on_settle(settle, frame, cx),
             // The app has been told that the channel is closed, so nothing that it did in a transaction may count.
             (State::Refusing(_), Method::TxCommit) => {}
+            (State::Open, Method::TxCommit) if self.publisher.keep_commit() => {}
             (State::Open, method) => return self.on_call(method, frame, cx),
             _ => cx.wire.to_broker.tail().extend_from_slice(frame.bytes),
         }
@@ -192,6 +202,7 @@ impl Channel {
     pub fn show(&mut self, delivery: Delivery, cx: &mut Context) {
         let (mut consuming, wire) = cx.consuming_and_wire();
         self.deliveries.show(delivery, self.is_void(), wire.to_client.tail(), &mut consuming);
+        self.report_jobs(cx);
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
@@ -199,7 +210,7 @@ impl Channel {
         self.deliveries.tick(self.is_open(), &mut cx.consuming());
         self.flush(cx);
         if self.is_open() {
-            for nack in self.publisher.time_out(&mut cx.publishing()) {
+            for nack in self.publisher.time_out(self.status(), &mut cx.publishing()) {
                 put::settle(self.output.client(&mut cx.wire), self.number, nack);
             }
         }
@@ -227,12 +238,18 @@ impl Channel {
         let is_transacted = self.deliveries.is_transacted();
         let drops_publishes =
             matches!(self.state, State::Refusing(removal) if removal == Removal::Nothing || is_transacted);
-        ChannelStatus { is_open: self.is_open(), is_transacted, drops_publishes }
+        ChannelStatus { is_open: self.is_open(), is_transacted, drops_publishes, takes_jobs: self.jobs.takes_jobs() }
     }
 
     #[inline]
     fn flush(&mut self, cx: &mut Context) {
         self.deliveries.flush(&mut self.calls, &mut self.output, &mut cx.wire, &cx.gate, cx.timers.now());
+        self.report_jobs(cx);
+    }
+
+    #[inline]
+    fn report_jobs(&mut self, cx: &Context) {
+        self.jobs.update(self.deliveries.oldest_unfinished(), &cx.info, cx.now());
     }
 
     // Messages
@@ -253,10 +270,43 @@ impl Channel {
 
     #[inline]
     fn on_published_content(&mut self, frame: Frame<'_>, cx: &mut Context) -> Result<(), Fault> {
-        if let Some(text) = self.publisher.refuse_unless_retry(frame, self.is_open(), &mut cx.publishing()) {
-            self.refuse(Removal::AwaitedClose { owed_close_ok: false }, text, cx);
+        let decision = self.publisher.decide(frame, self.status(), &mut self.output, &mut cx.publishing());
+        if decision != Decision::Nothing {
+            self.carry_out(decision, cx);
         }
         self.publisher.on_content(frame, self.status(), &mut self.output, &mut cx.publishing())
+    }
+
+    /// When the client made the publish that is neither forwarded nor refused yet.
+    #[inline]
+    pub fn undecided_since(&self) -> Option<Time> {
+        self.publisher.undecided_since()
+    }
+
+    pub fn review_undecided(&mut self, cx: &mut Context) {
+        let decision = self.publisher.review_undecided(self.status(), &mut self.output, &mut cx.publishing());
+        self.carry_out(decision, cx);
+    }
+
+    pub fn forward_undecided(&mut self, cx: &mut Context) {
+        let decision = self.publisher.forward_undecided(self.status(), &mut self.output, &mut cx.publishing());
+        self.carry_out(decision, cx);
+    }
+
+    #[cold]
+    fn carry_out(&mut self, decision: Decision, cx: &mut Context) {
+        match decision {
+            Decision::Nothing => {}
+            Decision::Nack(tag) => {
+                put::settle(self.output.client(&mut cx.wire), self.number, Settle::one(tag, Outcome::Discard));
+            }
+            Decision::Close(text) => self.refuse(Removal::AwaitedClose { owed_close_ok: false }, text, cx),
+            Decision::Commit => {
+                self.deliveries.commit_without_settlements();
+                put::method(cx.wire.to_broker.tail(), self.number, &amqp::calls::commit());
+                self.calls.push(Call::Commit, cx.now());
+            }
+        }
     }
 
     #[inline]
@@ -264,6 +314,7 @@ impl Channel {
         let (mut consuming, wire) = cx.consuming_and_wire();
         let may_take_over = || self.consumers.queues().any(|queue| queue.retries().may_take_over());
         self.deliveries.on_settle((settle, frame), may_take_over, wire.to_broker.tail(), &mut consuming);
+        self.jobs.on_settlement(self.deliveries.oldest_unfinished(), &cx.info, cx.now());
         self.flush(cx);
     }
 
@@ -279,6 +330,7 @@ impl Channel {
         match sink {
             Sink::Track { tag, delivery, keeping } if !self.is_void() => {
                 self.deliveries.add(tag, Delivery { content: keeping.finish(), ..delivery }, &mut cx.consuming());
+                self.report_jobs(cx);
             }
             Sink::Whole { source, body, get } if !self.is_refusing() => {
                 let (mut consuming, wire) = cx.consuming_and_wire();
@@ -301,6 +353,10 @@ impl Channel {
         let (mut cx, wire) = cx.consuming_and_wire();
         let Some(head) = self.incoming.on_header(frame, wire.to_client.tail())? else { return Ok(()) };
         wire.count_message();
+        // A framework's channel carries only its own messages, so the first one tells.
+        if !self.jobs.takes_jobs() && frameworks::is_acked_first(Header::skim(frame.payload)?.1) {
+            self.jobs.set_always_busy(cx.info);
+        }
         if self.deliveries.len(cx.gate) + cx.gate.waiting_their_turn() >= MAX_UNACKED {
             return Err(Fault::Limit("1,000,000 deliveries on one channel are unacked; set a prefetch with basic.qos"));
         }
@@ -356,6 +412,9 @@ impl Channel {
                 // From the request on, since a publish may follow before the answer and get the connection blocked.
                 if queue != DIRECT_REPLY_TO {
                     cx.shedder.note_consumer();
+                    if consume.no_ack {
+                        self.jobs.set_always_busy(&cx.info);
+                    }
                 }
                 match self.consumers.on_consume(&consume, queue, &mut cx.consuming())? {
                     Consumed::Begun => {}
@@ -376,7 +435,9 @@ impl Channel {
                 return Ok(Flow::Continue);
             }
             Method::Get { queue, no_ack } => {
-                if !no_ack {
+                if no_ack {
+                    self.jobs.set_always_busy(&cx.info);
+                } else {
                     cx.shedder.note_consumer();
                 }
                 self.calls.push(Call::Get(Get::new(self.declares.queue_name(queue), no_ack)), now);
@@ -423,7 +484,7 @@ impl Channel {
             }
             Method::ConfirmSelect { nowait } => {
                 if cx.shedder.watches_for().is_some() {
-                    self.publisher.select_confirms(&cx.info.vhost);
+                    self.publisher.select_confirms(&cx.info, &cx.shedder);
                 }
                 if !nowait {
                     self.calls.push(Call::SelectConfirms, now);
@@ -580,6 +641,7 @@ impl Channel {
     fn on_broker_close(&mut self, close: Close<'_>, frame: Frame<'_>, cx: &mut Context) {
         let death = death::closed_by_broker(close, || self.deliveries.oldest_age(&cx.gate, cx.now()));
         self.declares.unlearn();
+        self.publisher.drop_undecided();
         self.abandon(&death, self.deliveries.suspects(&death, cx.now()) == 1, cx);
         self.give_back_failures(cx);
         if self.is_refusing() {

@@ -1,13 +1,19 @@
 //! One channel's publishes on their way to the broker: forwarded as they stream in, made to wait, or refused.
 
+use std::time::Duration;
+
 use damper_codec::{Error, Flow, Frame, Header, Kind, Method, Outcome, Settle, put};
-use damper_policy::{BrokerHealth, ShedReason};
+use damper_policy::{BrokerHealth, ShedReason, Time};
 
 use super::confirms::{Admitted, Confirms};
 use super::output::Output;
+use super::undecided::Undecided;
 use crate::frameworks::{self, Framework};
 use crate::session::context::Publishing;
 use crate::session::fault::Fault;
+use crate::session::info::ConnectionInfo;
+use crate::session::shedder::Shedder;
+use crate::session::timers::Timer;
 use crate::session::wire::{AlarmFence, Fence};
 
 /// No valid `basic.publish` is as long, and each channel may keep one.
@@ -23,6 +29,26 @@ pub struct ChannelStatus {
     pub is_transacted: bool,
     /// The client has been told that the channel is closed, and there is no channel that could deliver a publish.
     pub drops_publishes: bool,
+    /// It takes deliveries, so its publishes are a worker's.
+    pub takes_jobs: bool,
+}
+
+impl ChannelStatus {
+    fn is_spared_as_workers(self, shedder: &Shedder) -> bool {
+        self.takes_jobs && shedder.refuses_only_callers()
+    }
+}
+
+/// What is left for the channel to do, once a publish has been decided.
+#[must_use]
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decision {
+    Nothing,
+    Nack(u64),
+    /// Close the channel with this text.
+    Close(&'static str),
+    /// Send the commit that waited with the transaction's publishes.
+    Commit,
 }
 
 #[derive(Default)]
@@ -31,13 +57,15 @@ pub struct Publisher {
     /// The method frame of the publish that is arriving, where its header will be looked at.
     method: Vec<u8>,
     confirms: Option<Box<Confirms>>,
+    undecided: Option<Box<Undecided>>,
+    may_switch_channels: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
     #[default]
     Idle,
-    /// It will be refused, unless its header shows a framework's retry.
+    /// It is due for a refusal. Its header shows its size, and whether it is a framework's retry.
     Doubtful(ShedReason),
     /// It was doubtful, and goes on after all.
     Cleared,
@@ -55,6 +83,8 @@ enum Fate {
     Forward(Option<AlarmFence>),
     /// Nacked under this number once it has all been read.
     Nack(u64),
+    /// Kept as undecided.
+    Keep,
     Drop,
 }
 
@@ -64,8 +94,46 @@ impl Publisher {
         self.stage == Stage::Idle
     }
 
-    pub fn select_confirms(&mut self, vhost: &str) {
-        self.confirms.get_or_insert_with(|| Box::new(Confirms::new(vhost)));
+    pub fn select_confirms(&mut self, info: &ConnectionInfo, shedder: &Shedder) {
+        let confirms = self.confirms.get_or_insert_with(|| Box::new(Confirms::new(&info.vhost)));
+        if info.client.has_no_threads && shedder.refuses_only_callers() {
+            confirms.habit.went_on_without_answer();
+        }
+        self.may_switch_channels = info.client.may_switch_channels;
+    }
+
+    /// A confirm follows each publish, and the publisher has not been seen to go on without it.
+    #[inline]
+    fn may_await_confirms(&self) -> bool {
+        self.confirms.as_ref().is_some_and(|confirms| !confirms.habit.does_not_wait())
+    }
+
+    #[inline]
+    pub fn undecided_since(&self) -> Option<Time> {
+        self.undecided.as_ref().map(|undecided| undecided.published_at)
+    }
+
+    /// Call for each method from the client, and then `forward_undecided` if there is such a publish. Returns false
+    /// for a method that belongs with the undecided publishes of a transaction.
+    #[inline]
+    pub fn goes_on_with(&mut self, method: Method<'_>, shedder: &Shedder) -> bool {
+        match (&mut self.confirms, &self.undecided) {
+            (Some(confirms), undecided) => {
+                if (confirms.has_unanswered() || undecided.is_some()) && shedder.refuses_only_callers() {
+                    confirms.habit.went_on_without_answer();
+                }
+                true
+            }
+            (None, Some(open)) if !open.has_commit => !matches!(method, Method::Publish { .. } | Method::TxCommit),
+            (None, _) => true,
+        }
+    }
+
+    /// Returns whether the commit waits with undecided publishes.
+    pub fn keep_commit(&mut self) -> bool {
+        let Some(undecided) = &mut self.undecided else { return false };
+        undecided.has_commit = true;
+        true
     }
 
     /// A client would pin the return of a publish that it was told had failed on its next one.
@@ -89,14 +157,25 @@ impl Publisher {
             return Ok(Flow::Pause);
         }
         let now = cx.timers.now();
-        let refusal = match &mut self.confirms {
+        if let Some(confirms) = &self.confirms {
+            confirms.check_bound()?;
+        }
+        let refusal = match (&mut self.confirms, &self.undecided) {
             _ if !channel.is_open || cx.shedder.watches_for().is_none() => None,
-            Some(confirms) => match confirms.admit(exchange, key, cx.shedder, cx.timers)? {
-                Admitted::Now => None,
-                Admitted::Later => return Ok(Flow::Pause),
-                Admitted::Never(refusal) => Some(refusal),
-            },
-            None => cx.shedder.refusal_without_confirms(channel.is_transacted, close_would_cost, now),
+            // It must follow the earlier publishes of its transaction.
+            (_, Some(undecided)) => Some(undecided.reason),
+            (Some(confirms), None) if !confirms.habit.does_not_wait() => {
+                match confirms.admit(exchange, key, cx.shedder, cx.timers) {
+                    Admitted::Now => None,
+                    Admitted::Later => return Ok(Flow::Pause),
+                    Admitted::Never(refusal) => Some(refusal),
+                }
+            }
+            _ => {
+                let is_workers = channel.is_spared_as_workers(cx.shedder);
+                let must_be_spared = || is_workers || close_would_cost();
+                cx.shedder.refusal_without_confirms(channel.is_transacted, must_be_spared, now)
+            }
         };
         self.method.clear();
         if refusal.is_some()
@@ -107,13 +186,18 @@ impl Publisher {
             self.method.extend_from_slice(frame.bytes);
         }
         cx.wire.count_message();
-        cx.shedder.note_publish(self.confirms.is_some(), now);
-        self.stage = match refusal {
-            Some(refusal) if cx.shedder.sheds_after().is_some() || cx.shedder.refuse(refusal, now) => {
-                Stage::Doubtful(refusal)
+        cx.shedder.note_publish(self.may_await_confirms(), now);
+        if let Some(refusal) = refusal {
+            if cx.shedder.sheds_after().is_some() {
+                self.stage = Stage::Doubtful(refusal);
+                return Ok(Flow::Continue);
             }
-            _ => Stage::Header(self.forward(frame.bytes, channel, output, cx)),
-        };
+            // Damper only observes, so this counts the refusal and no more.
+            if !may_be_part_of_job(now, channel, cx.shedder) {
+                cx.shedder.refuse(refusal, now);
+            }
+        }
+        self.stage = Stage::Header(self.forward(frame.bytes, channel, output, cx));
         Ok(Flow::Continue)
     }
 
@@ -130,7 +214,7 @@ impl Publisher {
             cx.wire.to_broker.fence(Fence::Alarm);
         }
         let fence = cx.wire.to_broker.alarm_fence();
-        cx.wire.owed.published(!channel.is_transacted && (self.confirms.is_none() || fence.is_some()));
+        cx.wire.owed.published(!channel.is_transacted && (!self.may_await_confirms() || fence.is_some()));
         cx.wire.to_broker.tail().extend_from_slice(method);
         output.begin_publish();
         Fate::Forward(fence)
@@ -149,38 +233,193 @@ impl Publisher {
         })
     }
 
-    /// Call before `on_content`. Returns the text with which the channel must be closed, if that is the refusal.
+    /// Call before `on_content`. At the header of a publish that is due for a refusal, decides what becomes of it.
     #[inline]
-    #[must_use]
-    pub fn refuse_unless_retry(
+    pub fn decide(
         &mut self,
         frame: Frame<'_>,
-        is_open: bool,
+        channel: ChannelStatus,
+        output: &mut Output,
         cx: &mut Publishing<'_>,
-    ) -> Option<&'static str> {
-        let (Stage::Doubtful(refusal), Kind::Header) = (self.stage, frame.kind) else { return None };
+    ) -> Decision {
+        let (Stage::Doubtful(reason), Kind::Header) = (self.stage, frame.kind) else { return Decision::Nothing };
+        self.stage = Stage::Cleared;
         let retry = self.retried_by(frame).inspect(|framework| {
             metrics::counter!("damper_unrefused_retries_total", "framework" => framework.name).increment(1);
         });
-        self.stage = Stage::Cleared;
-        if retry.is_some() || !is_open {
+        if retry.is_some() || !channel.is_open {
+            return self.forward_undecided(channel, output, cx);
+        }
+        // `on_content` reports a malformed header.
+        let bytes = Header::body_size(frame.payload).unwrap_or_default().saturating_add(frame.bytes.len() as u64);
+        if let Some(mut undecided) = self.begin_undecided(reason, channel, cx) {
+            if cx.shedder.has_room_for_undecided(bytes) {
+                undecided.push(&self.method);
+                undecided.reserve(bytes);
+                self.undecided = Some(undecided);
+                self.stage = Stage::Header(Fate::Keep);
+                return Decision::Nothing;
+            }
+            if may_be_part_of_job(cx.timers.now(), channel, cx.shedder) {
+                self.undecided = Some(undecided);
+                return self.forward_undecided(channel, output, cx);
+            }
+        }
+        match self.refuse(reason, cx) {
+            Decision::Nack(tag) => {
+                self.stage = Stage::Header(Fate::Nack(tag));
+                Decision::Nothing
+            }
+            other => other,
+        }
+    }
+
+    /// Where a publish is kept until it has shown a caller. `None` if it can be refused at once.
+    #[cold]
+    fn begin_undecided(
+        &mut self,
+        reason: ShedReason,
+        channel: ChannelStatus,
+        cx: &mut Publishing<'_>,
+    ) -> Option<Box<Undecided>> {
+        if self.undecided.is_some() {
+            return self.undecided.take();
+        }
+        // A job's publish has been spared a full buffer already, and the others wait for no answer.
+        if !cx.shedder.refuses_only_callers() || reason == ShedReason::BufferFull {
             return None;
         }
-        cx.shedder.refuse(refusal, cx.timers.now());
+        let now = cx.timers.now();
+        let after = cx.shedder.sheds_after()?;
+        // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
+        let outlives_nack =
+            self.may_switch_channels && reason != ShedReason::Limit && !cx.shedder.is_in_step_with_refusals();
+        let time_to_show = match &self.confirms {
+            // Its nack is never prompt, or a publisher that tries again would fill the buffer with duplicates.
+            Some(_) if outlives_nack => after,
+            Some(confirms) => confirms.habit.time_to_show(now, after),
+            // Every commit is waited for.
+            None => Duration::ZERO,
+        };
+        let wait = time_to_show.max(cx.shedder.time_to_find_jobs(now));
+        if wait.is_zero() && !channel.takes_jobs {
+            return None;
+        }
+        let mut undecided = Undecided::new(reason, now + wait, cx.shedder.empty_share_of_buffer(), now);
+        undecided.outlives_nack = outlives_nack;
+        Some(Box::new(undecided))
+    }
+
+    /// Forwards or refuses the undecided publish, if its time has come.
+    #[cold]
+    pub fn review_undecided(
+        &mut self,
+        channel: ChannelStatus,
+        output: &mut Output,
+        cx: &mut Publishing<'_>,
+    ) -> Decision {
+        let now = cx.timers.now();
+        let is_whole = self.is_idle();
+        let Some(undecided) = self.undecided.as_mut().filter(|_| is_whole) else { return Decision::Nothing };
+        let is_due = now >= undecided.refusable_at;
+        let waits_for_job = is_due && may_be_part_of_job(undecided.published_at, channel, cx.shedder);
+        let health = &mut cx.shedder.health;
+        let may_go = match &self.confirms {
+            None => !health.in_alarm(),
+            Some(confirms) => {
+                // A caller that got a late slot, or became a stall's trial, would wait `shed.after` a second time.
+                let would_wait_again =
+                    undecided.reason == ShedReason::Limit || health.is_stalled(confirms.destination());
+                (waits_for_job || !would_wait_again) && health.refusal(confirms.destination(), now).is_none()
+            }
+        };
+        if may_go {
+            return self.forward_undecided(channel, output, cx);
+        }
+        if !is_due {
+            cx.timers.set(Timer::Caller, undecided.refusable_at);
+        } else if !waits_for_job {
+            return self.refuse_undecided(channel, output, cx);
+        } else if undecided.waiting.is_none() {
+            undecided.waiting = Some(cx.shedder.begin_wait(now));
+        }
+        cx.shedder.look_again(cx.timers);
+        Decision::Nothing
+    }
+
+    fn refuse_undecided(&mut self, channel: ChannelStatus, output: &mut Output, cx: &mut Publishing<'_>) -> Decision {
+        let Some(undecided) = self.undecided.take() else { return Decision::Nothing };
+        if !undecided.outlives_nack || cx.shedder.is_buffer_full() {
+            return self.refuse(undecided.reason, cx);
+        }
+        self.forward_all(&undecided, channel, output, cx);
+        let now = cx.timers.now();
+        cx.shedder.refuse(ShedReason::Timeout, now);
+        self.confirms.as_mut().map_or(Decision::Nothing, |confirms| Decision::Nack(confirms.time_out_last(now)))
+    }
+
+    /// The undecided publish goes to the broker after all, or into the buffer.
+    #[cold]
+    pub fn forward_undecided(
+        &mut self,
+        channel: ChannelStatus,
+        output: &mut Output,
+        cx: &mut Publishing<'_>,
+    ) -> Decision {
+        let Some(undecided) = self.undecided.take() else { return Decision::Nothing };
+        self.forward_all(&undecided, channel, output, cx);
+        if undecided.has_commit { Decision::Commit } else { Decision::Nothing }
+    }
+
+    fn forward_all(
+        &mut self,
+        undecided: &Undecided,
+        channel: ChannelStatus,
+        output: &mut Output,
+        cx: &mut Publishing<'_>,
+    ) {
+        let mut forwarded = None;
+        for frame in undecided.frames() {
+            if frame.kind == Kind::Method {
+                forwarded = Some(self.forward(frame.bytes, channel, output, cx));
+            } else {
+                cx.wire.to_broker.tail().extend_from_slice(frame.bytes);
+            }
+        }
+        let Some(forwarded) = forwarded else { return };
+        // The rest of the last one is still to come.
+        if let Stage::Header(fate @ Fate::Keep) | Stage::Body { fate: fate @ Fate::Keep, .. } = &mut self.stage {
+            *fate = forwarded;
+            return;
+        }
+        output.end_publish(cx.wire);
+        if let (Some(confirms), Some(after)) = (&mut self.confirms, cx.shedder.watches_for()) {
+            confirms.forwarded(undecided.bytes(), after, cx.timers);
+        }
+    }
+
+    /// The channel has failed, so nothing more can go on it.
+    pub fn drop_undecided(&mut self) {
+        self.undecided = None;
+    }
+
+    #[cold]
+    fn refuse(&mut self, reason: ShedReason, cx: &mut Publishing<'_>) -> Decision {
+        let now = cx.timers.now();
+        cx.shedder.refuse(reason, now);
         if let Some(confirms) = &mut self.confirms {
             cx.shedder.stop_waiting_for_slots();
-            self.stage = Stage::Header(Fate::Nack(confirms.refuse()));
-            return None;
+            return Decision::Nack(confirms.refuse(now));
         }
-        if refusal == ShedReason::Alarm {
-            return Some(TRANSACTION_IN_ALARM);
+        if reason == ShedReason::Alarm {
+            return Decision::Close(TRANSACTION_IN_ALARM);
         }
         if cx.shedder.health.in_alarm() {
             // This publish will raise it, and the consumers must be released ahead of it.
             cx.wire.to_broker.fence(Fence::Alarm);
         }
         cx.shedder.begin_refusing_channels();
-        Some(BUFFER_FULL)
+        Decision::Close(BUFFER_FULL)
     }
 
     #[inline]
@@ -216,6 +455,7 @@ impl Publisher {
             // Another channel has raised a fence since. A message stays whole on one side of it.
             Fate::Forward(fence) if fence != to_broker.alarm_fence() => to_broker.put_before_alarm(frame.bytes),
             Fate::Forward(_) => to_broker.tail().extend_from_slice(frame.bytes),
+            Fate::Keep => self.undecided.iter_mut().for_each(|undecided| undecided.push(frame.bytes)),
             Fate::Nack(_) | Fate::Drop => {}
         }
         if missing > 0 {
@@ -226,6 +466,7 @@ impl Publisher {
         output.end_publish(cx.wire);
         match (fate, &mut self.confirms, cx.shedder.watches_for()) {
             (Fate::Forward(_), Some(confirms), Some(after)) => confirms.forwarded(size, after, cx.timers),
+            (Fate::Keep, ..) => cx.timers.set(Timer::Caller, cx.timers.now()),
             (Fate::Nack(tag), ..) if channel.is_open => {
                 put::settle(output.client(cx.wire), frame.channel, Settle::one(tag, Outcome::Discard));
             }
@@ -245,8 +486,9 @@ impl Publisher {
 
     /// Returns the nacks for the publishes that have waited too long.
     #[must_use]
-    pub fn time_out(&mut self, cx: &mut Publishing<'_>) -> Vec<Settle> {
-        self.confirms.as_mut().map(|confirms| confirms.time_out(cx.shedder, cx.timers)).unwrap_or_default()
+    pub fn time_out(&mut self, channel: ChannelStatus, cx: &mut Publishing<'_>) -> Vec<Settle> {
+        let Some(confirms) = &mut self.confirms else { return Vec::new() };
+        confirms.time_out(channel.is_spared_as_workers(cx.shedder), cx.shedder, cx.timers)
     }
 
     pub fn end(self, health: &mut BrokerHealth) {
@@ -254,33 +496,6 @@ impl Publisher {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::session::context::Context;
-
-    /// Publishes in an alarm. Returns the close that it called for, and the frames for the client and behind the fence.
-    fn in_an_alarm(has_confirms: bool, is_transacted: bool) -> (Option<&'static str>, usize, usize) {
-        let (mut publisher, mut output, mut cx) = (Publisher::default(), Output::default(), Context::default());
-        let (_alarm, mut bytes) = (cx.info.node.blocked(b"memory", cx.now()), Vec::new());
-        has_confirms.then(|| publisher.select_confirms("/"));
-        let publish = put::Publish { exchange: b"x", routing_key: b"k", mandatory: false, header: Header::default() };
-        put::publish(&mut bytes, 1, &publish, [], 4096);
-        let [method, header] = Frame::all(&bytes).collect::<Vec<_>>()[..] else { panic!("not two frames") };
-        let (mut channel, cx) =
-            (ChannelStatus { is_open: true, is_transacted, drops_publishes: false }, &mut cx.publishing());
-        assert_eq!(publisher.on_method((method, b"x", b"k"), channel, || false, &mut output, cx), Ok(Flow::Continue));
-        let close = publisher.refuse_unless_retry(header, true, cx);
-        channel.drops_publishes = close.is_some();
-        assert_eq!(publisher.on_content(header, channel, &mut output, cx), Ok(()));
-        assert!(publisher.is_idle() && cx.wire.to_broker.unsent().is_empty());
-        (close, Frame::all(cx.wire.to_client.unsent()).count(), cx.wire.to_broker.frames_behind_alarm().count())
-    }
-
-    #[test]
-    fn in_an_alarm_a_publish_is_nacked_or_buffered_or_closes_its_transaction() {
-        assert_eq!(in_an_alarm(true, false), (None, 1, 0));
-        assert_eq!(in_an_alarm(false, false), (None, 0, 2));
-        assert_eq!(in_an_alarm(false, true), (Some(TRANSACTION_IN_ALARM), 0, 0));
-    }
+fn may_be_part_of_job(published_at: Time, channel: ChannelStatus, shedder: &Shedder) -> bool {
+    channel.is_spared_as_workers(shedder) || shedder.may_be_part_of_job(published_at)
 }

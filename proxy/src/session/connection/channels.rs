@@ -83,12 +83,20 @@ impl Channels {
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
+        self.each_undecided(|channel| channel.review_undecided(cx));
         let mut removals = Vec::new();
         for (number, channel) in &mut self.open {
             channel.tick(cx);
             removals.extend(channel.removal().map(|removal| (*number, removal)));
         }
         removals.into_iter().for_each(|(number, removal)| self.remove(number, removal, cx));
+    }
+
+    /// Visits the channels that have an undecided publish, in the order in which the client published.
+    fn each_undecided(&mut self, visit: impl FnMut(&mut Channel)) {
+        let mut channels: Vec<_> = self.each().filter(|channel| channel.undecided_since().is_some()).collect();
+        channels.sort_by_key(|channel| channel.undecided_since());
+        channels.into_iter().for_each(visit);
     }
 
     /// Shows the app what the gate lets go next.
@@ -138,7 +146,10 @@ impl Channels {
         self.each().for_each(|channel| channel.abandon(death, has_one && suspects(channel) == 1, cx));
     }
 
+    /// The client is leaving.
     pub fn release_consumers(&mut self, cx: &mut Context) {
+        // These come first, since they may raise the fence that the consumers must be released ahead of.
+        self.each_undecided(|channel| channel.forward_undecided(cx));
         self.each().for_each(|channel| channel.release_consumers(cx));
     }
 

@@ -1,5 +1,6 @@
 //! Frame scripts: a test plays the client, the broker and the mover around one session, in virtual time.
 
+mod callers;
 mod departing;
 mod headers;
 mod relaying;
@@ -10,8 +11,8 @@ mod timeouts;
 use std::sync::Arc;
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, basic, channel, connection};
-use damper_codec::{Delivery, Frame, Header, Kind, Method, Outcome, Settle, Table, Via, put};
+use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, connection};
+use damper_codec::{Delivery, Frame, Header, Kind, Method, Outcome, Settle, Table, TableBuilder, Via, put};
 use damper_policy::Time;
 
 use super::Session;
@@ -42,9 +43,19 @@ impl Script {
     }
 
     fn on(shared: Arc<Shared>, now: Time) -> Self {
+        Self::of_client(&[], shared, now)
+    }
+
+    /// With these client properties.
+    fn of_client(properties: &[(&str, &str)], shared: Arc<Shared>, now: Time) -> Self {
         let session = Session::new(shared.clone(), 0, 1, now);
         let (to_client, to_broker, copies, parcels) = Default::default();
         let mut script = Self { session, shared, now, to_client, to_broker, copies, parcels, broker_reads: true };
+        let mut table = TableBuilder::default();
+        for (key, text) in properties {
+            table.text(key, text);
+        }
+        script.client(&frames(|out| put::start_ok(out, table.table(), b"PLAIN", b"\0app\0secret")));
         let tune_ok = connection::TuneOk { channel_max: 10, frame_max: 4096, heartbeat: 60 };
         script.client(&call(0, AMQPClass::Connection(connection::AMQPMethod::TuneOk(tune_ok))));
         script.broker(&call(0, AMQPClass::Connection(connection::AMQPMethod::OpenOk(connection::OpenOk {}))));
@@ -68,6 +79,12 @@ impl Script {
     fn consuming_without_acks(mut self) -> Self {
         self.client(&call(1, calls::consume_without_acks("q")));
         self.broker(&basic(basic::AMQPMethod::ConsumeOk(basic::ConsumeOk { consumer_tag: "n".into() })));
+        self.forget()
+    }
+
+    fn confirming(mut self) -> Self {
+        self.client(&call(1, calls::select_confirms()));
+        self.broker(&select_ok(1));
         self.forget()
     }
 
@@ -189,6 +206,10 @@ fn basic(method: basic::AMQPMethod) -> Vec<u8> {
 
 fn open_ok() -> Vec<u8> {
     call(1, AMQPClass::Channel(channel::AMQPMethod::OpenOk(channel::OpenOk {})))
+}
+
+fn select_ok(number: u16) -> Vec<u8> {
+    call(number, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {})))
 }
 
 fn close(number: u16, code: u16, text: &str) -> Vec<u8> {

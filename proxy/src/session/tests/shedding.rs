@@ -1,16 +1,11 @@
-use amq_protocol::protocol::confirm;
+//! When a publish is refused, and how. `callers` has the tests of whose publish may be.
+
 use damper_codec::Outcome::{Ack, Requeue};
-use damper_codec::TableBuilder;
+use damper_policy::ShedWho;
 
 use super::*;
 
 impl Script {
-    fn confirming(mut self) -> Self {
-        self.client(&call(1, calls::select_confirms()));
-        self.broker(&call(1, AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}))));
-        self.forget()
-    }
-
     /// Leaves the copy of `body` in flight. It takes the tags `tag` and `tag + 1`, and the app's next tag.
     fn fail_past_the_budget(&mut self, tag: u64, body: &str) {
         self.broker(&deliver(tag, body));
@@ -26,11 +21,15 @@ impl Script {
 }
 
 fn confirming() -> Script {
-    Script::new(|_| {}).confirming()
+    Script::new(|config| config.shed.who = ShedWho::Everyone).confirming()
 }
 
 fn without_room_for_bodies() -> Script {
-    Script::new(|config| config.limits.body_memory_bytes = 1).consuming().confirming()
+    let script = Script::new(|config| {
+        config.shed.who = ShedWho::Everyone;
+        config.limits.body_memory_bytes = 1;
+    });
+    script.consuming().confirming()
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::worker::{Context, Phase, Worker};
 use crate::audit::Id;
 use crate::env::{START, millis, seconds};
 use crate::message::{Spec, id_of};
-use crate::scenario::{Act, Consuming, Death, Nature, OnFailure, RESULTS};
+use crate::scenario::{Act, Consuming, Death, Habit, Nature, OnFailure, RESULTS};
 
 const GET: [u8; 4] = [0, 60, 0, 70];
 const RECOVER: [u8; 4] = [0, 60, 0, 110];
@@ -36,6 +36,10 @@ pub struct Inbox {
     /// When the handler is done with the first job, or the next poll is due.
     busy_until: Time,
     lingers_until: Option<Time>,
+    /// The ticket of the result that the handler has handed to another connection.
+    pub awaited_result: Option<u64>,
+    /// Its first delivery was a task, so damper takes it for Celery.
+    seems_to_ack_first: bool,
 }
 
 impl Worker {
@@ -44,6 +48,7 @@ impl Worker {
         self.inbox.last_tag += 1;
         cx.env.audit.require(delivery.tag == self.inbox.last_tag, id, "an app's tags do not rise by one");
         cx.env.audit.received(id, message);
+        self.inbox.seems_to_ack_first |= cx.env.audit.spec(id).is_task() && delivery.tag == 1;
         if let Via::Get { .. } = delivery.via {
             self.on_answer(GET, cx);
             self.inbox.busy_until = cx.env.now;
@@ -61,8 +66,24 @@ impl Worker {
         }
     }
 
+    /// As far as damper can tell.
+    pub fn may_have_job(&self) -> bool {
+        let takes_without_acks = !self.is_closed() && self.role.consuming.is_some_and(|consuming| consuming.no_ack);
+        let holds_any = !self.inbox.jobs.is_empty() || self.settlements.len() > 0;
+        holds_any || takes_without_acks || self.inbox.seems_to_ack_first
+    }
+
     pub fn consume(&mut self, cx: &mut Context<'_>) -> Option<Death> {
         let consuming = self.role.consuming?;
+        if let Some(ticket) = self.inbox.awaited_result {
+            if !self.takes_answer(ticket, cx) {
+                return None;
+            }
+            self.inbox.awaited_result = None;
+            self.finish_job(consuming, cx);
+            cx.env.stirred = true;
+            return None;
+        }
         self.run_errands(consuming, cx);
         if self.inbox.jobs.is_empty() && self.inbox.lingers_until.is_some_and(|at| cx.env.is_due(at)) {
             self.inbox.lingers_until = None;
@@ -83,15 +104,22 @@ impl Worker {
             if let Some(death) = self.handle(job, consuming, cx) {
                 return Some(death);
             }
-            let linger = if consuming.polls { 0 } else { consuming.linger_millis };
-            self.inbox.lingers_until = Some(cx.env.now + millis(linger));
-            if self.settlements.len() >= consuming.batch || (linger == 0 && self.inbox.jobs.is_empty()) {
-                self.finish_batch(true, cx);
-            } else if !consuming.fails_whole_batch && cx.env.one_in(3) {
-                self.ack_batch(cx);
+            if self.inbox.awaited_result.is_some() {
+                break;
             }
+            self.finish_job(consuming, cx);
         }
         None
+    }
+
+    fn finish_job(&mut self, consuming: Consuming, cx: &mut Context<'_>) {
+        let linger = if consuming.polls { 0 } else { consuming.linger_millis };
+        self.inbox.lingers_until = Some(cx.env.now + millis(linger));
+        if self.settlements.len() >= consuming.batch || (linger == 0 && self.inbox.jobs.is_empty()) {
+            self.finish_batch(true, cx);
+        } else if !consuming.fails_whole_batch && cx.env.one_in(3) {
+            self.ack_batch(cx);
+        }
     }
 
     fn run_errands(&mut self, consuming: Consuming, cx: &mut Context<'_>) {
@@ -154,7 +182,12 @@ impl Worker {
     fn publish_result(&mut self, id: Id, cx: &mut Context<'_>) -> Option<Id> {
         self.role.consuming.filter(|consuming| consuming.publishes_results)?;
         let origin = ("result", cx.env.audit.spec(id).key);
-        Some(self.publish(Spec::new(origin, RESULTS, cx.scenario.largest_body_bytes, cx.scenario), cx))
+        let result = Spec::new(origin, RESULTS, cx.scenario.largest_body_bytes, cx.scenario);
+        if self.role.habit == Habit::HandsResultsOver {
+            self.inbox.awaited_result = Some(cx.env.handover.hand_over(result));
+            return None;
+        }
+        Some(self.publish(result, cx))
     }
 
     fn die(&mut self, job: Job, death: Death, cx: &mut Context<'_>) -> Death {

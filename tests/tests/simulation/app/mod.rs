@@ -1,6 +1,7 @@
 //! A model app that speaks real frames: one connection, which it opens again whenever it loses it.
 
 mod consuming;
+mod handover;
 mod publishing;
 mod settling;
 mod worker;
@@ -11,6 +12,7 @@ use damper_codec::{Deframer, Error, Flow, Frame, Kind, Method, TableBuilder, put
 use damper_policy::Time;
 use damper_tests::Args;
 
+pub use self::handover::Handover;
 use self::worker::{Context, Worker};
 use crate::audit::Stream;
 use crate::broker::FRAME_MAX;
@@ -139,6 +141,9 @@ impl App {
     }
 
     pub fn step(&mut self, dial: impl FnOnce(Stream, &mut Env) -> Option<Socket>, scenario: &Scenario, env: &mut Env) {
+        if self.workers.iter().any(Worker::may_have_job) {
+            env.audit.may_have_job(self.number);
+        }
         let phase = self.phase;
         match phase {
             Phase::Down { dial_at } if !self.is_retired && env.is_due(dial_at) => {
@@ -230,7 +235,7 @@ impl App {
         match method {
             Method::Start { .. } => {
                 let mut properties = TableBuilder::default();
-                properties.text("connection_name", name);
+                properties.text("connection_name", name).text("product", scenario.apps[self.number].product);
                 put::start_ok(&mut self.out, properties.table(), b"PLAIN", b"\0app\0secret");
             }
             Method::Tune(tune) => {

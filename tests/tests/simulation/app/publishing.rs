@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use damper_codec::{Outcome, Settle};
 use damper_policy::Time;
 
-use super::worker::{Context, Worker};
+use super::worker::{Context, Phase, Worker};
 use crate::audit::Id;
 use crate::env::millis;
 use crate::message::Spec;
-use crate::scenario::{Act, Assurance, OnFailure};
+use crate::scenario::{AMQPLIB, Act, Assurance, Habit, OnFailure};
 
 #[derive(Default)]
 pub struct Outbox {
@@ -17,7 +17,12 @@ pub struct Outbox {
     published: u64,
     unconfirmed: BTreeMap<u64, (Id, Time)>,
     /// Whether it still waits for any of them. With nobody to nack it, one that the broker withholds is not awaited.
-    awaits_confirms: bool,
+    pub awaits_confirms: bool,
+    has_given_up: bool,
+    /// Of the result that it has published for another connection.
+    pub ticket: Option<u64>,
+    /// That result, if it was nacked.
+    pub nacked: Option<Id>,
     pub uncommitted: Vec<Id>,
 }
 
@@ -35,8 +40,13 @@ impl Worker {
     /// Like a real client, it blocks while its socket is full.
     pub fn publish_burst(&mut self, cx: &mut Context<'_>) {
         let Some(publishing) = self.role.publishing.filter(|_| self.left_to_publish > 0) else { return };
+        let is_caller = self.role.habit == Habit::WaitsForConfirms;
+        if is_caller && self.outbox.awaits_confirms {
+            return;
+        }
         if cx.out.is_empty() && cx.env.is_due(self.outbox.burst_at) {
-            for _ in 0..publishing.burst.min(self.left_to_publish) {
+            let burst = if is_caller { 1 } else { publishing.burst };
+            for _ in 0..burst.min(self.left_to_publish) {
                 let origin = (cx.app, self.channel, self.left_to_publish);
                 self.publish(Spec::new(origin, publishing.queue, publishing.bytes, cx.scenario), cx);
                 self.left_to_publish -= 1;
@@ -65,25 +75,45 @@ impl Worker {
         if !self.outbox.unconfirmed.contains_key(&answer.tag) {
             return cx.env.audit.fail(format!("a publish was answered twice, or never made: {}", answer.tag));
         }
-        self.outbox.unconfirmed.retain(|number, (id, _)| {
-            let is_covered = *number == answer.tag || (answer.multiple && *number < answer.tag);
-            if is_covered {
-                cx.env.audit.answered(*id, answer.outcome == Outcome::Ack);
+        let first = if answer.multiple { 0 } else { answer.tag };
+        let covered: Vec<_> = self.outbox.unconfirmed.range(first..=answer.tag).map(|(number, _)| *number).collect();
+        for number in covered {
+            let (id, _) = self.outbox.unconfirmed.remove(&number).unwrap();
+            cx.env.audit.answered(id, answer.outcome == Outcome::Ack);
+            if answer.outcome != Outcome::Ack {
+                self.on_nack(id, cx);
             }
-            !is_covered
-        });
+        }
+    }
+
+    fn on_nack(&mut self, id: Id, cx: &mut Context<'_>) {
+        // A lone publish looks like a caller's, unless its library is known.
+        let is_last = self.left_to_publish == 0 || self.phase != Phase::Open;
+        let is_lone = is_last && self.outbox.unconfirmed.is_empty() && cx.scenario.apps[cx.app].product != AMQPLIB;
+        match self.role.habit {
+            Habit::PublishesForOthers => self.outbox.nacked = Some(id),
+            Habit::NeverLooks if !is_lone => cx.env.audit.refusal_ignored(id),
+            // A worker has acked its job by now.
+            Habit::GoesOn if self.role.publishing.is_none() => cx.env.audit.refusal_ignored(id),
+            _ => {}
+        }
     }
 
     pub fn watch_confirms(&mut self, cx: &mut Context<'_>) {
-        let Outbox { unconfirmed, awaits_confirms, .. } = &mut self.outbox;
+        let Outbox { unconfirmed, awaits_confirms, has_given_up, .. } = &mut self.outbox;
         let Some((id, published_at)) = unconfirmed.values().next() else { return *awaits_confirms = false };
         let mut consumers = cx.scenario.apps[cx.app].roles.iter().filter_map(|role| role.consuming);
         let may_follow_retry = consumers.any(|consuming| consuming.on_failure == OnFailure::Republish);
-        if let Some(patience) = cx.env.audit.answer_due_within(may_follow_retry) {
-            let has_hung = cx.env.is_due(*published_at + patience);
+        // One that has given up on a lost confirm has shown damper that it goes on without an answer.
+        let is_caller = self.role.habit == Habit::WaitsForConfirms && !cx.env.audit.is_confirm_withheld(*id);
+        if let Some(due_at) =
+            cx.env.audit.answer_due_at(cx.app, *published_at, is_caller && !*has_given_up, may_follow_retry)
+        {
+            let has_hung = cx.env.is_due(due_at);
             cx.env.audit.require(!has_hung || cx.env.audit.is_severed(cx.stream), *id, "a publisher hung");
         } else {
             *awaits_confirms = unconfirmed.values().any(|(id, _)| !cx.env.audit.is_confirm_withheld(*id));
+            *has_given_up |= !*awaits_confirms;
         }
     }
 }

@@ -11,7 +11,7 @@ use super::publishing::Outbox;
 use super::settling::Settlements;
 use crate::audit::{Stream, Subscription};
 use crate::env::{Env, text};
-use crate::scenario::{Act, Assurance, Death, Role, Scenario};
+use crate::scenario::{Act, Assurance, Death, Habit, Role, Scenario};
 
 pub struct Context<'a> {
     pub scenario: &'a Scenario,
@@ -75,6 +75,9 @@ impl Worker {
             .drain(..)
             .flatten()
             .for_each(|(job, outcome)| env.audit.uncommitted(job.id, outcome));
+        if let Some(ticket) = self.outbox.ticket {
+            env.handover.finish(ticket, None);
+        }
         let (phase, left_to_publish) = (Phase::Closed { open_at }, self.left_to_publish);
         *self = Self { phase, left_to_publish, ..Self::new(self.channel, self.role) };
     }
@@ -123,7 +126,8 @@ impl Worker {
                 self.phase = Phase::Opening;
             }
             Phase::Opening => self.set_up(cx),
-            Phase::Open if is_draining => self.cancel(cx),
+            Phase::Open if is_draining && self.inbox.awaited_result.is_none() => self.cancel(cx),
+            Phase::Open if self.role.habit == Habit::PublishesForOthers => self.publish_for_others(cx),
             Phase::Open => {
                 self.publish_burst(cx);
                 return self.consume(cx);

@@ -29,7 +29,7 @@ use self::publishers::{Order, Publish};
 pub use self::transparent::Transcript;
 use crate::env::START;
 use crate::message::Spec;
-use crate::scenario::Scenario;
+use crate::scenario::{MAX_SIDECARS, Scenario};
 
 pub type Id = u32;
 /// Names one connection of an app. The broker reads it from the connection's name.
@@ -93,6 +93,8 @@ pub struct Audit {
     innocents: Innocents,
     progress: Progress,
     order: Order,
+    /// When an app behind each sidecar last had a job.
+    had_job_at: [Time; MAX_SIDECARS],
     /// No message has failed or been handed back, and there has been no fault.
     is_calm: bool,
 }
@@ -110,6 +112,7 @@ impl Audit {
             innocents: Innocents::default(),
             progress: Progress::default(),
             order: Order::default(),
+            had_job_at: [START; MAX_SIDECARS],
             is_calm: true,
         }
     }

@@ -25,7 +25,7 @@ struct Word {
     follows: Option<Id>,
 }
 
-/// How the broker came to drop a message that nobody had settled.
+/// How a message that nobody had settled came to be dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     /// A purge, a deleted or full queue, the app's own discard, or a broker that had not confirmed it.
@@ -35,6 +35,8 @@ pub enum Loss {
     DampersDeliveryLimit,
     /// A TTL or a length limit on one of damper's queues.
     Policy,
+    /// Damper nacked it, and the app took no notice.
+    RefusalIgnored,
 }
 
 impl Audit {
@@ -123,6 +125,7 @@ impl Audit {
         let limit = self.scenario.policies.dampers_delivery_limit;
         match loss {
             _ if is_acked || successes + kept > 0 => Fate::Safe,
+            _ if !has_arrived && self.is_refusal_ignored(id) => Fate::Lost(id, Loss::RefusalIgnored),
             _ if !has_arrived => Fate::Excused,
             Some(Loss::Injected) => Fate::Excused,
             Some(Loss::SentWithoutAck(subscription)) if self.was_given_up(subscription) => Fate::Excused,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use damper_policy::Time;
+
 use super::{Audit, Id, SIDE, Stream};
 use crate::env::seconds;
 use crate::scenario::Assurance;
@@ -20,6 +22,8 @@ pub struct Publish {
     /// By a side connection, which may overtake the original.
     was_sent_again: bool,
     is_confirm_withheld: bool,
+    /// It was nacked, and the app took no notice.
+    is_refusal_ignored: bool,
     /// Whether the broker acked or nacked it.
     answer: Option<bool>,
 }
@@ -60,10 +64,10 @@ impl Audit {
         if arrivals == 1 {
             self.join_line(id);
         }
-        // A departed client's publishes keep their order only within each channel.
-        for scope in
-            [channel, 0].into_iter().filter(|scope| arrivals == 1 && !is_transacted && (*scope, by) != (0, SIDE))
-        {
+        // A departed client's publishes keep their order only within each channel, and so does one that may be a caller's.
+        let may_be_overtaken = by == SIDE || (assurance == Assurance::Confirms && self.scenario.refuses_only_callers());
+        let scopes = if may_be_overtaken { &[channel][..] } else { &[channel, 0] };
+        for &scope in scopes.iter().filter(|_| arrivals == 1 && !is_transacted) {
             let last = self.order.0.insert((stream, scope), id);
             self.require(last < Some(id), id, "publishes arrived out of order");
         }
@@ -98,9 +102,34 @@ impl Audit {
         self.totals.nacked_publishes += 1;
     }
 
-    /// How long an app may wait for the answer to a publish. One that follows a framework's retry waits with it.
-    pub fn answer_due_within(&self, may_follow_retry: bool) -> Option<Duration> {
-        (self.scenario.never_blocks() && !may_follow_retry).then_some(ANSWERED_WITHIN)
+    pub fn refusal_ignored(&mut self, id: Id) {
+        self.publish(id).is_refusal_ignored = self.scenario.apps_ignore_refusals;
+    }
+
+    pub(super) fn is_refusal_ignored(&self, id: Id) -> bool {
+        self.records[id as usize].publish.is_some_and(|publish| publish.is_refusal_ignored)
+    }
+
+    pub fn may_have_job(&mut self, app: usize) {
+        self.had_job_at[app % self.scenario.sidecars] = self.now;
+    }
+
+    /// By when an app must have the answer to a publish. One that follows a framework's retry waits with it, and a caller
+    /// waits for the jobs behind its sidecar.
+    pub fn answer_due_at(
+        &self,
+        app: usize,
+        published_at: Time,
+        is_caller: bool,
+        may_follow_retry: bool,
+    ) -> Option<Time> {
+        if !self.scenario.never_blocks() || may_follow_retry {
+            return None;
+        }
+        if !self.scenario.refuses_only_callers() {
+            return Some(published_at + ANSWERED_WITHIN);
+        }
+        is_caller.then(|| published_at.max(self.had_job_at[app % self.scenario.sidecars]) + ANSWERED_WITHIN)
     }
 
     pub fn refused_channel(&mut self) {
@@ -114,7 +143,12 @@ impl Audit {
 
     /// And the app will not learn of its loss, or would not act on that.
     pub(super) fn is_on_its_way(&self, id: Id) -> bool {
-        let is_entrusted = |publish: Publish| publish.assurance == Assurance::None || self.spec(id).retries > 0;
+        let is_never_nacked = self.spec(id).retries > 0 || self.scenario.refuses_only_callers();
+        let is_entrusted = |publish: Publish| match publish.assurance {
+            Assurance::None => true,
+            Assurance::Confirms => is_never_nacked,
+            Assurance::Transactions => false,
+        };
         self.records[id as usize].publish.is_some_and(|publish| is_entrusted(publish) && publish.arrivals == 0)
     }
 

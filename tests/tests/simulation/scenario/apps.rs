@@ -5,8 +5,13 @@ use fastrand::Rng;
 use super::seeds::pick;
 use super::{Act, JOBS, LOG, MAIL, RESULTS};
 
+pub const AMQPLIB: &str = "amqplib";
+pub const PIKA: &str = "Pika Python Client Library";
+
 #[derive(Clone, Debug)]
 pub struct AppPlan {
+    /// What its library calls itself.
+    pub product: &'static str,
     /// One for each channel.
     pub roles: Vec<Role>,
     pub heartbeat_seconds: u16,
@@ -16,6 +21,7 @@ pub struct AppPlan {
 #[derive(Clone, Copy, Debug)]
 pub struct Role {
     pub assurance: Assurance,
+    pub habit: Habit,
     pub consuming: Option<Consuming>,
     pub publishing: Option<Publishing>,
 }
@@ -26,6 +32,20 @@ pub enum Assurance {
     None,
     Confirms,
     Transactions,
+}
+
+/// What a channel does about the answers to its publishes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Habit {
+    /// It does not wait for them. A publisher notes a nack when it comes, and a worker has acked its job by then.
+    GoesOn,
+    /// It is a request thread, which passes a nack on.
+    WaitsForConfirms,
+    NeverLooks,
+    /// Its handler waits while another connection publishes the result, and acks the job even after a nack.
+    HandsResultsOver,
+    /// It is that other connection.
+    PublishesForOthers,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +97,7 @@ pub struct Publishing {
 
 impl AppPlan {
     pub(super) fn draw(random: &mut Rng, roles: Vec<Role>) -> Self {
-        Self { roles, heartbeat_seconds: pick(random, &[0, 0, 2, 60]) }
+        Self { product: "model", roles, heartbeat_seconds: pick(random, &[0, 0, 2, 60]) }
     }
 
     pub fn queues(&self) -> impl Iterator<Item = &'static str> {
@@ -137,7 +157,7 @@ impl Role {
             0 | 1 => Assurance::Confirms,
             _ => Assurance::None,
         };
-        Self { assurance, consuming: Some(consuming), publishing: None }
+        Self { assurance, habit: Habit::GoesOn, consuming: Some(consuming), publishing: None }
     }
 
     /// It has long transactions over two queues, and settles with `multiple`.
@@ -150,7 +170,7 @@ impl Role {
             linger_millis: 100,
             ..Consuming::plain(JOBS)
         };
-        Self { assurance: Assurance::Transactions, consuming: Some(consuming), publishing: None }
+        Self { assurance: Assurance::Transactions, habit: Habit::GoesOn, consuming: Some(consuming), publishing: None }
     }
 
     /// One that `floods` fills `RESULTS`. Another gives the consumers of `queue` a little work.
@@ -161,6 +181,9 @@ impl Role {
         let publishing = Publishing { queue, count, bytes, burst, pause_millis, then: None };
         let assurances =
             [Assurance::None, Assurance::None, Assurance::Confirms, Assurance::Confirms, Assurance::Transactions];
-        Self { assurance: pick(random, &assurances), consuming: None, publishing: Some(publishing) }
+        let assurance = pick(random, &assurances);
+        let habit =
+            if assurance == Assurance::Confirms && burst <= 2 { Habit::WaitsForConfirms } else { Habit::GoesOn };
+        Self { assurance, habit, consuming: None, publishing: Some(publishing) }
     }
 }

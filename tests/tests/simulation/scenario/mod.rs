@@ -7,9 +7,9 @@ mod seeds;
 use std::ops::Range;
 use std::time::Duration;
 
-use damper_policy::{Mode, QueueRules, Shed, Unconfirmed};
+use damper_policy::{Mode, QueueRules, Shed, ShedWho, Unconfirmed};
 
-pub use self::apps::{AppPlan, Assurance, Consuming, Death, OnFailure, Publishing, Role};
+pub use self::apps::{AMQPLIB, AppPlan, Assurance, Consuming, Death, Habit, OnFailure, PIKA, Publishing, Role};
 pub use self::events::{Act, Event};
 use crate::net::Network;
 
@@ -73,6 +73,8 @@ pub struct Scenario {
     pub policies: Policies,
     /// App `n` is behind sidecar `n % sidecars`.
     pub apps: Vec<AppPlan>,
+    /// Whether the habits that overlook a nack do so. With `shed.who = "everyone"` a user vouches that none does.
+    pub apps_ignore_refusals: bool,
     /// The queue of each message that is there at the start, and whether it is a killer.
     pub backlog: Vec<(&'static str, bool)>,
     pub largest_body_bytes: usize,
@@ -99,8 +101,8 @@ impl Scenario {
             Publishing { queue: JOBS, count, bytes: 16, burst: per_second, pause_millis: 1000, then: None };
         let consuming = Consuming { handling_millis: 2, ..Consuming::plain(JOBS) };
         let roles = [
-            Role { assurance: Assurance::None, consuming: Some(consuming), publishing: None },
-            Role { assurance: Assurance::None, consuming: None, publishing: Some(publishing) },
+            Role { assurance: Assurance::None, habit: Habit::GoesOn, consuming: Some(consuming), publishing: None },
+            Role { assurance: Assurance::None, habit: Habit::GoesOn, consuming: None, publishing: Some(publishing) },
         ];
         Self {
             seed: 0,
@@ -114,7 +116,8 @@ impl Scenario {
             is_quorum: true,
             confirm_millis: 1,
             policies: Policies::default(),
-            apps: roles.map(|role| AppPlan { roles: vec![role], heartbeat_seconds: 0 }).into(),
+            apps: roles.map(|role| AppPlan { product: "model", roles: vec![role], heartbeat_seconds: 0 }).into(),
+            apps_ignore_refusals: true,
             backlog: vec![(JOBS, false); backlog],
             largest_body_bytes: 16,
             natures: vec![Nature::Healthy],
@@ -131,11 +134,17 @@ impl Scenario {
     pub fn lost_confirm_on_a_busy_channel() -> Self {
         let publishing =
             Publishing { queue: RESULTS, count: 24_000, bytes: 16, burst: 20, pause_millis: 10, then: None };
-        let role = Role { assurance: Assurance::Confirms, consuming: None, publishing: Some(publishing) };
+        let role = Role {
+            assurance: Assurance::Confirms,
+            habit: Habit::GoesOn,
+            consuming: None,
+            publishing: Some(publishing),
+        };
         let act = Act::WithholdConfirm { of_copy: false, delay: None };
         Self {
-            apps: vec![AppPlan { roles: vec![role], heartbeat_seconds: 0 }],
+            apps: vec![AppPlan { product: "model", roles: vec![role], heartbeat_seconds: 0 }],
             events: vec![Event { at: Duration::from_secs(1), lasts: Duration::ZERO, app: 0, act }],
+            shed: Shed { who: ShedWho::Everyone, ..Shed::default() },
             ..Self::outage(Duration::ZERO, 0, 0)
         }
     }
@@ -184,6 +193,10 @@ impl Scenario {
 
     pub fn sheds(&self) -> bool {
         self.intervenes() && self.shed.after.is_some()
+    }
+
+    pub fn refuses_only_callers(&self) -> bool {
+        self.sheds() && self.shed.who == ShedWho::Callers
     }
 
     /// Whether every publish with confirms must get a prompt answer. At twice a small buffer, damper stops reading.

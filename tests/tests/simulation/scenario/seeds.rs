@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use damper_policy::{Failed, Mode, QueueRules, QueueType, Retry, Shed, Unconfirmed};
+use damper_policy::{Failed, Mode, QueueRules, QueueType, Retry, Shed, ShedWho, Unconfirmed};
 use fastrand::Rng;
 
 use super::{
-    Act, AppPlan, Assurance, Consuming, Event, LARGE_BODY_BUDGET, LOG, MAX_SIDECARS, Nature, OnFailure, Policies,
-    Proxy, Role, Scenario,
+    AMQPLIB, Act, AppPlan, Assurance, Consuming, Event, Habit, JOBS, LARGE_BODY_BUDGET, LOG, MAX_SIDECARS, Nature,
+    OnFailure, PIKA, Policies, Proxy, Publishing, RESULTS, Role, Scenario,
 };
 use crate::env::millis;
 use crate::net::Network;
@@ -42,12 +42,14 @@ impl Scenario {
             17..20 => scenario.add_policies(random),
             20..26 => scenario.add_long_outage(random),
             26 | 27 => scenario.fail_in_batches(random),
+            28..31 => scenario.add_worker_with_a_publisher(random),
+            31 | 32 => scenario.add_unawaited_events(random),
             _ => {}
         }
         for _ in 0..pick(random, &[0, 0, 1, 3]) {
             scenario.add(Act::routine(random), random);
         }
-        for _ in 0..pick(random, if theme < 28 { &[0, 0, 0, 1, 2] } else { &[0, 1, 1, 2, 4] }) {
+        for _ in 0..pick(random, if theme < 33 { &[0, 0, 0, 1, 2] } else { &[0, 1, 1, 2, 4] }) {
             scenario.add(Act::fault(random), random);
         }
         if scenario.events.iter().any(|event| event.act == Act::Hang) {
@@ -90,6 +92,7 @@ impl Scenario {
         };
         let retention = one_in(random, 10).then_some(Duration::from_secs(86_400));
         let failed = Failed { auto_replay: one_in(random, 6), retention, ..Failed::default() };
+        let who = if seed % 5 == 4 { ShedWho::Everyone } else { ShedWho::Callers };
         let outage_from = millis(random.u64(..1000));
         Self {
             seed,
@@ -97,7 +100,7 @@ impl Scenario {
             sidecars,
             rules: QueueRules { retry, failed },
             shed: Shed {
-                who: damper_policy::ShedWho::Callers,
+                who,
                 after: Some(millis(1000)).filter(|_| !one_in(random, 16)),
                 buffer_bytes: pick(random, &[4 << 10, 32 << 10, 16 << 20]),
                 unconfirmed: pick(random, &[Unconfirmed::Close, Unconfirmed::Close, Unconfirmed::Block]),
@@ -113,6 +116,7 @@ impl Scenario {
             confirm_millis: pick(random, &[1, 10, 80]),
             policies: Policies::default(),
             apps,
+            apps_ignore_refusals: who == ShedWho::Callers,
             backlog: Vec::new(),
             largest_body_bytes: pick(random, &[16, 16, 300, 6000]),
             natures,
@@ -195,10 +199,62 @@ impl Scenario {
         self.add(Act::overload(random), random);
     }
 
-    /// An app that consumes and publishes leaves in an alarm or a stall, and messages keep coming.
-    fn add_departures(&mut self, random: &mut Rng) {
+    /// A worker's results go out on a second connection, while the broker is overloaded and a request thread publishes.
+    fn add_worker_with_a_publisher(&mut self, random: &mut Rng) {
+        let consuming = Consuming {
+            prefetch: pick(random, &[1, 10, 250]),
+            handling_millis: pick(random, &[5, 60]),
+            publishes_results: true,
+            ..Consuming::plain(JOBS)
+        };
+        let role = |assurance, habit| Role { assurance, habit, consuming: None, publishing: None };
+        let worker = Role { consuming: Some(consuming), ..role(Assurance::None, Habit::HandsResultsOver) };
+        let publisher = role(Assurance::Confirms, Habit::PublishesForOthers);
+        let caller = Role {
+            assurance: Assurance::Confirms,
+            habit: Habit::WaitsForConfirms,
+            ..Role::publisher(random, true, LOG)
+        };
+        self.apps[0].roles.push(worker);
+        self.apps[0].product = pick(random, &[PIKA, "model"]);
+        // That puts it behind the worker's sidecar.
+        self.apps.insert(self.sidecars, AppPlan::draw(random, vec![publisher, caller]));
+        let overload = self.add_long_overload(random);
+        for _ in 0..random.u8(4..40) {
+            let at = (overload.at + overload.lasts).mul_f64(random.f64());
+            self.events.push(Event { at, lasts: Duration::ZERO, app: 0, act: Act::Inflow(JOBS) });
+        }
+    }
+
+    /// Confirms are on because the library turns them on, and nobody looks at them.
+    fn add_unawaited_events(&mut self, random: &mut Rng) {
+        let product = pick(random, &[AMQPLIB, "model"]);
+        let pause_millis = pick(random, if product == AMQPLIB { &[100, 3000] } else { &[100, 400] });
+        let publishing =
+            Publishing { queue: RESULTS, count: 30, bytes: 16, burst: random.u32(1..3), pause_millis, then: None };
+        let role = Role {
+            assurance: Assurance::Confirms,
+            habit: Habit::NeverLooks,
+            consuming: None,
+            publishing: Some(publishing),
+        };
+        self.apps.push(AppPlan { product, ..AppPlan::draw(random, vec![role]) });
+        // A full buffer refuses it.
+        self.shed.buffer_bytes = Shed::default().buffer_bytes;
+        self.add_long_overload(random);
+    }
+
+    /// It outlasts `shed.after`.
+    fn add_long_overload(&mut self, random: &mut Rng) -> Event {
         let act = if one_in(random, 4) { Act::overload(random) } else { Act::Alarm };
         let overload = Event { lasts: millis(pick(random, &[4000, 12_000])), ..Event::draw(random, act, 1) };
+        self.events.push(overload);
+        overload
+    }
+
+    /// An app that consumes and publishes leaves in an alarm or a stall, and messages keep coming.
+    fn add_departures(&mut self, random: &mut Rng) {
+        let overload = self.add_long_overload(random);
         let (mut publisher, role) = (Role::publisher(random, true, LOG), &mut self.apps[0].roles[0]);
         publisher.assurance = pick(random, &[Assurance::None, publisher.assurance]);
         if let Some(consuming) = role.consuming.as_mut().filter(|consuming| !consuming.polls) {
@@ -210,7 +266,7 @@ impl Scenario {
             self.apps[0].roles.push(publisher);
         }
         let at = overload.at + millis(random.u64(..2000));
-        self.events.extend([overload, Event { at, lasts: Duration::ZERO, app: 0, act: Act::departure(random) }]);
+        self.events.push(Event { at, lasts: Duration::ZERO, app: 0, act: Act::departure(random) });
         for _ in 0..6 {
             self.add_inflow(overload.at + overload.lasts.mul_f64(random.f64()), random);
         }

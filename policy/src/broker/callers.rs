@@ -1,0 +1,119 @@
+//! Whether a publisher waits for its confirms. Only one that does can pass a refusal on.
+//!
+//! No frame says so. It shows in what the publisher does while it has no answer, so a publish that is due for a
+//! refusal first gets some time.
+
+use std::time::Duration;
+
+use crate::Time;
+
+/// What one channel's publisher has shown.
+#[derive(Default)]
+pub struct Habit {
+    does_not_wait: bool,
+    refused_at: Option<Time>,
+}
+
+impl Habit {
+    /// It has used the channel while a publish had no answer. That counts for good, since its next publish may be a
+    /// lone one, which would show nothing.
+    pub fn went_on_without_answer(&mut self) {
+        self.does_not_wait = true;
+    }
+
+    #[inline]
+    pub fn does_not_wait(&self) -> bool {
+        self.does_not_wait
+    }
+
+    pub fn refused(&mut self, now: Time) {
+        self.refused_at = Some(now);
+    }
+
+    /// How long a publish is kept before it is refused, in case another follows it.
+    ///
+    /// That is `after` at first. Then it is twice the pause since the last refusal. A thread that tries again at once
+    /// is so refused at once, and a publisher that keeps a pace of its own is soon seen to go on.
+    pub fn time_to_show(&self, now: Time, after: Duration) -> Duration {
+        self.refused_at.map_or(after, |refused_at| ((now - refused_at) * 2).min(after))
+    }
+}
+
+/// Whether a whole connection publishes in step with its refusals: it fell silent until one came, and has followed each
+/// of them promptly since.
+///
+/// That is all that a client shows if it takes another channel for each publish that has no answer yet, as Spring does.
+#[derive(Default)]
+pub struct Lockstep {
+    published_at: Time,
+    refused_at: Time,
+    holds: bool,
+}
+
+/// A connection is silent once it has not published for this part of `shed.after`.
+const SILENT_SHARE: u32 = 2;
+/// A publish follows a refusal within this part of `shed.after`. An unrelated one seldom falls into so short a time.
+const PROMPT_SHARE: u32 = 10;
+
+impl Lockstep {
+    pub fn refused(&mut self, now: Time, after: Duration) {
+        self.holds |= now - self.published_at >= after / SILENT_SHARE;
+        self.refused_at = now;
+    }
+
+    #[inline]
+    pub fn published(&mut self, now: Time, after: Duration) {
+        self.holds = self.holds && now - self.refused_at <= after / PROMPT_SHARE;
+        self.published_at = now;
+    }
+
+    pub fn holds(&self) -> bool {
+        self.holds
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const AFTER: Duration = Duration::from_secs(1);
+
+    fn at(millis: u64) -> Time {
+        Time::from_millis(100_000 + millis)
+    }
+
+    #[test]
+    fn a_publish_is_kept_for_longer_after_a_longer_pause() {
+        let mut habit = Habit::default();
+        assert_eq!(habit.time_to_show(at(0), AFTER), AFTER);
+        habit.refused(at(1000));
+        let millis = [1000, 1005, 1300, 9000].map(|now| habit.time_to_show(at(now), AFTER).as_millis());
+        assert_eq!(millis, [0, 10, 600, 1000]);
+    }
+
+    #[test]
+    fn threads_that_wait_are_in_step_until_they_pause() {
+        let mut lockstep = Lockstep::default();
+        lockstep.published(at(0), AFTER);
+        lockstep.refused(at(1000), AFTER);
+        lockstep.published(at(1020), AFTER);
+        assert!(lockstep.holds());
+        lockstep.refused(at(1060), AFTER);
+        lockstep.published(at(1080), AFTER);
+        assert!(lockstep.holds());
+        lockstep.published(at(1500), AFTER);
+        assert!(!lockstep.holds());
+    }
+
+    #[test]
+    fn a_publisher_with_a_pace_of_its_own_is_never_in_step() {
+        let mut lockstep = Lockstep::default();
+        for millis in (0..5000).step_by(100) {
+            if millis >= 1000 {
+                lockstep.refused(at(millis), AFTER);
+            }
+            lockstep.published(at(millis + 1), AFTER);
+            assert!(!lockstep.holds());
+        }
+    }
+}
