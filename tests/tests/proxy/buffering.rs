@@ -3,7 +3,7 @@
 use damper_tests::{Args, Damper, Raw, Vhost, eventually, stays};
 
 use crate::publishers::{
-    BULKY, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, assert_all_arrive, assert_logs_one_episode,
+    BULKY, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, arrived, assert_all_arrive, assert_logs_one_episode,
     flood_in_background, flood_until_refused, numbered, shed,
 };
 use crate::shedding::stallable;
@@ -146,15 +146,22 @@ fn a_transaction_that_overfills_the_buffer_is_rolled_back() {
 }
 
 #[test]
-fn publishes_lost_with_their_upstream_connection_are_logged_and_counted() {
+fn buffered_publishes_outlive_their_upstream_connection() {
     let vhost = Vhost::fresh();
+    vhost.declare("q");
     let mut hop = vhost.damper("");
     let damper = Damper::start(&hop.endpoint, "");
     let mut raw = Raw::connect(&damper.endpoint);
     hop.signal("STOP");
-    flood_until_refused(&mut raw, "q");
+    let sent = flood_until_refused(&mut raw, "q");
     hop.kill();
     raw.until_end();
-    damper.await_log("publishes still buffered; they are lost");
-    assert!(damper.metric("damper_buffer_lost_bytes_total", &[]) >= BUFFER_BYTES as f64);
+    damper.await_log("publishes still buffered; they go by another one");
+
+    hop.restart();
+    eventually("the buffer is empty", || damper.metric("damper_buffered_bytes", &[]) == 0.0);
+    // The first ones were in the socket, and went with it.
+    let saved = (BUFFER_BYTES / BULKY - 2) as u64;
+    eventually("they are in the queue", || vhost.depth("q") as u64 >= saved);
+    assert!(arrived(&vhost, "q").ends_with(&Vec::from_iter(sent - saved..sent)));
 }

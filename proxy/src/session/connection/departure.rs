@@ -36,6 +36,32 @@ pub fn put_goodbye(wire: &mut Wire) {
     put::close(wire.to_broker.tail(), 0, constants::REPLY_SUCCESS, "damper: the client has gone");
 }
 
+/// The broker has gone, or has closed the connection through no fault of the client's. With no proxy the client would have
+/// been held up before it sent all that is buffered, so that goes by another connection.
+pub fn hand_over_buffered(info: &ConnectionInfo, cx: &mut Publishing<'_>) -> Option<Request> {
+    let buffer = &info.shared.backlog;
+    if cx.shedder.sheds_after().is_none() || !cx.shedder.health.is_backed_up() || !has_room_for_parcels(cx.wire, buffer)
+    {
+        return None;
+    }
+    let parcels = cx.wire.owed.pack(cx.wire.to_broker.take_unbegun(), buffer);
+    cx.shedder.health.start_afresh();
+    let publishes: u32 = parcels.iter().map(|parcel| parcel.publishes).sum();
+    if publishes == 0 {
+        return None;
+    }
+    if let Some(suppressed) = info.shared.connection_lines.admit(cx.timers.now()) {
+        tracing::warn!(
+            connection = info.client.connection_name,
+            publishes,
+            suppressed,
+            "the broker's connection ended with publishes still buffered; they go by another one, and those that were \
+             unread in its socket are lost"
+        );
+    }
+    Some(Request::Publish(parcels))
+}
+
 impl Departure {
     /// The connection's close is in its outbox.
     pub fn begin(has_closed: bool, shared: &Shared, cx: &mut Publishing<'_>) -> Self {

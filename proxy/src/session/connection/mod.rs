@@ -20,13 +20,14 @@ use damper_codec::{Flow, Frame, Kind, Method, put};
 use damper_policy::{Death, Listening, SLACK_BYTES, Time};
 
 use self::channels::Channels;
-use self::departure::{Departure, put_goodbye};
+use self::departure::{Departure, hand_over_buffered, put_goodbye};
 use self::handshake::Handshake;
 use super::channel::{COPIES_TIMEOUT, Channel, death};
 use super::context::Context;
 use super::fault::Fault;
 use super::timers::Timer;
 use crate::amqp::login::Login;
+use crate::amqp::refusal::is_brokers_failure;
 use crate::mover::request::{Reply, Request};
 
 /// How long a dismissed client gets to send its last frames and its close-ok.
@@ -223,6 +224,9 @@ impl Connection {
         if self.handshake.on_broker_method(method, &mut cx.info) && matches!(self.stage, Stage::Handshake) {
             self.stage = Stage::Open { dismiss_at: None };
         }
+        if matches!(method, Method::ConnectionClose(close) if is_brokers_failure(close.code)) {
+            self.save_buffered(cx);
+        }
         match method {
             Method::Blocked { reason } => cx.shedder.on_blocked(reason, &mut cx.timers),
             Method::Unblocked => cx.shedder.on_unblocked(cx.timers.now()),
@@ -355,8 +359,20 @@ impl Connection {
     }
 
     pub fn break_off(&mut self, death: &Death, cx: &mut Context) {
+        self.save_buffered(cx);
         self.channels.abandon(death, cx);
         self.finish(cx);
+    }
+
+    #[cold]
+    fn save_buffered(&mut self, cx: &mut Context) {
+        if matches!(self.stage, Stage::Handshake | Stage::BrokerClosing | Stage::Finished) {
+            return;
+        }
+        let (info, mut publishing) = cx.info_and_publishing();
+        if let Some(request) = hand_over_buffered(info, &mut publishing) {
+            cx.mover.request(request);
+        }
     }
 
     pub fn dismiss(&mut self, cx: &mut Context) {

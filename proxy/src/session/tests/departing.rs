@@ -240,3 +240,19 @@ fn a_dismissed_client_that_is_not_read_goes_once_its_consumer_loses_a_message() 
     script.broker(&delivery_to("n", 1, false, Table::default(), "lost"));
     assert!(script.session.is_finished());
 }
+
+#[test]
+fn buffered_publishes_outlive_a_broker_that_restarts_but_not_a_fault_of_their_client() {
+    for (code, expected) in [(None, 2), (Some(320), 2), (Some(505), 0)] {
+        let mut script = Script::new(|_| {});
+        let _alarm = script.alarm();
+        script.client(&[publish("a"), publish("b")].concat());
+        match code {
+            Some(code) => script.broker(&close(0, code, "")),
+            None => script.session.on_broker_lost(script.now),
+        }
+        script.client(&close_ok(0));
+        assert!(script.session.is_finished());
+        assert_eq!(script.parcels.iter().map(|parcel| parcel.publishes).sum::<u32>(), expected);
+    }
+}

@@ -135,8 +135,18 @@ impl BrokerOutbox {
 
     /// Takes the frames that the socket has not begun. Nothing more may be sent on it.
     pub fn take_all(&mut self) -> Vec<Vec<u8>> {
+        let frames = self.take_unbegun();
+        *self = Self::default();
+        frames
+    }
+
+    /// The same, but the frame that it has begun is finished, so that a goodbye can follow.
+    pub fn take_unbegun(&mut self) -> Vec<Vec<u8>> {
         let Self { ready, frame_rest, fenced, .. } = std::mem::take(self);
-        [ready.unsent()[frame_rest..].to_vec()].into_iter().chain(fenced.into_iter().map(|(_, bytes)| bytes)).collect()
+        let (begun, unbegun) = ready.unsent().split_at(frame_rest);
+        self.ready.tail().extend_from_slice(begun);
+        self.frame_rest = frame_rest;
+        [unbegun.to_vec()].into_iter().chain(fenced.into_iter().map(|(_, bytes)| bytes)).collect()
     }
 
     fn alarm_position(&self) -> Option<usize> {
