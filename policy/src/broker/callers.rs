@@ -7,11 +7,19 @@ use std::time::Duration;
 
 use crate::Time;
 
+/// A connection is silent once it has not published for this part of `shed.after`.
+const SILENT_SHARE: u32 = 2;
+/// A publish follows a refusal within this part of `shed.after`. An unrelated one seldom falls into so short a time.
+const PROMPT_SHARE: u32 = 10;
+/// A publisher with a pace of its own escapes notice one time in three, and so this often in a row once in thousands.
+const REFUSALS_TO_BE_SURE: u32 = 8;
+
 /// What one channel's publisher has shown.
 #[derive(Default)]
 pub struct Habit {
     does_not_wait: bool,
     refused_at: Option<Time>,
+    refusals: u32,
 }
 
 impl Habit {
@@ -28,14 +36,20 @@ impl Habit {
 
     pub fn refused(&mut self, now: Time) {
         self.refused_at = Some(now);
+        self.refusals = self.refusals.saturating_add(1);
     }
 
     /// How long a publish is kept before it is refused, in case another follows it.
     ///
-    /// That is `after` at first. Then it is twice the pause since the last refusal. A thread that tries again at once
-    /// is so refused at once, and a publisher that keeps a pace of its own is soon seen to go on.
+    /// That is `after` at first. Then it is twice the pause since the last refusal. That costs a busy thread little,
+    /// and a publisher that keeps a pace of its own is soon seen to go on.
     pub fn time_to_show(&self, now: Time, after: Duration) -> Duration {
-        self.refused_at.map_or(after, |refused_at| ((now - refused_at) * 2).min(after))
+        let Some(refused_at) = self.refused_at else { return after };
+        let pause = now - refused_at;
+        if self.refusals >= REFUSALS_TO_BE_SURE && pause <= after / PROMPT_SHARE {
+            return Duration::ZERO;
+        }
+        pause.saturating_mul(2).min(after)
     }
 }
 
@@ -49,11 +63,6 @@ pub struct Lockstep {
     refused_at: Time,
     holds: bool,
 }
-
-/// A connection is silent once it has not published for this part of `shed.after`.
-const SILENT_SHARE: u32 = 2;
-/// A publish follows a refusal within this part of `shed.after`. An unrelated one seldom falls into so short a time.
-const PROMPT_SHARE: u32 = 10;
 
 impl Lockstep {
     pub fn refused(&mut self, now: Time, after: Duration) {
@@ -89,6 +98,9 @@ mod tests {
         habit.refused(at(1000));
         let millis = [1000, 1005, 1300, 9000].map(|now| habit.time_to_show(at(now), AFTER).as_millis());
         assert_eq!(millis, [0, 10, 600, 1000]);
+        (0..REFUSALS_TO_BE_SURE).for_each(|_| habit.refused(at(1000)));
+        let millis = [1005, 1300].map(|now| habit.time_to_show(at(now), AFTER).as_millis());
+        assert_eq!(millis, [0, 600]);
     }
 
     #[test]
