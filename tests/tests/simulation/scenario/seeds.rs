@@ -6,8 +6,8 @@ use damper_policy::{Failed, Mode, QueueRules, QueueType, Retry, Shed, ShedWho, U
 use fastrand::Rng;
 
 use super::{
-    AMQPLIB, Act, AppPlan, Assurance, Consuming, Event, Habit, JOBS, LARGE_BODY_BUDGET, LOG, MAX_SIDECARS, Nature,
-    OnFailure, PIKA, Policies, Proxy, Publishing, RESULTS, Role, Scenario,
+    AMQPLIB, Act, AppPlan, Assurance, Consuming, Event, Habit, JOBS, LARGE_BODY_BUDGET, LOG, MAIL, MAX_SIDECARS,
+    Nature, OnFailure, PIKA, Policies, Proxy, Publishing, RESULTS, Role, Scenario,
 };
 use crate::env::millis;
 use crate::net::Network;
@@ -215,6 +215,11 @@ impl Scenario {
             habit: Habit::WaitsForConfirms,
             ..Role::publisher(random, true, LOG)
         };
+        // It has its queue to itself, so that it publishes the same results with no proxy.
+        for other in self.apps.iter_mut().flat_map(|app| &mut app.roles).filter_map(|role| role.consuming.as_mut()) {
+            other.queue = MAIL;
+            other.second_queue.take_if(|queue| *queue == MAIL);
+        }
         self.apps[0].roles.push(worker);
         self.apps[0].product = pick(random, &[PIKA, "model"]);
         // That puts it behind the worker's sidecar.
