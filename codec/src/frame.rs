@@ -2,7 +2,7 @@
 
 use amq_protocol::protocol::constants;
 
-use crate::{Error, Method};
+use crate::{Error, Method, NackMethod};
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 /// Type, channel and length before the payload, and the end byte after it.
@@ -43,6 +43,11 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn is_channel_close(&self) -> bool {
         self.kind == Kind::Method && self.payload.starts_with(&[0, 20, 0, 40])
+    }
+
+    /// Which of the two it is, for a `basic.nack` or a `basic.reject`.
+    pub fn nack_method(&self) -> NackMethod {
+        if self.payload.starts_with(&[0, 60, 0, 90]) { NackMethod::Reject } else { NackMethod::Nack }
     }
 
     /// `None` for a frame that holds no method, or a malformed one.

@@ -22,5 +22,5 @@ pub use error::Error;
 pub use frame::{FRAME_OVERHEAD, Frame, Kind, PROTOCOL_HEADER};
 pub use header::{Header, Property};
 pub use message::{Assembler, Message};
-pub use method::{Close, Consume, Declare, Delivery, Method, Outcome, Settle, Tune, Via, decode_method};
+pub use method::{Close, Consume, Declare, Delivery, Method, NackMethod, Outcome, Settle, Tune, Via, decode_method};
 pub use table::{Array, Field, Table, TableBuilder, Value};

@@ -94,6 +94,15 @@ pub struct Settle {
     pub outcome: Outcome,
 }
 
+/// The two methods that hand a delivery back or discard it. From RabbitMQ 4.3, a requeue counts toward a quorum queue's
+/// delivery limit only if it is a `basic.reject`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum NackMethod {
+    #[default]
+    Nack,
+    Reject,
+}
+
 impl Settle {
     pub fn one(tag: u64, outcome: Outcome) -> Self {
         Self { tag, multiple: false, outcome }

@@ -6,7 +6,7 @@ use bytes::BufMut;
 
 use crate::frame::PREFIX;
 use crate::reader::Reader;
-use crate::{Delivery, Error, FRAME_OVERHEAD, Frame, Header, Kind, Method, Outcome, Settle, Table, Via};
+use crate::{Delivery, Error, FRAME_OVERHEAD, Frame, Header, Kind, Method, NackMethod, Outcome, Settle, Table, Via};
 
 const SHORT_MAX: usize = u8::MAX as usize;
 
@@ -104,13 +104,33 @@ pub fn start_ok(out: &mut Vec<u8>, properties: Table<'_>, mechanism: &[u8], resp
 }
 
 /// A consumer's tag need not be UTF-8.
+pub fn cancel(out: &mut Vec<u8>, channel: u16, tag: &[u8]) {
+    cancel_with(out, channel, tag, false);
+}
+
 pub fn cancel_nowait(out: &mut Vec<u8>, channel: u16, tag: &[u8]) {
+    cancel_with(out, channel, tag, true);
+}
+
+fn cancel_with(out: &mut Vec<u8>, channel: u16, tag: &[u8], nowait: bool) {
     method_with(out, channel, 60, 30, |out| {
         short(out, tag);
-        out.put_u8(1);
+        out.put_u8(nowait.into());
     });
 }
 
+/// As `settle`, but with `basic.reject` if that is asked for and can say the same.
+pub fn settle_with(out: &mut Vec<u8>, channel: u16, settlement: Settle, method: NackMethod) {
+    if method == NackMethod::Nack || settlement.multiple || settlement.outcome == Outcome::Ack {
+        return settle(out, channel, settlement);
+    }
+    method_with(out, channel, 60, 90, |out| {
+        out.put_u64(settlement.tag);
+        out.put_u8((settlement.outcome == Outcome::Requeue).into());
+    });
+}
+
+/// A `basic.ack` or a `basic.nack`.
 pub fn settle(out: &mut Vec<u8>, channel: u16, settle: Settle) {
     method_with(out, channel, 60, if settle.outcome == Outcome::Ack { 80 } else { 120 }, |out| {
         out.put_u64(settle.tag);

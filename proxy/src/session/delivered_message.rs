@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_codec::{Header, Message, Property, Table, TableBuilder, put};
+use damper_codec::{Header, Message, NackMethod, Property, Table, TableBuilder, put};
 use damper_policy::{Arrival, Attempt, History, Pending, Reason, Suspicion, Time, WallOffset};
 
 use super::delivery::POLLING_TAG;
@@ -200,11 +200,13 @@ impl<'a> DeliveredMessage<'a> {
         std::array::from_fn(|which| before[which].unwrap_or(0).saturating_add(since[which].unwrap_or(0)))
     }
 
-    /// For the next copy, after this attempt by that consumer.
-    pub fn next_envelope(&self, attempt: &Attempt, consumer: &str, now: Time) -> Envelope {
+    /// For the next copy, after this attempt by that consumer. `method` is how the app requeued it, if it did.
+    pub fn next_envelope(&self, attempt: &Attempt, consumer: &str, method: NackMethod, now: Time) -> Envelope {
         let history = attempt.history.as_deref().cloned().unwrap_or_default();
         let seen = history.failure.as_ref().is_some_and(|failure| failure.at >= attempt.began_at);
-        let mut envelope = self.carried_envelope(seen, attempt.began_at);
+        let has_crashed = history.failure.as_ref().is_some_and(|failure| failure.reason == Reason::CrashLoop);
+        let mut envelope = self.carried_envelope(attempt.began_at);
+        self.carry_counts(&mut envelope, seen, has_crashed || method == NackMethod::Reject);
         (envelope.attempts, envelope.passes) = (history.attempts, history.passes);
         envelope.first_failed_at = history.first_failed_at.unwrap_or(now);
         if let Some(failure) = history.failure {
@@ -233,8 +235,8 @@ impl<'a> DeliveredMessage<'a> {
         envelope
     }
 
-    /// What lasts from copy to copy, for a message that arrived at `at`, and that the app has `seen` since or not.
-    fn carried_envelope(&self, seen: bool, at: Time) -> Envelope {
+    /// What lasts from copy to copy, for a message that arrived at `at`.
+    fn carried_envelope(&self, at: Time) -> Envelope {
         let delivery = self.message.delivery();
         let fresh = Envelope::new(&self.queue.name, delivery.exchange, delivery.routing_key, &self.header, at);
         let envelope = match self.envelope.clone() {
@@ -247,9 +249,21 @@ impl<'a> DeliveredMessage<'a> {
                 Envelope { deaths, user, auto_replayed, lookalikes, ..fresh }
             }
         };
-        let [delivery_count, acquired_count] = self.queue_counts().map(|count| Some(count.saturating_add(seen.into())));
-        let acquired_count = acquired_count.filter(|_| self.counts_acquisitions);
-        Envelope { delivery_count, acquired_count, wall_offset: self.wall_offset, ..envelope }
+        Envelope { wall_offset: self.wall_offset, ..envelope }
+    }
+
+    /// Counts this delivery as a quorum queue would have, if the app has `seen` it. From RabbitMQ 4.3 only a
+    /// `basic.reject` or a consumer's death raises `x-delivery-count`, and the header is absent until one does.
+    fn carry_counts(&self, envelope: &mut Envelope, seen: bool, is_reject_or_crash: bool) {
+        let [deliveries, acquisitions] = self.queue_counts();
+        if self.counts_acquisitions {
+            let deliveries = deliveries.saturating_add((seen && is_reject_or_crash).into());
+            envelope.delivery_count = Some(deliveries).filter(|count| *count > 0);
+            envelope.acquired_count = Some(acquisitions.saturating_add(seen.into()));
+        } else {
+            envelope.delivery_count = Some(deliveries.saturating_add(seen.into()));
+            envelope.acquired_count = None;
+        }
     }
 
     /// Writes the delivery as the app should see it. `is_remembered` says that memory adds to the count in its headers.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use damper_codec::{Header, Message, Property};
+use damper_codec::{Header, Message, NackMethod, Property};
 use damper_policy::{Attempt, Consumer, Death, RetryEngine, Time, Withheld};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_64_with_seed};
 
@@ -61,6 +61,8 @@ pub struct Delivery {
     pub source: Arc<Source>,
     pub attempt: Attempt,
     pub content: Content,
+    /// The app's method, if it has requeued this. Otherwise a nack, which does not count toward a delivery limit.
+    pub requeue_with: NackMethod,
     pub set_aside: Option<SetAside>,
     pub label: Option<Box<Label>>,
     pub noted: Option<Noted>,
@@ -77,7 +79,8 @@ impl Delivery {
     #[inline]
     pub fn new(broker_tag: u64, source: Arc<Source>, content: Content, now: Time) -> Self {
         let attempt = Attempt { began_at: now, is_late: source.is_cancelled(), ..Attempt::default() };
-        Self { broker_tag, source, attempt, content, set_aside: None, label: None, noted: None }
+        let requeue_with = NackMethod::Nack;
+        Self { broker_tag, source, attempt, content, requeue_with, set_aside: None, label: None, noted: None }
     }
 
     /// Its queue, unless the delivery passes through.

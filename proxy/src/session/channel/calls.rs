@@ -23,6 +23,8 @@ pub enum Call {
     /// A declare that the broker will refuse, in place of a delete of this queue with `if-empty`.
     RefuseDelete(String),
     Consume(Subscription),
+    /// Damper's own, of the consumer with this tag.
+    Cancel(Vec<u8>),
     Get(Get),
     Recover,
     Commit,
@@ -106,6 +108,9 @@ impl Calls {
 }
 
 fn answers(method: Method<'_>, call: &Call) -> bool {
+    if let (Method::CancelOk { tag }, Call::Cancel(asked)) = (method, call) {
+        return tag == asked;
+    }
     matches!(
         (method, call),
         (Method::ChannelOpenOk, Call::Open)

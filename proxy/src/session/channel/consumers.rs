@@ -9,6 +9,7 @@ use damper_codec::Consume;
 use damper_policy::Time;
 use foldhash::fast::FixedState;
 
+use super::own_acks::may_be_kept_back;
 use crate::mover::request::{DIRECT_REPLY_TO, Request};
 use crate::session::context::Consuming;
 use crate::session::delivery::{POLLING_TAG, Source};
@@ -19,6 +20,8 @@ use crate::shared::Queue;
 const MAX_CONSUMERS: usize = 10_000;
 /// Past this the first is forgotten, and found again when it is next polled.
 const MAX_POLLED: usize = 1024;
+/// Past this one is forgotten, and what the broker may still deliver to it passes unprotected.
+const MAX_CANCELLED_BY_BROKER: usize = 1024;
 const MAX_GET_REPEATS: u32 = 1000;
 /// A consume with `nowait` is answered only if it is refused.
 const NOWAIT_IS_ALLOWED_AFTER: Duration = Duration::from_millis(500);
@@ -121,6 +124,8 @@ pub struct Consumers {
     by_tag: HashMap<Vec<u8>, Arc<Source>, FixedState>,
     /// With `nowait`, a generated tag first appears in a delivery.
     unnamed: Option<Arc<Source>>,
+    /// From RabbitMQ 4.3 the broker's cancel may be only a notice, and deliveries may follow it.
+    cancelled_by_broker: BTreeMap<Vec<u8>, Subscription>,
     polled: BTreeMap<(String, bool), Arc<Source>>,
     last_nowait_at: Option<Time>,
 }
@@ -129,17 +134,34 @@ impl Consumers {
     /// The seed keeps a client from choosing tags that collide, and lets the simulation replay their order.
     pub fn new(seed: u64) -> Self {
         let by_tag = HashMap::with_hasher(FixedState::with_seed(seed));
-        Self { by_tag, unnamed: None, polled: BTreeMap::new(), last_nowait_at: None }
+        Self {
+            by_tag,
+            unnamed: None,
+            cancelled_by_broker: BTreeMap::new(),
+            polled: BTreeMap::new(),
+            last_nowait_at: None,
+        }
     }
 
+    /// The consumer that a delivery is for.
     #[inline]
-    pub fn source(&mut self, tag: &[u8]) -> Arc<Source> {
-        if let Some(source) = self.by_tag.get(tag) {
-            return source.clone();
+    pub fn source(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
+        match self.by_tag.get(tag) {
+            Some(source) => source.clone(),
+            None => self.source_of_unknown_tag(tag, cx),
         }
-        let Some(source) = self.unnamed.take() else { return Arc::default() };
+    }
+
+    #[cold]
+    fn source_of_unknown_tag(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
+        let resumed = self.cancelled_by_broker.remove(tag).map(|subscription| subscription.begin(tag, cx));
+        let Some(source) = resumed.or_else(|| self.unnamed.take()) else { return Arc::default() };
         self.by_tag.insert(tag.to_vec(), source.clone());
         source
+    }
+
+    pub fn get(&self, tag: &[u8]) -> Option<Arc<Source>> {
+        self.by_tag.get(tag).cloned()
     }
 
     fn all(&self) -> impl Iterator<Item = &Arc<Source>> {
@@ -156,6 +178,11 @@ impl Consumers {
         of_queues.map(|(tag, source)| (tag.clone(), !source.no_ack)).collect()
     }
 
+    /// The tags of those whose acks the broker may be keeping back.
+    pub fn with_acks_at_risk(&self) -> Vec<Vec<u8>> {
+        self.by_tag.iter().filter(|(_, source)| may_be_kept_back(source)).map(|(tag, _)| tag.clone()).collect()
+    }
+
     pub fn any_without_acks(&self) -> bool {
         self.by_tag.values().chain(&self.unnamed).any(|source| source.no_ack && !source.takes_replies)
     }
@@ -169,7 +196,8 @@ impl Consumers {
         self.all().for_each(|source| attend(source, cx));
     }
 
-    pub fn retire_all(&self, cx: &mut Consuming<'_>) {
+    pub fn retire_all(&mut self, cx: &mut Consuming<'_>) {
+        self.cancelled_by_broker.clear();
         self.all().for_each(|source| retire(source, cx));
     }
 
@@ -208,6 +236,7 @@ impl Consumers {
     }
 
     pub fn subscribe(&mut self, tag: &[u8], subscription: &Subscription, cx: &mut Consuming<'_>) {
+        self.cancelled_by_broker.remove(tag);
         if let Some(replaced) = self.by_tag.insert(tag.to_vec(), subscription.begin(tag, cx)) {
             retire(&replaced, cx);
         }
@@ -226,7 +255,28 @@ impl Consumers {
 
     /// The client is cancelling it. Deliveries may still be on their way.
     pub fn cancel(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Arc<Source>> {
-        self.by_tag.get(tag).cloned().inspect(|source| retire(source, cx))
+        self.cancelled_by_broker.remove(tag);
+        self.get(tag).inspect(|source| retire(source, cx))
+    }
+
+    /// The broker has cancelled it, most likely for good. It begins again if a delivery comes for it all the same.
+    pub fn suspend(&mut self, tag: &[u8], cx: &mut Consuming<'_>) {
+        let Some(source) = self.by_tag.remove(tag) else { return };
+        if let Some(queue) = source.queue.as_ref().filter(|_| !source.is_cancelled()) {
+            if self.cancelled_by_broker.len() >= MAX_CANCELLED_BY_BROKER {
+                self.cancelled_by_broker.pop_first();
+            }
+            let subscription = Subscription {
+                queue: queue.name.clone(),
+                no_ack: source.no_ack,
+                exclusive: source.exclusive,
+                polls: false,
+                reads_stream: false,
+                nowait: false,
+            };
+            self.cancelled_by_broker.insert(tag.to_vec(), subscription);
+        }
+        retire(&source, cx);
     }
 
     /// The broker says that it is gone.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use damper_codec::{Frame, Outcome, Settle, put};
+use damper_codec::{Frame, NackMethod, Outcome, Settle, put};
 use damper_policy::{Death, Event, Mode, Next, QueueType, Scene, Settlement, Strokes, Time, Withheld, timed_out};
 
 use super::calls::{Call, Calls};
-use super::failures::{MASS, PendingFailures};
+use super::failures::{MASS, OwnSettle, PendingFailures};
 use super::output::Output;
 use super::republishes;
 use super::tags::TagMap;
@@ -45,6 +45,8 @@ pub struct Deliveries {
     settled_through: Time,
     /// When the app last settled the oldest that it held.
     free_since: Time,
+    /// The consumer timeout that the broker's last cancel showed.
+    last_timeout: Option<Duration>,
     strokes: Strokes,
     unsettled: UnsettledWatch,
 }
@@ -60,6 +62,7 @@ impl Deliveries {
             settling: Vec::new(),
             settled_through: now,
             free_since: now,
+            last_timeout: None,
             strokes: Strokes::default(),
             unsettled: UnsettledWatch::default(),
         }
@@ -207,8 +210,11 @@ impl Deliveries {
         } else if let Some((_, last)) = self.settling.last().filter(|_| as_one) {
             put::retagged(to_broker, frame, last.broker_tag);
         }
-        for (tag, delivery) in self.settling.drain(..) {
+        for (tag, mut delivery) in self.settling.drain(..) {
             let is_taken_over = takes_any && takes_over(&delivery, outcome);
+            if is_taken_over && outcome == Outcome::Requeue {
+                delivery.requeue_with = frame.nack_method();
+            }
             if !as_one && !is_taken_over {
                 put::settle(to_broker, self.channel, Settle::one(delivery.broker_tag, outcome));
             }
@@ -258,13 +264,12 @@ impl Deliveries {
                 let unacked = self.tags.iter().chain(self.failures.deliveries()).chain(gate.withheld(self.channel));
                 join_requeues(&mut settlements.own, unacked.map(|it| it.broker_tag).min().unwrap_or(u64::MAX));
             }
-            settlements
-                .given_back
-                .iter()
-                .for_each(|tag| wire.closing.give_back(self.channel, *tag, &mut wire.to_broker));
+            for (tag, method) in settlements.given_back {
+                wire.closing.give_back(self.channel, tag, method, &mut wire.to_broker);
+            }
             match &mut self.transaction {
                 Some(transaction) => transaction.record_own(settlements.own.into_iter()),
-                None => settlements.own.into_iter().for_each(|own| put::settle(output.broker(wire), self.channel, own)),
+                None => settlements.own.into_iter().for_each(|own| own.put(output.broker(wire), self.channel)),
             }
         }
         if self.may_commit_own() && !calls.awaits(|call| matches!(call, Call::Commit | Call::Close)) {
@@ -320,35 +325,57 @@ impl Deliveries {
         now - in_hand.into_iter().chain(gate.held_since(self.channel)).min().unwrap_or(now)
     }
 
-    /// The broker has cancelled a consumer. From RabbitMQ 4.3 that is how a quorum queue times a delivery out, and it
-    /// has then requeued it. The tag stays valid, so the app may still settle it.
-    pub fn on_cancelled_by_broker(&mut self, source: &Arc<Source>, cx: &mut Consuming<'_>) {
-        let (now, Some(queue)) = (cx.timers.now(), &source.queue) else { return };
+    /// The broker has cancelled a consumer. From RabbitMQ 4.3 that is how a quorum queue times deliveries out. It has
+    /// then requeued them, and the consumer resumes once their tags are settled. Returns whether it is sure to be that.
+    pub fn on_cancelled_by_broker(&mut self, source: &Arc<Source>, cx: &mut Consuming<'_>) -> bool {
+        let now = cx.timers.now();
+        let Some(queue) = &source.queue else { return false };
         let is_its = |delivery: &&Delivery| Arc::ptr_eq(&delivery.source, source);
-        let in_hand = self.tags.iter().find(is_its).map(|oldest| oldest.attempt.began_at);
-        let after = now - in_hand.into_iter().chain(cx.gate.held_since(self.channel)).min().unwrap_or(now);
-        if after < SHORTEST_TIMEOUT {
-            return;
-        }
-        queue.learn(|known| known.cancelled_after = Some(after));
         let is_certain =
             cx.info.broker_counts_acquisitions && queue.properties().queue_type != Some(QueueType::Classic);
-        let (death, culprit) =
-            (Death::ConsumerTimeout { after, is_certain }, self.timed_out(self.tags.iter().filter(is_its), after, now));
+        let is_still_stuck = self.tags.iter().filter(is_its).any(|delivery| delivery.queue().is_none());
+        if let Some(timeout) = self.last_timeout.filter(|_| is_still_stuck) {
+            // These only waited behind the one that timed out first, which the app has yet to settle.
+            self.let_go_of_timed_out(source, timeout, None, cx);
+            return is_certain;
+        }
+        let unacked = self.tags.iter().chain(self.failures.deliveries()).chain(cx.gate.withheld(self.channel));
+        let after = now - unacked.filter(is_its).map(|delivery| delivery.attempt.began_at).min().unwrap_or(now);
+        if after < SHORTEST_TIMEOUT {
+            return false;
+        }
+        self.last_timeout = Some(after);
+        queue.learn(|known| known.cancelled_after = Some(after));
+        let death = Death::ConsumerTimeout { after, is_certain };
+        let culprit = self.timed_out(self.tags.iter().filter(is_its), after, now);
+        self.let_go_of_timed_out(source, after, culprit.map(|tag| (tag, &death)), cx);
+        is_certain
+    }
+
+    /// The broker has requeued a consumer's old deliveries. The app may still settle their tags, which then pass through.
+    /// Damper settles those that it holds, or else the consumer would never resume.
+    fn let_go_of_timed_out(
+        &mut self,
+        source: &Arc<Source>,
+        timeout: Duration,
+        culprit: Option<(u64, &Death)>,
+        cx: &mut Consuming<'_>,
+    ) {
+        let now = cx.timers.now();
         for delivery in self.tags.covered_mut(0, true).filter(|it| Arc::ptr_eq(&it.source, source)) {
-            // The younger ones are still the app's.
-            if now - delivery.attempt.began_at >= after / 10 * 9 || culprit == Some(delivery.broker_tag) {
-                let mut requeued = std::mem::replace(
-                    delivery,
-                    Delivery::new(delivery.broker_tag, source.clone(), Content::Passive, now),
-                );
-                if culprit == Some(requeued.broker_tag) {
-                    self.failures.decide(&mut requeued, Event::Abandoned(&death, Scene::default()), false, now, cx);
+            let death = culprit.filter(|(tag, _)| *tag == delivery.broker_tag).map(|(_, death)| death);
+            // The broker's clock started a little before damper's. The younger ones are still the app's.
+            let has_timed_out = now - delivery.attempt.began_at >= timeout / 10 * 9;
+            if has_timed_out || death.is_some() {
+                let bare_tag = Delivery::new(delivery.broker_tag, source.clone(), Content::Passive, now);
+                let mut requeued = std::mem::replace(delivery, bare_tag);
+                if let Some(death) = death {
+                    self.failures.decide(&mut requeued, Event::Abandoned(death, Scene::default()), false, now, cx);
                 }
                 requeued.remember(now);
             }
         }
-        cx.gate.take_held(self.channel).for_each(|held| self.failures.requeue(held, now));
+        self.failures.requeue_held(cx);
     }
 
     /// The broker's tag of the one among these that has run into a consumer timeout.
@@ -467,7 +494,7 @@ impl Deliveries {
 
     fn put_own_in_transaction(&mut self, to_broker: &mut Vec<u8>) {
         let own = self.transaction.iter_mut().flat_map(|transaction| transaction.take_own());
-        own.for_each(|settle| put::settle(to_broker, self.channel, settle));
+        own.for_each(|own| own.put(to_broker, self.channel));
     }
 
     /// What the app settled since its last commit is outstanding again.
@@ -475,16 +502,23 @@ impl Deliveries {
         let mut settled = self.transaction.as_mut().map(|transaction| transaction.take_settled()).unwrap_or_default();
         // Newest first, so that each goes in at the map's front.
         settled.sort_by_key(|settled| std::cmp::Reverse(settled.tag));
-        settled.into_iter().for_each(|settled| self.tags.insert(settled.tag, settled.delivery));
+        for Settled { tag, delivery, .. } in settled {
+            self.tags.insert(tag, Delivery { requeue_with: NackMethod::Nack, ..delivery });
+        }
     }
 }
 
 /// A queue sorts each requeue in by itself, but a `multiple` one at once. Nothing else is unacked below `first_unacked`.
 #[cold]
-fn join_requeues(settlements: &mut Vec<Settle>, first_unacked: u64) {
-    let joins = |it: &mut Settle| it.outcome == Outcome::Requeue && it.tag < first_unacked;
-    let last = settlements.extract_if(.., joins).map(|it| it.tag).max();
-    settlements.extend(last.map(|tag| Settle { tag, multiple: true, outcome: Outcome::Requeue }));
+fn join_requeues(settlements: &mut Vec<OwnSettle>, first_unacked: u64) {
+    // Only a nack can be `multiple`.
+    let joins = |OwnSettle { settle, method }: &mut OwnSettle| {
+        settle.outcome == Outcome::Requeue && *method == NackMethod::Nack && settle.tag < first_unacked
+    };
+    if let Some(tag) = settlements.extract_if(.., joins).map(|own| own.settle.tag).max() {
+        let settle = Settle { tag, multiple: true, outcome: Outcome::Requeue };
+        settlements.push(OwnSettle { settle, method: NackMethod::Nack });
+    }
 }
 
 #[inline]

@@ -10,9 +10,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_codec::{Outcome, Settle};
+use damper_codec::{NackMethod, Outcome, Settle, put};
 use damper_policy::{Counted, Event, Next, Pending, Time, Withheld};
 
+use super::own_acks::{OwnAcks, may_be_kept_back};
 use super::report;
 use crate::mover::request::{CopyOrder, LONGEST_COPY, Request};
 use crate::session::context::Consuming;
@@ -38,6 +39,7 @@ pub struct PendingFailures {
     /// By ticket.
     copying: BTreeMap<u64, Copying>,
     unsent: Settlements,
+    pub own_acks: OwnAcks,
     random: fastrand::Rng,
 }
 
@@ -60,22 +62,47 @@ struct Copying {
 #[derive(Default)]
 #[must_use]
 pub struct Settlements {
-    pub own: Vec<Settle>,
+    pub own: Vec<OwnSettle>,
     /// Tags of deliveries that go back to their queue with the channel's close.
-    pub given_back: Vec<u64>,
+    pub given_back: Vec<(u64, NackMethod)>,
+}
+
+/// A settlement that damper sends, for itself or in the place of the app's.
+#[derive(Clone, Copy)]
+pub struct OwnSettle {
+    pub settle: Settle,
+    pub method: NackMethod,
+}
+
+impl OwnSettle {
+    pub fn one(broker_tag: u64, outcome: Outcome) -> Self {
+        Self { settle: Settle::one(broker_tag, outcome), method: NackMethod::Nack }
+    }
+
+    pub fn put(self, to_broker: &mut Vec<u8>, channel: u16) {
+        put::settle_with(to_broker, channel, self.settle, self.method);
+    }
 }
 
 impl Settlements {
     fn requeue(&mut self, delivery: Delivery, now: Time) {
-        self.own.push(Settle::one(delivery.broker_tag, Outcome::Requeue));
+        let settle = Settle::one(delivery.broker_tag, Outcome::Requeue);
+        self.own.push(OwnSettle { settle, method: delivery.requeue_with });
         delivery.remember(now);
     }
 }
 
 impl PendingFailures {
     pub fn new(channel: u16, seed: u64) -> Self {
-        let (grace, copying, unsent) = Default::default();
-        Self { channel, grace, next_batch_at: Time::EPOCH, copying, unsent, random: fastrand::Rng::with_seed(seed) }
+        Self {
+            channel,
+            grace: VecDeque::new(),
+            next_batch_at: Time::EPOCH,
+            copying: BTreeMap::new(),
+            unsent: Settlements::default(),
+            own_acks: OwnAcks::default(),
+            random: fastrand::Rng::with_seed(seed),
+        }
     }
 
     /// Without those that the gate holds.
@@ -90,6 +117,11 @@ impl PendingFailures {
 
     pub fn is_copying(&self) -> bool {
         !self.copying.is_empty()
+    }
+
+    /// Whether acks are still to come that this consumer's cancel should follow.
+    pub fn has_acks_for_cancel(&self, source: &Arc<Source>) -> bool {
+        may_be_kept_back(source) && self.copying.values().any(|it| Arc::ptr_eq(&it.delivery.source, source))
     }
 
     /// The size of the copy that will be made next, while that is worth not reading the broker for.
@@ -244,7 +276,8 @@ impl PendingFailures {
             None => cx.timers.set(Timer::Hold, cx.gate.hold_until_remembered(self.channel, delivery, now)),
             Some(body) => {
                 let message = DeliveredMessage::new(&body.message, &queue, cx.info);
-                let envelope = message.next_envelope(&delivery.attempt, &delivery.source.description, now);
+                let envelope =
+                    message.next_envelope(&delivery.attempt, &delivery.source.description, delivery.requeue_with, now);
                 let (ticket, awaited) = (cx.mover.ticket(self.channel), Arc::new(()));
                 let deadline = now + COPY_TIMEOUT.min(queue.longest_hold());
                 let order = CopyOrder { ticket, queue, body, envelope, awaited: Arc::downgrade(&awaited) };
@@ -264,9 +297,12 @@ impl PendingFailures {
         if self.waits_for_copies() {
             cx.timers.set(Timer::Grace, cx.timers.now());
         }
-        let Some(Copying { delivery, .. }) = self.copying.remove(&serial) else { return };
+        let Some(Copying { delivery, asked_at, .. }) = self.copying.remove(&serial) else { return };
         match (delivery.queue().filter(|queue| !queue.is_off()), delivery.attempt.pending()) {
-            _ if is_stored => self.unsent.own.push(Settle::one(delivery.broker_tag, Outcome::Ack)),
+            _ if is_stored => {
+                self.own_acks.note(&delivery.source, cx.timers.now() - asked_at, cx.timers.now());
+                self.unsent.own.push(OwnSettle::one(delivery.broker_tag, Outcome::Ack));
+            }
             (Some(queue), Some(pending)) => {
                 queue.metrics().counter("damper_hold_fallbacks_total").increment(1);
                 self.hold(delivery, pending, cx);
@@ -314,14 +350,19 @@ impl PendingFailures {
         self.unsent.requeue(delivery, now);
     }
 
+    /// Ends every hold on the channel. What was pending for a message is taken up again when it comes back.
+    pub fn requeue_held(&mut self, cx: &mut Consuming<'_>) {
+        cx.gate.take_held(self.channel).for_each(|held| self.requeue(held, cx.timers.now()));
+    }
+
     /// For a delivery that has expired.
     pub fn discard(&mut self, broker_tag: u64) {
-        self.unsent.own.push(Settle::one(broker_tag, Outcome::Discard));
+        self.unsent.own.push(OwnSettle::one(broker_tag, Outcome::Discard));
     }
 
     /// For a delivery that goes back to its queue with the channel's close.
     pub fn give_back(&mut self, delivery: Delivery, now: Time) {
-        self.unsent.given_back.push(delivery.broker_tag);
+        self.unsent.given_back.push((delivery.broker_tag, delivery.requeue_with));
         delivery.remember(now);
     }
 

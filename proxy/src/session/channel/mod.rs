@@ -16,6 +16,7 @@ mod failures;
 mod incoming;
 mod jobs;
 mod output;
+mod own_acks;
 mod publisher;
 mod report;
 mod republishes;
@@ -37,9 +38,10 @@ use self::jobs::JobWatch;
 use self::output::Output;
 use self::publisher::{BUFFER_FULL, ChannelStatus, Decision, Publisher};
 use self::republishes::{RepublishWatch, Watched};
-use super::context::Context;
+use super::context::{Consuming, Context};
 use super::delivery::Delivery;
 use super::fault::Fault;
+use super::timers::Timer;
 use super::wire::{ClosingChannel, Fence};
 use crate::mover::request::DIRECT_REPLY_TO;
 use crate::{amqp, frameworks};
@@ -363,7 +365,7 @@ impl Channel {
         let (size, mut sink) = (head.body_size, Sink::Drop);
         if !is_refusing {
             let origin = match head.announced.via {
-                Via::Consumer(tag) => (self.consumers.source(tag), None),
+                Via::Consumer(tag) => (self.consumers.source(tag, &mut cx), None),
                 Via::Get { .. } => {
                     let get = self.calls.take_get();
                     (
@@ -424,10 +426,11 @@ impl Channel {
                     }
                 }
             }
-            Method::Cancel { tag } => {
-                if let Some(source) = self.consumers.cancel(tag, &mut cx.consuming()) {
-                    self.deliveries.hand_back(&source, &mut cx.consuming());
-                    self.flush(cx);
+            // RabbitMQ takes a client's answer to its own cancel for a cancel.
+            Method::Cancel { tag } | Method::CancelOk { tag } => {
+                let flow = self.on_cancel(tag, cx);
+                if flow == Flow::Pause {
+                    return Ok(flow);
                 }
             }
             Method::Get { no_ack: false, .. } if cx.gate.is_trying(now) && self.calls.is_idle() => {
@@ -524,6 +527,25 @@ impl Channel {
         Flow::Continue
     }
 
+    /// The cancel waits for the consumer's copies, since only the acks that are ahead of it are safe from a close.
+    fn on_cancel(&mut self, tag: &[u8], cx: &mut Context) -> Flow {
+        let Some(source) = self.consumers.cancel(tag, &mut cx.consuming()) else { return Flow::Continue };
+        self.deliveries.hand_back(&source, &mut cx.consuming());
+        self.flush(cx);
+        let has_acks_to_come = self.deliveries.failures.has_acks_for_cancel(&source) && !cx.shedder.health.in_alarm();
+        if has_acks_to_come && cx.timers.pause_within(COPIES_TIMEOUT) { Flow::Pause } else { Flow::Continue }
+    }
+
+    /// A consumer that has only timed out stays as it is, so that its wait queue is served while it is stuck.
+    fn on_cancelled_by_broker(&mut self, tag: &[u8], cx: &mut Consuming<'_>) {
+        let Some(source) = self.consumers.get(tag) else { return };
+        let has_timed_out = self.is_open() && self.deliveries.on_cancelled_by_broker(&source, cx);
+        if !has_timed_out {
+            self.consumers.suspend(tag, cx);
+        }
+        self.deliveries.requeue_waiting(&source, cx);
+    }
+
     fn on_recover(&mut self, asynchronous: bool, requeue: bool, frame: Frame<'_>, cx: &mut Context) -> Flow {
         self.deliveries.failures.end_grace(&mut cx.consuming());
         self.flush(cx);
@@ -555,11 +577,9 @@ impl Channel {
         let consuming = &mut cx.consuming();
         match (method, call) {
             (Method::ChannelCloseOk, _) => return self.state = State::Removed(Removal::Nothing),
-            (Method::Cancel { tag } | Method::CancelOk { tag }, _) => {
+            (Method::Cancel { tag }, _) => self.on_cancelled_by_broker(tag, consuming),
+            (Method::CancelOk { tag }, _) => {
                 if let Some(source) = self.consumers.remove(tag, consuming) {
-                    if matches!(method, Method::Cancel { .. }) && self.is_open() {
-                        self.deliveries.on_cancelled_by_broker(&source, consuming);
-                    }
                     self.deliveries.requeue_waiting(&source, consuming);
                 }
             }
@@ -751,7 +771,37 @@ impl Channel {
         }
         let awaits_commit =
             self.deliveries.has_own_in_transaction() && self.calls.awaits(|call| matches!(call, Call::Commit));
-        self.deliveries.failures.is_copying() || (hears_answers && awaits_commit)
+        if self.deliveries.failures.is_copying() || (hears_answers && awaits_commit) {
+            return true;
+        }
+        self.finish_settling(hears_answers, cx)
+    }
+
+    /// The last frames before a close. Returns whether the broker may still lose acks of damper's to that close.
+    fn finish_settling(&mut self, hears_answers: bool, cx: &mut Context) -> bool {
+        let now = cx.now();
+        let is_open_on_broker = self.state == State::Closing && !self.calls.awaits(|call| matches!(call, Call::Close));
+        // In an alarm the broker may read nothing, and `release_consumers` has done what can be done.
+        let is_stuck = cx.wire.to_broker.is_behind_alarm() || cx.shedder.health.is_blocked();
+        if !is_open_on_broker || is_stuck || self.output.is_mid_publish() {
+            return false;
+        }
+        if self.deliveries.failures.own_acks.take_need_to_cancel(now) {
+            for tag in self.consumers.with_acks_at_risk() {
+                put::cancel(cx.wire.to_broker.tail(), self.number, &tag);
+                self.calls.push_own(Call::Cancel(tag), now);
+            }
+        }
+        // From RabbitMQ 4.3 a close counts toward the delivery limit of what is held, and the app's nack would not have.
+        if cx.info.broker_counts_acquisitions && !self.deliveries.is_transacted() {
+            self.deliveries.failures.requeue_held(&mut cx.consuming());
+            self.flush(cx);
+        }
+        if let Some(until) = self.deliveries.failures.own_acks.close_waits_until(hears_answers, now) {
+            cx.timers.set(Timer::PausedFrame, until);
+            return true;
+        }
+        hears_answers && self.calls.awaits(|call| matches!(call, Call::Cancel(_)))
     }
 
     pub fn give_back_failures(&mut self, cx: &mut Context) {

@@ -1,6 +1,8 @@
 //! A transacted channel. The app's settlements count at its commit, and damper's own must ride in a commit too.
 
-use damper_codec::{Outcome, Settle};
+use damper_codec::Outcome;
+
+use super::failures::OwnSettle;
 
 /// A delivery that the app has settled, under the tag that it knew.
 pub struct Settled<T> {
@@ -15,7 +17,7 @@ pub struct Transaction<T> {
     /// The app has published or settled since its last commit or rollback.
     is_dirty: bool,
     /// Damper's settlements, which wait until a commit of them commits nothing that the app has not.
-    own: Vec<Settle>,
+    own: Vec<OwnSettle>,
     settled: Vec<Settled<T>>,
     taken_over: usize,
 }
@@ -62,11 +64,11 @@ impl<T> Transaction<T> {
         self.settled.push(settled);
     }
 
-    pub fn record_own(&mut self, settlements: impl Iterator<Item = Settle>) {
+    pub fn record_own(&mut self, settlements: impl Iterator<Item = OwnSettle>) {
         self.own.extend(settlements);
     }
 
-    pub fn take_own(&mut self) -> Vec<Settle> {
+    pub fn take_own(&mut self) -> Vec<OwnSettle> {
         std::mem::take(&mut self.own)
     }
 
@@ -92,7 +94,7 @@ mod tests {
     fn dampers_acks_never_commit_the_apps_work() {
         let mut transaction = Transaction::<()>::default();
         transaction.set_dirty(true);
-        transaction.record_own([Settle::one(1, Outcome::Ack)].into_iter());
+        transaction.record_own([OwnSettle::one(1, Outcome::Ack)].into_iter());
         assert!(transaction.withholds() && !transaction.may_commit_own());
         transaction.set_dirty(false);
         assert!(transaction.may_commit_own());

@@ -224,7 +224,7 @@ fn a_no_ack_consumer_does_not_wait_for_its_clients_last_copies() {
     script.lose_client();
     assert_eq!(script.broker_got(), ["Cancel"]);
     script.mover(true);
-    assert_eq!(script.broker_got(), ["Ack 1", "ConnectionClose 200"]);
+    assert_eq!(script.broker_got(), ["Ack 1", "Cancel", "ConnectionClose 200"]);
 }
 
 #[test]

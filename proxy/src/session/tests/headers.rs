@@ -120,6 +120,23 @@ fn from_rabbitmq_4_3_a_retry_raises_the_acquired_count() {
 }
 
 #[test]
+fn from_rabbitmq_4_3_only_a_reject_raises_the_delivery_count() {
+    for (is_4_3, expected) in [(false, [Some(1), Some(2), Some(3)]), (true, [None, Some(1), Some(1)])] {
+        let mut script = Script::new(|_| {}).consuming();
+        script.session.cx.info.broker_counts_acquisitions = is_4_3;
+        script.arrives(1, "", &TableBuilder::default());
+        let counts = [1, 2, 3].map(|tag| {
+            script.client(&if tag == 2 { reject(tag) } else { settle(Requeue, tag, false) });
+            script.wait(50);
+            let CopyOrder { envelope, body, .. } = script.mover(true);
+            let seen = script.arrives(tag + 1, "q.damper", &sealed(&envelope, body.message.header(), Route::Back));
+            seen.unwrap().header().headers().unsigned("x-delivery-count")
+        });
+        assert_eq!(counts, expected);
+    }
+}
+
+#[test]
 fn times_in_headers_follow_the_wall_clock_after_a_sleep() {
     let mut script = Script::new(|_| {}).consuming();
     let wall = script.now + Duration::from_secs(3600);

@@ -1,8 +1,10 @@
 //! Frame scripts: a test plays the client, the broker and the mover around one session, in virtual time.
 
 mod callers;
+mod closing;
 mod departing;
 mod headers;
+mod rejecting;
 mod relaying;
 mod retrying;
 mod shedding;
@@ -12,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, connection};
-use damper_codec::{Delivery, Frame, Header, Kind, Method, Outcome, Settle, Table, TableBuilder, Via, put};
+use damper_codec::{Delivery, Frame, Header, Kind, Method, NackMethod, Outcome, Settle, Table, TableBuilder, Via, put};
 use damper_policy::Time;
 
 use super::Session;
@@ -31,6 +33,8 @@ struct Script {
     to_broker: Vec<u8>,
     copies: Vec<CopyOrder>,
     parcels: Vec<BufferedPublishes>,
+    /// How many consumers the mover serves wait queues for.
+    served: i32,
     broker_reads: bool,
 }
 
@@ -50,7 +54,8 @@ impl Script {
     fn of_client(properties: &[(&str, &str)], shared: Arc<Shared>, now: Time) -> Self {
         let session = Session::new(shared.clone(), 0, 1, now);
         let (to_client, to_broker, copies, parcels) = Default::default();
-        let mut script = Self { session, shared, now, to_client, to_broker, copies, parcels, broker_reads: true };
+        let mut script =
+            Self { session, shared, now, to_client, to_broker, copies, parcels, served: 0, broker_reads: true };
         let mut table = TableBuilder::default();
         for (key, text) in properties {
             table.text(key, text);
@@ -151,6 +156,8 @@ impl Script {
         for request in self.session.take_requests() {
             match request {
                 Request::Copy(copy) => self.copies.push(*copy),
+                Request::ConsumerBegan(_) => self.served += 1,
+                Request::ConsumerEnded(_) => self.served -= 1,
                 Request::Publish(parcels) => self.parcels.extend(parcels),
                 _ => {}
             }
@@ -173,6 +180,9 @@ fn describe(bytes: &[u8]) -> Vec<String> {
         match frame.kind {
             Kind::Method => lines.push(match Method::parse(frame.payload).unwrap() {
                 Method::Delivery(delivery) => format!("deliver {}", delivery.tag),
+                Method::Settle(Settle { tag, .. }) if frame.nack_method() == NackMethod::Reject => {
+                    format!("Reject {tag}")
+                }
                 Method::Settle(Settle { tag, multiple, outcome }) => {
                     format!("{outcome:?} {}{tag}", if multiple { "..=" } else { "" })
                 }
@@ -222,6 +232,15 @@ fn close_ok(number: u16) -> Vec<u8> {
 
 fn settle(outcome: Outcome, tag: u64, multiple: bool) -> Vec<u8> {
     frames(|out| put::settle(out, 1, Settle { tag, multiple, outcome }))
+}
+
+/// A `basic.reject` with requeue.
+fn reject(delivery_tag: u64) -> Vec<u8> {
+    basic(basic::AMQPMethod::Reject(basic::Reject { delivery_tag, requeue: true }))
+}
+
+fn cancel_ok(tag: &str) -> Vec<u8> {
+    basic(basic::AMQPMethod::CancelOk(basic::CancelOk { consumer_tag: tag.into() }))
 }
 
 fn header_for(body: &[u8]) -> Header<'static> {

@@ -80,7 +80,8 @@ fn a_close_waits_for_the_copy_of_what_was_just_nacked() {
     script.client(&[settle(Requeue, 0, true), close(0, 200, "")].concat());
     assert_eq!(script.broker_got(), NOTHING);
     (0..3).for_each(|_| drop(script.mover(true)));
-    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "Ack 3", "ConnectionClose 200"]);
+    script.broker(&cancel_ok("c"));
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "Ack 3", "Cancel", "ConnectionClose 200"]);
 }
 
 #[test]
@@ -172,7 +173,7 @@ fn suspects_go_alone_and_only_one_that_dies_alone_is_charged() {
     assert_eq!(script.client_got(), ["deliver 2 b"]);
     script.lose_client();
     let envelope = script.mover(true).envelope;
-    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "ConnectionClose 200"]);
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "Cancel", "ConnectionClose 200"]);
     assert_eq!((envelope.attempts, envelope.reason, script.copies.len()), (1, Reason::CrashLoop, 0));
 }
 

@@ -117,3 +117,82 @@ fn silence_is_the_apps_fault_only_while_the_broker_is_heard() {
         assert_eq!(script.copies.len(), copies);
     }
 }
+
+#[test]
+fn a_consumer_that_has_timed_out_keeps_its_wait_queue_and_is_protected_when_it_resumes() {
+    let mut script = on_4_3(|_| {});
+    script.broker(&deliver(1, "hangs"));
+    script.wait(HALF_AN_HOUR);
+    script.broker(&cancel());
+    assert_eq!(script.served, 1);
+    script.client(&settle(Ack, 1, false));
+    script.broker(&deliver(2, "poison"));
+    script.client(&settle(Requeue, 2, false));
+    script.wait(50);
+    assert_eq!(script.client_got(), ["deliver 1 hangs", "Cancel", "deliver 2 poison"]);
+    assert_eq!(script.mover(true).envelope.attempts, 1);
+    assert_eq!(script.broker_got(), ["Ack 1", "Ack 2"]);
+}
+
+#[test]
+fn a_consumer_that_seemed_gone_is_protected_again_from_its_next_delivery() {
+    let mut script = on_4_3(|_| {});
+    script.broker(&deliver(1, "slow"));
+    script.wait(HALF_AN_HOUR);
+    // The ack and the notice cross.
+    script.client(&settle(Ack, 1, false));
+    script.broker(&cancel());
+    assert_eq!(script.served, 0);
+    script.broker(&deliver(2, "poison"));
+    script.client(&settle(Requeue, 2, false));
+    script.wait(50);
+    assert_eq!(script.served, 1);
+    assert_eq!(script.mover(true).envelope.attempts, 1);
+}
+
+#[test]
+fn a_client_that_answers_the_notice_has_ended_its_consumer() {
+    let mut script = on_4_3(|_| {});
+    script.broker(&deliver(1, "hangs"));
+    script.wait(HALF_AN_HOUR);
+    script.broker(&cancel());
+    script.client(&cancel_ok("c"));
+    assert_eq!(script.served, 0);
+    assert_eq!(script.broker_got(), ["CancelOk"]);
+}
+
+#[test]
+fn a_later_notice_charges_nobody_who_waited_behind_the_first() {
+    let mut script = on_4_3(|_| {});
+    script.broker(&deliver(1, "hangs"));
+    script.wait(HALF_AN_HOUR / 2);
+    script.broker(&deliver(2, "behind"));
+    for _ in 0..2 {
+        script.wait(HALF_AN_HOUR / 2);
+        script.broker(&cancel());
+    }
+    let mut script = script.forget();
+    script.client(&settle(Requeue, 2, true));
+    script.broker(&[redeliver(3, "hangs"), redeliver(4, "behind")].concat());
+    assert_eq!(script.broker_got(), ["Requeue ..=2"]);
+    assert_eq!(script.client_got(), ["deliver 3 behind"]);
+    assert_eq!(script.copies.len(), 1);
+    let timeout = script.copies[0].queue.properties().consumer_timeout;
+    assert_eq!(timeout, Some(Duration::from_millis(HALF_AN_HOUR)));
+}
+
+#[test]
+fn tags_that_wait_their_turn_are_settled_so_that_the_consumer_can_resume() {
+    let mut script = on_4_3(|_| {});
+    script.broker(&deliver(1, "hangs"));
+    script.wait(HALF_AN_HOUR);
+    let mut crashed = script.reconnect();
+    crashed.broker(&[deliver(1, "a"), deliver(2, "b")].concat());
+    crashed.lose_client();
+
+    let mut script = script.forget();
+    script.broker(&[redeliver(2, "a"), redeliver(3, "b"), cancel()].concat());
+    assert_eq!(script.client_got(), ["Cancel"]);
+    assert_eq!(script.broker_got(), ["Requeue 2", "Requeue 3"]);
+    assert_eq!(script.served, 1);
+}

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use damper_codec::{Delivery, Frame, Method, Outcome, Settle, Via, put};
+use damper_codec::{Delivery, Frame, Method, NackMethod, Outcome, Settle, Via, put};
 
 use super::broker_outbox::{AlarmFence, BrokerOutbox};
 
@@ -61,10 +61,10 @@ impl ClosingChannels {
     }
 
     /// For a delivery that nobody will settle.
-    pub fn give_back(&self, number: u16, broker_tag: u64, to_broker: &mut BrokerOutbox) {
+    pub fn give_back(&self, number: u16, broker_tag: u64, method: NackMethod, to_broker: &mut BrokerOutbox) {
         if self.by_channel.get(&number).is_some_and(|channel| channel.is_released(to_broker)) {
             let mut frame = Vec::new();
-            put::settle(&mut frame, number, Settle::one(broker_tag, Outcome::Requeue));
+            put::settle_with(&mut frame, number, Settle::one(broker_tag, Outcome::Requeue), method);
             to_broker.put_before_alarm(&frame);
         }
     }
@@ -72,7 +72,7 @@ impl ClosingChannels {
     pub fn on_delivery(&mut self, number: u16, delivery: &Delivery<'_>, to_broker: &mut BrokerOutbox) {
         let Via::Consumer(tag) = delivery.via else { return };
         match self.by_channel.get(&number).and_then(|channel| channel.consumers.get(tag)) {
-            Some(true) => self.give_back(number, delivery.tag, to_broker),
+            Some(true) => self.give_back(number, delivery.tag, NackMethod::Nack, to_broker),
             Some(false) => self.lost_deliveries += 1,
             None => {}
         }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use damper_codec::{Method, Outcome};
-use damper_tests::{Args, Incoming, QUICK, Raw, bodies, eventually, eventually_eq, sorted, stays};
+use damper_tests::{Args, Incoming, QUICK, Raw, Vhost, bodies, eventually, eventually_eq, sorted, stays};
 
 use super::{SETTLED, bodies_of, scene};
+use crate::incident::{WAIT, retry};
 
 /// Any attempt that is counted parks the message, which makes it plain to see.
 const ONE_ATTEMPT: &str = "[retry]\nmax_attempts = 1";
@@ -240,4 +241,26 @@ fn a_nack_and_then_a_lost_socket_loses_nothing() {
     consuming(&damper.endpoint, 1).requeue(1);
 
     eventually("it is in one queue or the other", || vhost.depth("q") + vhost.depth("q.failed") >= 1);
+}
+
+#[test]
+fn many_failures_just_before_a_close_do_not_come_back_beside_their_copies() {
+    const COUNT: usize = 100;
+    for closes_its_channel in [true, false] {
+        let vhost = Vhost::fresh();
+        vhost.declare_with("q", serde_json::json!({ "x-queue-type": "quorum" }));
+        let damper = vhost.damper(&retry(3, "10m"));
+        vhost.publish("q", bodies("poison", COUNT));
+        let mut raw = consuming(&damper.endpoint, COUNT);
+        // Making the wait queue may take longer than a close waits.
+        raw.requeue(1);
+        eventually("damper serves the wait queue", || vhost.consumers(WAIT) > 0);
+
+        raw.settle(COUNT as u64, true, Outcome::Requeue);
+        if closes_its_channel {
+            raw.close_channel();
+        }
+        raw.close();
+        stays(SETTLED, "no original is back", || vhost.depth("q") == 0);
+    }
 }
