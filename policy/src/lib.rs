@@ -5,6 +5,7 @@
 #![deny(clippy::disallowed_methods)]
 
 mod broker;
+mod declare_pace;
 mod gate;
 mod heavy_traffic;
 mod retry;
@@ -13,6 +14,7 @@ mod time;
 mod wall;
 
 pub use broker::*;
+pub use declare_pace::DeclarePace;
 pub use gate::*;
 pub use heavy_traffic::HeavyTraffic;
 pub use retry::*;

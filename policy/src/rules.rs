@@ -9,7 +9,9 @@ const GIB: u64 = 1 << 30;
 /// How a queue's failures are handled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// A failed message waits in the wait queue.
+    /// `Wait` where that is known to be safe, and else `Hold`. It is a setting, and never the mode in force.
+    Auto,
+    /// A failed message waits in the wait queue. As a setting, it holds only where waiting is known to do harm.
     Wait,
     /// A failed message waits unacked, and is counted in memory.
     Hold,
@@ -22,6 +24,7 @@ pub enum Mode {
 impl Mode {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::Wait => "wait",
             Self::Hold => "hold",
             Self::Observe => "observe",
@@ -31,7 +34,11 @@ impl Mode {
 
     /// Whether damper takes failures over.
     pub fn intervenes(self) -> bool {
-        matches!(self, Self::Wait | Self::Hold)
+        matches!(self, Self::Auto | Self::Wait | Self::Hold)
+    }
+
+    pub fn may_wait(self) -> bool {
+        matches!(self, Self::Auto | Self::Wait)
     }
 }
 
@@ -95,7 +102,7 @@ impl Retry {
 impl Default for Retry {
     fn default() -> Self {
         Self {
-            mode: Mode::Wait,
+            mode: Mode::Auto,
             max_attempts: 5,
             backoff: Duration::from_secs(1),
             max_backoff: Duration::from_secs(300),

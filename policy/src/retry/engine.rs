@@ -337,7 +337,7 @@ impl RetryEngine {
                     return not_charged(Counted::Suspect);
                 }
                 // What is only remembered would not follow it to another replica.
-                let is_copied = before.is_some() && self.rules.mode == Mode::Wait;
+                let is_copied = before.is_some() && self.rules.mode.may_wait();
                 (death.charge(), if is_copied { aside_or(Next::Remember) } else { Next::Remember })
             }
         };
@@ -507,7 +507,7 @@ impl RetryEngine {
 
     /// Whether a message that is set aside waits as a copy in another queue. If not, it is held unacked.
     pub fn copies(&self, pending: Pending) -> bool {
-        matches!(pending, Pending::Park { .. }) || self.rules.mode == Mode::Wait
+        matches!(pending, Pending::Park { .. }) || self.rules.mode.may_wait()
     }
 
     /// What must still happen before the app sees a message that has just been delivered.

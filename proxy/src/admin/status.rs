@@ -46,6 +46,12 @@ pub struct Queue {
     pub name: String,
     pub state: String,
     pub mode: String,
+    /// Why its mode is `hold`, where the setting would let failures wait.
+    #[serde(default)]
+    pub hold_reason: Option<String>,
+    /// Why its policies are unknown, where damper has asked in vain.
+    #[serde(default)]
+    pub unknown_policies: Option<String>,
     pub paused: bool,
     pub max_attempts: u32,
     pub troubles: Vec<Trouble>,
@@ -233,6 +239,12 @@ impl Queue {
             name: queue.name.clone(),
             state: queue_state(condition, brokers).to_owned(),
             mode: queue.mode().name().to_owned(),
+            hold_reason: queue.reason_to_hold().map(|reason| format!("failures are held, because {reason}.")),
+            unknown_policies: queue.unknown_policies().map(|why| {
+                format!(
+                    "its policies are unknown ({why}), so retries do not heed a TTL or a length limit that one sets."
+                )
+            }),
             paused: queue.is_paused(),
             max_attempts: rules.retry.max_attempts,
             troubles: queue.troubles().into_iter().map(trouble).collect(),

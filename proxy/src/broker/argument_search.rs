@@ -35,8 +35,12 @@ pub enum SearchStep {
 impl ArgumentSearch {
     /// For RabbitMQ alone. Another broker words its refusals otherwise, and might create the queue.
     pub fn new(queue: &str) -> Self {
+        Self::starting_from(queue, Arguments::default())
+    }
+
+    /// With what the queue's arguments were last known to be.
+    pub fn starting_from(queue: &str, mut guess: Arguments) -> Self {
         // With relaxed checks, a quorum queue accepts a declare as classic and hides its `x-overflow`.
-        let mut guess = Arguments::default();
         guess.set(TYPE, "quorum".into());
         Self::from_guess(queue, guess)
     }
@@ -56,11 +60,6 @@ impl ArgumentSearch {
             arguments: arguments.to_field_table(),
             ..Default::default()
         }))
-    }
-
-    /// The queue goes with its last consumer. This holds once the search is done.
-    pub fn is_auto_delete(&self) -> bool {
-        self.is_auto_delete
     }
 
     /// Takes the broker's answer to `declare`.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::api::QueueReport;
+use super::api::{ApiError, QueueReport};
 use super::arguments::{Arguments, QueueKind};
 use super::policy::Policies;
 use super::settings::QueueSettings;
@@ -53,11 +53,28 @@ impl QueueFacts {
         self.arguments = Ok(report.arguments.clone());
     }
 
+    /// `reports` may be of other queues too, or lack this one.
+    pub fn learn_from_api(&mut self, policies: &Arc<Policies>, reports: &[(String, QueueReport)]) {
+        self.policies = Ok(policies.clone());
+        if let Some((_, report)) = reports.iter().find(|(name, _)| *name == self.name) {
+            self.learn_report(report);
+        }
+    }
+
+    /// What the API said before stands.
+    pub fn learn_api_failure(&mut self, error: &ApiError) {
+        if self.policies.is_err() {
+            self.policies = Err(Unknown::Unanswered(error.to_string()));
+        }
+    }
+
     /// From a declare of the app's that the broker has accepted.
     pub fn learn_declare(&mut self, arguments: Arguments) {
         // A vhost can have a default type, and a broker with relaxed checks lets a quorum queue pass for a classic one.
         if let Some(kind @ (QueueKind::Quorum | QueueKind::Stream)) = arguments.kind() {
             self.kind = Ok(kind);
+        } else if self.kind == Ok(QueueKind::Stream) {
+            self.kind = Err(Unknown::NotAsked);
         }
         self.arguments = Ok(arguments);
     }
@@ -77,13 +94,19 @@ impl QueueFacts {
     /// What is in effect on the queue.
     pub fn settings(&self) -> Known<QueueSettings> {
         self.policies.as_ref().map_err(Unknown::clone)?;
+        self.kind.clone()?;
         self.settings_without_unknown_policies()
     }
 
     /// For a caller that goes on where the policies are unknown, and says so.
     pub fn settings_without_unknown_policies(&self) -> Known<QueueSettings> {
-        let arguments = self.arguments.clone()?;
-        let kind = self.kind.clone()?;
+        let mut arguments = self.arguments.clone()?;
+        // A quorum queue has more ways to lose a message than a classic one.
+        let kind = self.kind.clone().unwrap_or(QueueKind::Quorum);
+        if self.kind == Ok(QueueKind::Quorum) && arguments.kind() != Some(QueueKind::Quorum) {
+            // It has passed for a classic queue, so the broker has not compared this argument.
+            arguments.set("x-overflow", serde_json::Value::Null);
+        }
         let policies = self.policies.as_ref().map(|all| all.applying(&self.name, kind)).unwrap_or_default();
         Ok(QueueSettings::new(&self.name, kind, arguments, policies))
     }
@@ -114,6 +137,16 @@ mod tests {
         let mut facts = QueueFacts::unknown("q");
         facts.learn_declare(typed("classic"));
         assert_eq!(facts.kind, Err(Unknown::NotAsked));
+    }
+
+    #[test]
+    fn a_quorum_queue_that_was_declared_as_classic_may_drop() {
+        let mut arguments = typed("classic");
+        arguments.set("x-overflow", "reject-publish".into());
+        let mut facts = QueueFacts::unknown("q");
+        facts.learn_declare(arguments);
+        facts.kind = Ok(QueueKind::Quorum);
+        assert!(facts.settings_without_unknown_policies().unwrap().drops_head());
     }
 
     #[test]

@@ -4,12 +4,16 @@ mod api;
 mod argument_search;
 mod arguments;
 mod facts;
+mod hold_reason;
 mod policy;
 mod settings;
+
+pub use damper_policy::LengthLimit;
 
 pub use self::api::{ApiError, ManagementApi, QueueReport};
 pub use self::argument_search::{ArgumentSearch, SearchStep};
 pub use self::arguments::{Arguments, QueueKind};
 pub use self::facts::{Known, QueueFacts, Unknown};
+pub use self::hold_reason::HoldReason;
 pub use self::policy::{Level, Policies, Policy};
-pub use self::settings::{LengthLimit, QueueSettings, is_delaying};
+pub use self::settings::{QueueSettings, is_delaying};

@@ -1,5 +1,7 @@
 //! Which policies apply to a queue, by the broker's own rules.
 
+use std::sync::Arc;
+
 use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -29,10 +31,36 @@ pub enum Level {
     Operator,
 }
 
+/// Compiled once, since a sidecar matches each policy against many queues.
 #[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+struct Pattern {
+    text: String,
+    /// `None` if it uses something of PCRE's that the library lacks.
+    compiled: Option<Arc<Regex>>,
+}
+
+impl From<String> for Pattern {
+    fn from(text: String) -> Self {
+        Self { compiled: Regex::new(&bytewise(&text)).ok().map(Arc::new), text }
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+/// The broker matches bytes.
+fn bytewise(text: &str) -> String {
+    text.bytes().map(char::from).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Policy {
     pub name: String,
-    pattern: String,
+    pattern: Pattern,
     #[serde(rename = "apply-to")]
     apply_to: String,
     pub priority: i64,
@@ -42,7 +70,7 @@ pub struct Policy {
 }
 
 /// Those of one vhost.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policies(pub Vec<Policy>);
 
 impl Policy {
@@ -63,9 +91,7 @@ impl Policy {
         {
             return Some(false);
         }
-        // The broker matches bytes.
-        let bytewise = |text: &str| text.bytes().map(char::from).collect::<String>();
-        Regex::new(&bytewise(&self.pattern)).ok()?.is_match(bytewise(queue).as_str()).ok()
+        self.pattern.compiled.as_ref()?.is_match(bytewise(queue).as_str()).ok()
     }
 
     /// Such as "the operator policy 'limits'".

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use damper_policy::LengthLimit;
 use serde_json::Value;
 
 use super::arguments::{Arguments, QueueKind};
@@ -19,22 +20,6 @@ pub struct QueueSettings {
     pub policies: Vec<Policy>,
     arguments: Arguments,
     statistics: Value,
-}
-
-/// `u64::MAX` stands for no bound.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LengthLimit {
-    pub messages: u64,
-    pub bytes: u64,
-    /// The full queue makes room by deleting its oldest messages. Otherwise it refuses new ones.
-    pub drops_head: bool,
-}
-
-impl LengthLimit {
-    /// How many messages fit. AMQP does not say how many bytes a queue holds, so all are taken to have this size.
-    pub fn in_messages_of(&self, bytes: u64) -> u64 {
-        self.messages.min(self.bytes / bytes.max(1))
-    }
 }
 
 impl QueueSettings {

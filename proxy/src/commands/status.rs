@@ -105,6 +105,9 @@ fn show(status: &status::Status, pattern: Option<&str>, max_queues: usize, max_o
     for queue in queues {
         queue.troubles.iter().for_each(|trouble| say(format!("! {}: {}", queue.name, trouble.advice)));
         queue.stall.iter().for_each(|stall| say(format!("! {}: {stall}", queue.name)));
+        for note in queue.hold_reason.iter().chain(&queue.unknown_policies) {
+            say(format!("  {}: {note}", queue.name));
+        }
         queue.outages.iter().take(max_others).for_each(|outage| say(format!("! {}: {}", queue.name, outage.advice)));
     }
 

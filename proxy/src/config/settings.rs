@@ -107,8 +107,13 @@ pub static PER_QUEUE: &[Setting<QueueRules>] = settings! {
     "failed.auto_replay" => failed.auto_replay: Switch,
 };
 
-const MODE: OneOf<Mode> =
-    OneOf(&[("wait", Mode::Wait), ("hold", Mode::Hold), ("observe", Mode::Observe), ("off", Mode::Off)]);
+const MODE: OneOf<Mode> = OneOf(&[
+    ("auto", Mode::Auto),
+    ("wait", Mode::Wait),
+    ("hold", Mode::Hold),
+    ("observe", Mode::Observe),
+    ("off", Mode::Off),
+]);
 const REPUBLISH: OneOf<Republish> =
     OneOf(&[("report", Republish::Report), ("cap", Republish::Cap), ("off", Republish::Off)]);
 const QUEUE_TYPE: OneOf<QueueType> = OneOf(&[("quorum", QueueType::Quorum), ("classic", QueueType::Classic)]);

@@ -1,13 +1,18 @@
 //! The side connection as its users see it: a client, its channels, and how far the broker has got.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use damper_codec::Header;
 use damper_policy::{QueueType, Time};
 use parking_lot::RwLock;
 
+use super::api_questions::ApiQuestions;
+use super::channels::{Channels, NoControlChannel};
+pub use super::channels::{Owner, PROBE_CHANNEL};
 use super::deadline::{Deadline, Progress};
+use super::declare_turns::DeclareTurns;
+use super::line::Line;
 use super::request::{Reply, SessionId, SharedUserId};
 use crate::amqp::client::{BrokerInfo, Client};
 use crate::amqp::refusal::{self, Refusal};
@@ -15,11 +20,8 @@ use crate::shared::{Node, Shared};
 use crate::stored::Envelope;
 use crate::stored::Notice;
 
-pub const PROBE_CHANNEL: u16 = 1;
 /// Nothing more is published while this much waits for the socket.
 const OUTBOX_SLACK_BYTES: usize = 1 << 20;
-/// Declaring a queue is heavy work for the broker.
-const MOST_DECLARES_AT_ONCE: usize = 4;
 
 #[derive(PartialEq, Eq)]
 pub enum State {
@@ -30,20 +32,10 @@ pub enum State {
     Down(String),
 }
 
-/// Who has a channel.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Owner {
-    /// By its key.
-    Worker(Arc<str>),
-    DepartedPublisher,
-    News,
-    /// The broker left it unanswered. Its number is free again once the broker has answered its close.
-    Abandoned,
-}
-
 pub struct SideConnection {
     shared: Arc<Shared>,
-    node: Arc<Node>,
+    /// The index of the upstream.
+    node: usize,
     client: Client,
     state: State,
     broker: BrokerInfo,
@@ -54,18 +46,18 @@ pub struct SideConnection {
     news: BTreeSet<(String, Notice)>,
     signer: SharedUserId,
     progress: Progress,
-    owners: BTreeMap<u16, Owner>,
+    channels: Channels,
     replies: Vec<(SessionId, Reply)>,
-    /// These three are sets of channels.
-    declaring: BTreeSet<u16>,
-    awaiting_declare: BTreeSet<u16>,
-    awaiting_socket: BTreeSet<u16>,
+    declare_turns: DeclareTurns,
+    api_questions: ApiQuestions,
+    awaiting_socket: Line,
 }
 
 impl SideConnection {
     pub fn new(shared: Arc<Shared>, node: usize, user: &[u8]) -> Self {
         Self {
-            node: shared.nodes[node].clone(),
+            node,
+            declare_turns: DeclareTurns::new(shared.clone()),
             shared,
             client: Client::default(),
             state: State::Connecting,
@@ -75,11 +67,10 @@ impl SideConnection {
             news: BTreeSet::new(),
             signer: Arc::new(RwLock::new(user.to_vec())),
             progress: Progress::default(),
-            owners: BTreeMap::new(),
+            channels: Channels::default(),
             replies: Vec::new(),
-            declaring: BTreeSet::new(),
-            awaiting_declare: BTreeSet::new(),
-            awaiting_socket: BTreeSet::new(),
+            api_questions: ApiQuestions::default(),
+            awaiting_socket: Line::default(),
         }
     }
 
@@ -88,11 +79,15 @@ impl SideConnection {
     }
 
     pub fn node(&self) -> &Arc<Node> {
-        &self.node
+        &self.shared.nodes[self.node]
+    }
+
+    pub fn node_index(&self) -> usize {
+        self.node
     }
 
     pub fn in_alarm(&self) -> bool {
-        self.node.in_alarm()
+        self.node().in_alarm()
     }
 
     pub fn client(&mut self) -> &mut Client {
@@ -116,13 +111,13 @@ impl SideConnection {
     }
 
     pub fn on_connected(&mut self, node: usize, client: Client) {
-        (self.node, self.client) = (self.shared.nodes[node].clone(), client);
+        self.node = node;
+        self.client = client;
     }
 
     pub fn on_disconnected(&mut self, state: State) {
         (self.state, self.client, self.hears_news) = (state, Client::default(), None);
-        self.owners.clear();
-        self.declaring.clear();
+        self.channels = Channels::default();
     }
 
     pub fn broker(&self) -> &BrokerInfo {
@@ -135,7 +130,7 @@ impl SideConnection {
 
     /// The type that is `wanted`, if the broker has it.
     pub fn queue_type(&self, wanted: QueueType) -> QueueType {
-        let lacks_it = self.has_refused_quorum_queues || self.broker.lacks_quorum_queues(&self.node.address);
+        let lacks_it = self.has_refused_quorum_queues || self.broker.lacks_quorum_queues(&self.node().address);
         if lacks_it { QueueType::Classic } else { wanted }
     }
 
@@ -143,14 +138,18 @@ impl SideConnection {
     pub fn learn_queue_types(&mut self, refusal: &Refusal) -> bool {
         let is_news = !self.has_refused_quorum_queues && refusal.is_about_quorum_queues();
         if is_news {
-            tracing::warn!(broker = self.node.address, %refusal, "the broker refuses quorum queues, so damper's are classic");
+            tracing::warn!(broker = self.node().address, %refusal, "the broker refuses quorum queues, so damper's are classic");
         }
         self.has_refused_quorum_queues |= is_news;
         is_news
     }
 
-    pub fn is_declaring(&self) -> bool {
-        !self.declaring.is_empty()
+    pub fn declare_turns(&mut self) -> &mut DeclareTurns {
+        &mut self.declare_turns
+    }
+
+    pub fn api_questions(&mut self) -> &mut ApiQuestions {
+        &mut self.api_questions
     }
 
     pub fn hears_news(&self) -> Option<bool> {
@@ -179,52 +178,47 @@ impl SideConnection {
     }
 
     pub fn take_channel(&mut self, owner: Owner) -> Option<u16> {
-        let most = self.client.tune().channel_max;
-        let after_last = self.owners.last_key_value().map_or(PROBE_CHANNEL, |(number, _)| *number).checked_add(1);
-        let number = (after_last.filter(|number| *number <= most))
-            .or_else(|| (PROBE_CHANNEL + 1..=most).find(|number| !self.owners.contains_key(number)))?;
-        self.owners.insert(number, owner);
-        Some(number)
+        self.channels.take(owner, &self.client)
     }
 
     pub fn free_channel(&mut self, number: u16) {
-        self.owners.remove(&number);
-        self.declaring.remove(&number);
+        self.channels.free(number);
     }
 
     pub fn abandon_channel(&mut self, number: u16, is_closing: bool) {
         if !is_closing {
             self.client.close(number, "damper: no answer");
         }
-        self.free_channel(number);
-        self.owners.insert(number, Owner::Abandoned);
+        self.channels.retire(number, Owner::Abandoned);
     }
 
-    /// Only a new connection gets the numbers back.
     pub fn is_choked_with_abandoned_channels(&self) -> bool {
-        let abandoned = self.owners.values().filter(|owner| **owner == Owner::Abandoned).count();
-        abandoned * 2 > self.client.tune().channel_max.into()
+        self.channels.are_choked_with_abandoned(&self.client)
     }
 
     pub fn owner_of(&self, number: u16) -> Option<Owner> {
-        self.owners.get(&number).cloned()
+        self.channels.owner_of(number)
     }
 
-    pub fn set_declaring(&mut self, number: u16, is_declaring: bool) {
-        _ = if is_declaring { self.declaring.insert(number) } else { self.declaring.remove(&number) };
+    /// A worker that has waited for its turn to create a queue does not wait a second time.
+    pub fn lend_control_channel(&mut self, key: &str, creates_queue: bool, now: Time) -> Result<u16, NoControlChannel> {
+        if creates_queue {
+            self.channels.lend_control_out_of_turn(key, &mut self.client, now)
+        } else {
+            self.channels.lend_control(key, &mut self.client, now)
+        }
     }
 
-    /// If not, `next_to_resume` names the channel once it may.
-    pub fn may_declare(&mut self, number: u16) -> bool {
-        let may = self.declaring.len() < MOST_DECLARES_AT_ONCE;
-        self.awaiting_declare.extend((!may).then_some(number));
-        may
+    pub fn return_control_channel(&mut self, number: u16, reusable: bool) {
+        self.channels.return_control(number, reusable, &mut self.client);
     }
 
-    /// If not, `next_to_resume` names the channel once it may.
-    pub fn may_publish(&mut self, number: u16) -> bool {
+    /// If not, `next_to_resume` names the worker once it may.
+    pub fn may_publish(&mut self, key: &str) -> bool {
         let may = self.unsent().len() < OUTBOX_SLACK_BYTES;
-        self.awaiting_socket.extend((!may).then_some(number));
+        if !may {
+            self.awaiting_socket.join(key);
+        }
         may
     }
 
@@ -232,11 +226,12 @@ impl SideConnection {
         !self.awaiting_socket.is_empty() && self.unsent().len() < OUTBOX_SLACK_BYTES
     }
 
-    pub fn next_to_resume(&mut self) -> Option<u16> {
+    /// A worker that was turned away, and can now have the socket or a control channel.
+    pub fn next_to_resume(&mut self, now: Time) -> Option<Arc<str>> {
         if self.can_resume_publishing() {
-            return self.awaiting_socket.pop_first();
+            return self.awaiting_socket.take_first();
         }
-        (self.declaring.len() < MOST_DECLARES_AT_ONCE).then(|| self.awaiting_declare.pop_first())?
+        self.channels.next_caller(&self.client, now)
     }
 
     pub fn reply(&mut self, session: SessionId, reply: Reply) {
@@ -264,31 +259,14 @@ impl SideConnection {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mover::fixtures::{open_connection, sent};
+    use crate::mover::fixtures::{at, open_connection};
 
     #[test]
-    fn an_abandoned_channel_keeps_its_number_until_it_is_freed() {
+    fn a_worker_that_was_turned_away_is_resumed_once_the_socket_has_room() {
         let mut connection = open_connection();
-        let numbers: Vec<_> = std::iter::from_fn(|| connection.take_channel(Owner::DepartedPublisher)).collect();
-        assert_eq!(numbers, [2, 3, 4, 5, 6, 7, 8]);
-        (2..=6).for_each(|number| connection.abandon_channel(number, number > 2));
-        assert_eq!(sent(&mut connection), ["channel.close"]);
-        assert!(connection.is_choked_with_abandoned_channels());
-        assert_eq!(connection.take_channel(Owner::DepartedPublisher), None);
-        connection.free_channel(4);
-        assert_eq!(connection.take_channel(Owner::DepartedPublisher), Some(4));
-    }
-
-    #[test]
-    fn a_channel_that_was_turned_away_is_resumed_once_there_is_room() {
-        let mut connection = open_connection();
-        (2..6).for_each(|number| connection.set_declaring(number, true));
         connection.client().out().resize(OUTBOX_SLACK_BYTES, 0);
-        assert!(!connection.may_declare(6) && !connection.may_publish(7));
-        assert_eq!(connection.next_to_resume(), None);
-        connection.free_channel(2);
-        assert_eq!([connection.next_to_resume(), connection.next_to_resume()], [Some(6), None]);
+        assert!(!connection.may_publish("q") && connection.next_to_resume(at(0)).is_none());
         connection.client().sent(1);
-        assert_eq!([connection.next_to_resume(), connection.next_to_resume()], [Some(7), None]);
+        assert_eq!([connection.next_to_resume(at(0)), connection.next_to_resume(at(0))], [Some("q".into()), None]);
     }
 }

@@ -48,6 +48,10 @@ impl Lifecycle {
         Self { stage, vhost, login, secret_to_send: None, failed_dials: 0, heard_at: now, told_at: now }
     }
 
+    pub fn login(&self) -> &Login {
+        &self.login
+    }
+
     pub fn replace_login(&mut self, login: Login) {
         self.login = login;
     }

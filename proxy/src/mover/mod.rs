@@ -1,12 +1,16 @@
 //! A side connection as a state machine: it declares damper's queues, makes copies, and moves waiting
 //! messages back when they are due. No I/O and no clock.
 
+mod api_questions;
+mod channels;
 mod connection;
 mod deadline;
+mod declare_turns;
 mod departed;
 #[cfg(test)]
 mod fixtures;
 mod lifecycle;
+mod line;
 mod news;
 mod probe;
 pub mod request;
@@ -18,6 +22,7 @@ use std::sync::Arc;
 
 use damper_policy::{Mode, Time};
 
+pub use self::api_questions::{ApiAnswer, ApiQuestion};
 use self::connection::{Owner, PROBE_CHANNEL, SideConnection};
 use self::departed::DepartedPublisher;
 use self::lifecycle::Lifecycle;
@@ -30,6 +35,7 @@ use self::worker::{QueueWorker, Step};
 use self::workers::Workers;
 use crate::amqp::client::{ChannelEvent, Event};
 use crate::amqp::login::Login;
+use crate::broker::ApiError;
 use crate::shared::{Blocked, Queue, Shared, Trouble};
 use crate::stored::Notice;
 
@@ -156,7 +162,7 @@ impl Mover {
                 self.connection.progress().resumed(now);
             }
             Event::Refused(refusal) => {
-                if self.connection.is_declaring() {
+                if self.connection.declare_turns().is_declaring() {
                     self.connection.learn_queue_types(&refusal);
                 }
                 self.departed.on_connection_error(&refusal, self.connection.shared(), now);
@@ -176,13 +182,17 @@ impl Mover {
         match connection.owner_of(number) {
             _ if number == PROBE_CHANNEL => self.probe.on_event(event, connection, now),
             Some(Owner::Worker(key)) => self.workers.change(&key, |worker| worker.on_event(event, connection, now)),
+            Some(Owner::Caller(key)) => {
+                self.workers.change(&key, |worker| worker.on_control_event(event, connection, now))
+            }
+            Some(Owner::Nobody) if matches!(event, ChannelEvent::Refused(_)) => connection.free_channel(number),
             Some(Owner::News) => {
                 let heard = self.news.on_event(event, connection, now);
                 self.pass_on(heard, now);
             }
             Some(Owner::DepartedPublisher) => self.departed.on_event(event, connection, now),
-            Some(Owner::Abandoned) if event == ChannelEvent::Closed => connection.free_channel(number),
-            Some(Owner::Abandoned) | None => {}
+            Some(Owner::Closing | Owner::Abandoned) if event == ChannelEvent::Closed => connection.free_channel(number),
+            Some(Owner::Nobody | Owner::Closing | Owner::Abandoned) | None => {}
         }
     }
 
@@ -199,6 +209,31 @@ impl Mover {
             }),
             Heard::OfQueue(Notice::Retrying(_) | Notice::Holding(_), _) => {}
         }
+    }
+
+    /// Call after every event. The answer goes to `on_api_answer`, and there is no next question until then.
+    pub fn next_api_question(&mut self, now: Time) -> Option<ApiQuestion> {
+        while let Some(key) = self.connection.api_questions().next_asker() {
+            if let Some(error) = self.connection.api_questions().standing_failure(now) {
+                self.workers.change(&key, |worker| worker.on_api_answer(Err(&error)));
+            } else if let Some(queues) = self.workers.get(&key).map(QueueWorker::queues_to_ask_about) {
+                return Some(ApiQuestion {
+                    queues,
+                    policies: self.connection.api_questions().begin(key, now),
+                    node: self.connection.node_index(),
+                    cluster: self.connection.broker().cluster_name.clone(),
+                    login: self.lifecycle.login().clone(),
+                });
+            }
+        }
+        None
+    }
+
+    pub fn on_api_answer(&mut self, mut answer: Result<ApiAnswer, ApiError>, now: Time) {
+        if let Some(key) = self.connection.api_questions().finish(&mut answer, now) {
+            self.workers.tell(&key, &mut self.connection, now, |worker| worker.on_api_answer(answer.as_ref()));
+        }
+        self.advance_connection(now);
     }
 
     /// Call at `wake_at`. An error says why the connection is over.
@@ -251,13 +286,13 @@ impl Mover {
     fn advance_connection(&mut self, now: Time) {
         let heard = self.news.advance(|| self.workers.iter().any(QueueWorker::is_serving), &mut self.connection, now);
         self.pass_on(heard, now);
+        self.workers.offer_turn_to_declare(&mut self.connection, &mut self.wake, now);
         self.wake = self.wake.min(self.workers.next_wake());
         self.probe.keep_watch(|| self.workers.iter().any(QueueWorker::has_consumers), &self.connection, now);
         self.probe.advance(|| self.workers.iter().find_map(QueueWorker::writable_exchange), &mut self.connection, now);
         self.departed.advance(&mut self.connection, &mut self.wake, now);
-        let is_needed = self.blocked.is_some()
-            || self.has_work()
-            || self.workers.iter().any(|it| it.has_channel() || it.wants_channel());
+        let is_needed =
+            self.blocked.is_some() || self.has_work() || self.workers.iter().any(QueueWorker::needs_connection);
         self.lifecycle.advance(is_needed, &mut self.connection, &mut self.wake, now);
     }
 }

@@ -16,11 +16,11 @@ pub enum Timer {
     Review,
     /// `QueueWorker`: something has happened that may allow more work.
     Continue,
-    /// `QueueWorker`: a confirm is late enough for a poll to go past it.
-    LateConfirm,
+    /// `DeclareTurns`: the pause before the sidecar's next declare is over.
+    TurnToDeclare,
     /// `WorkerChannel`: the pause after a close that was not understood.
     Reopen,
-    /// `Copier`: a queue that was full may have room.
+    /// `Copier`: a queue that was full may have room, or is due to be counted.
     FullQueue,
     /// `WaitWindow`: the next retry, or batch of retries, is due and can be paid for.
     RetryDue,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use damper_policy::Time;
 
-use super::connection::{Owner, SideConnection};
-use super::timers::Wake;
+use super::connection::SideConnection;
+use super::timers::{Timer, Wake};
 use super::worker::{QueueWorker, key_of};
 use crate::shared::Queue;
 
@@ -27,13 +27,18 @@ impl Workers {
         self.by_key.values()
     }
 
+    pub fn get(&self, key: &str) -> Option<&QueueWorker> {
+        self.by_key.get(key)
+    }
+
     /// Returns the key of the worker that copies for this queue.
     pub fn ensure(&mut self, queue: &Arc<Queue>) -> Arc<str> {
         let is_shared = queue.own_names().is_none();
         if let Some((key, _)) = self.by_key.get_key_value(key_of(queue, is_shared)) {
             return key.clone();
         }
-        let (key, worker) = (Arc::<str>::from(key_of(queue, is_shared)), QueueWorker::new(queue.clone(), is_shared));
+        let key = Arc::<str>::from(key_of(queue, is_shared));
+        let worker = QueueWorker::new(queue.clone(), is_shared);
         self.schedule.insert((worker.wake().at, key.clone()));
         self.by_key.insert(key.clone(), worker);
         key
@@ -74,10 +79,20 @@ impl Workers {
     pub fn advance_due(&mut self, connection: &mut SideConnection, now: Time) {
         let due: Vec<_> = self.schedule.iter().take_while(|(at, _)| *at <= now).map(|(_, key)| key.clone()).collect();
         due.iter().for_each(|key| self.tell(key, connection, now, |_| {}));
-        while let Some(number) = connection.next_to_resume() {
-            if let Some(Owner::Worker(key)) = connection.owner_of(number) {
-                self.tell(&key, connection, now, |_| {});
+        while let Some(key) = connection.next_to_resume(now) {
+            self.tell(&key, connection, now, |_| {});
+        }
+    }
+
+    /// Lets the next worker in line create its queue, if the sidecar's pace allows.
+    pub fn offer_turn_to_declare(&mut self, connection: &mut SideConnection, wake: &mut Wake, now: Time) {
+        // One that is busy or no longer needs its turn passes it on.
+        for _ in 0..connection.declare_turns().waiting() {
+            match connection.declare_turns().offer(now) {
+                Ok(key) => self.tell(&key, connection, now, |_| {}),
+                Err(again_at) => return wake.set(Timer::TurnToDeclare, again_at),
             }
+            connection.declare_turns().withdraw_offer(now);
         }
     }
 

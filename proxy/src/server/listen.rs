@@ -32,6 +32,7 @@ pub fn announce(config: &Config, listener: &TcpListener, admin: &TcpListener) {
     let upstream = config.upstreams.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
     let text = match config.rules.defaults.retry.mode {
         _ if config.observe => "observe mode: damper changes no byte, declares nothing and sheds nothing",
+        Mode::Auto => "active: damper retries and parks this broker's messages (--observe only looks)",
         Mode::Wait => "active, in wait mode: damper retries and parks this broker's messages (--observe only looks)",
         Mode::Hold => "active, in hold mode: damper retries and parks this broker's messages (--observe only looks)",
         Mode::Observe => "active, with retries only observed by default: rules and shedding still apply",

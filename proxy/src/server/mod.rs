@@ -7,6 +7,7 @@ mod greeting;
 mod listen;
 mod login_guard;
 mod mailbox;
+mod management;
 mod movers;
 mod reloadable;
 mod signals;

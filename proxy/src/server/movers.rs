@@ -11,6 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::mailbox::Mailboxes;
+use super::management::ApiAsker;
 use super::reloadable::Reloadable;
 use super::timer::WakeTimer;
 use crate::amqp::login::Login;
@@ -97,11 +98,13 @@ impl Movers {
     async fn drive(self: Arc<Self>, running: Arc<Running>, key: Key) {
         let (mut driver, mut timer) = (MoverDriver::default(), WakeTimer::default());
         let (mut dial, mut socket) = (None, None);
+        let mut api = ApiAsker::default();
         // Ready after each piece of work.
         let mut step = |context: &mut Context<'_>| {
             let mover = &mut running.mover.lock();
             let io = &mut Transport { movers: &self, node: key.0, dial: &mut dial, socket: &mut socket, context };
-            let has_more = driver.step(mover, io, clock::now());
+            let mut has_more = driver.step(mover, io, clock::now());
+            has_more |= api.poll(mover, &key.1, &self.reloadable.read().config, context);
             self.stepped.notify_one();
             if has_more || !timer.arm(mover.wake_at(), context) { Poll::Ready(()) } else { Poll::Pending }
         };

@@ -1,4 +1,6 @@
-//! The certificates and the login, which a reload replaces for new connections.
+//! The certificates and the logins, which a reload replaces for new connections.
+
+use std::sync::Arc;
 
 use crate::amqp::login::Login;
 use crate::config::Config;
@@ -8,10 +10,17 @@ pub struct Reloadable {
     pub dialer: Dialer,
     pub acceptor: Acceptor,
     pub login: Option<Login>,
+    /// For the management API.
+    pub config: Arc<Config>,
 }
 
 impl Reloadable {
     pub fn new(config: &Config) -> Result<Self, String> {
-        Ok(Self { dialer: Dialer::new(config)?, acceptor: Acceptor::new(config)?, login: config.login.clone() })
+        Ok(Self {
+            dialer: Dialer::new(config)?,
+            acceptor: Acceptor::new(config)?,
+            login: config.login.clone(),
+            config: Arc::new(config.clone()),
+        })
     }
 }

@@ -59,7 +59,9 @@ impl Server {
             (&c.listen, &c.admin, &c.service, c.shed, c.limits, c.log, &c.trace, c.shutdown_grace, external_for)
         }
         if fixed(&config) != fixed(started) {
-            tracing::warn!("only rules, certificates and [login] are reloaded; the other changes need a restart");
+            tracing::warn!(
+                "only rules, certificates, [login] and [management] are reloaded; the other changes need a restart"
+            );
         }
         Ok(())
     }

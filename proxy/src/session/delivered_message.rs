@@ -168,12 +168,12 @@ impl<'a> DeliveredMessage<'a> {
 
     pub fn has_expired(&self, now: Time) -> bool {
         let running = self.is_copy && !self.was_parked();
-        running
-            && self
-                .envelope
-                .as_ref()
-                .and_then(|envelope| envelope.expiry.as_ref())
-                .is_some_and(|expiry| now >= expiry.at)
+        running && self.envelope.as_ref().is_some_and(|envelope| now >= envelope.expires_at())
+    }
+
+    /// Whether the broker would expire it at once if it had it back, and so give the true reason in `x-death`.
+    pub fn expires_if_requeued(&self) -> bool {
+        self.header.get(Property::Expiration) == Some(b"0") && !self.message.delivery().redelivered
     }
 
     /// The queues that it goes round, such as `main → retry → main`.
@@ -292,6 +292,10 @@ impl<'a> DeliveredMessage<'a> {
             if self.is_copy {
                 (delivery.exchange, delivery.routing_key) = (&envelope.exchange, &envelope.routing_key);
                 delivery.redelivered |= envelope.attempts > 0 && !envelope.reason.returns_as_new();
+                if envelope.deadline.is_some() && envelope.expiry.is_none() {
+                    // It stands for the queue's TTL, and the publisher set none.
+                    header = header.with(Property::Expiration, None);
+                }
             }
         }
         let uncounted = headers.clone();

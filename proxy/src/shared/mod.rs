@@ -18,9 +18,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use damper_policy::{Mode, QueueRules, Rules, Shed, Time, WallOffset};
+use damper_policy::{DeclarePace, Mode, QueueRules, Rules, Shed, Time, WallOffset};
 use dashmap::DashMap;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 pub use announcer::{Announcer, Listener};
 pub use jobs::{ChannelJobs, Jobs};
@@ -29,7 +29,7 @@ pub use labels::QueueMetrics;
 pub use log_limit::LogLimit;
 pub use node::{Blocked, Node};
 pub use pool::{Body, Lease, Pool};
-pub use properties::QueueProperties;
+pub use properties::{Declared, Knowledge, QueueProperties};
 pub use queue::{Depths, Queue, Screening, SetAside, Unsettled};
 pub use trouble::Trouble;
 
@@ -75,6 +75,7 @@ pub struct Shared {
     pub connections: AtomicU64,
     /// An attempt cache has room again.
     pub cache_has_room: Arc<Announcer>,
+    pub declare_pace: Mutex<DeclarePace>,
     attempt_caches: Arc<Pool>,
     process: Process,
     rules: RwLock<Rules>,
@@ -110,6 +111,7 @@ impl Shared {
             connection_lines: LogLimit::default(),
             connections: AtomicU64::new(0),
             cache_has_room: Arc::default(),
+            declare_pace: Mutex::default(),
             attempt_caches: Pool::new(ATTEMPT_CACHE_BYTES),
             rules: RwLock::new(config.rules.clone()),
             queues: DashMap::with_shard_amount(4),

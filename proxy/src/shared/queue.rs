@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use damper_codec::Message;
 use damper_policy::{
-    Condition, Facts, Kind, Mode, Outage, OutageNews, QueueRules, RetryEngine, Rules, Stall, Time, WallOffset,
-    timestamp,
+    Condition, Facts, Headroom, Kind, Mode, Outage, OutageNews, QueueRules, RetryEngine, Rules, Stall, Time,
+    WallOffset, timestamp,
 };
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
@@ -16,8 +16,9 @@ use super::attempt_cache::AttemptCache;
 use super::journal::Journal;
 use super::labels::{Labels, QueueMetrics};
 use super::profile::Profile;
-use super::properties::QueueProperties;
+use super::properties::{Declared, Knowledge, QueueProperties};
 use super::trouble::{Trouble, Troubles, Warnings};
+use crate::broker::{HoldReason, QueueFacts, QueueKind, QueueSettings, Unknown};
 use crate::frameworks::facts::MessageHead;
 use crate::stored::Names;
 
@@ -35,6 +36,7 @@ pub struct Queue {
     retries: Mutex<RetryEngine>,
     attempt_cache: Mutex<AttemptCache>,
     depths: Mutex<Depths>,
+    headroom: Mutex<Headroom>,
     stall: Mutex<Stall>,
     oldest_unsettled: Mutex<Option<Unsettled>>,
     troubles: Mutex<Troubles>,
@@ -105,6 +107,7 @@ struct Usage {
     set_aside: SetAside,
     last_at: Mutex<Time>,
     is_idle: AtomicBool,
+    has_warned_of_holding: AtomicBool,
     has_had_consumer: AtomicBool,
     pause_checked_at: Mutex<Time>,
     /// The app holds a message, scheduled or not.
@@ -130,6 +133,7 @@ impl Queue {
             retries: retries.into(),
             attempt_cache: attempt_cache.into(),
             depths: Mutex::default(),
+            headroom: Mutex::default(),
             stall: Mutex::default(),
             oldest_unsettled: Mutex::default(),
             troubles: Mutex::default(),
@@ -171,8 +175,63 @@ impl Queue {
         self.profile.lock().properties
     }
 
+    /// What the broker has shown of it.
+    pub fn known_facts(&self) -> QueueFacts {
+        self.profile.lock().facts().clone()
+    }
+
+    /// Why, if they are.
+    pub fn unknown_arguments(&self) -> Option<Unknown> {
+        self.profile.lock().facts().arguments.as_ref().err().cloned()
+    }
+
+    /// Why, if damper has asked in vain.
+    pub fn unknown_policies(&self) -> Option<String> {
+        match &self.profile.lock().facts().policies {
+            Err(Unknown::Unanswered(why)) => Some(why.clone()),
+            Ok(_) | Err(Unknown::NotAsked) => None,
+        }
+    }
+
+    pub fn kind(&self) -> Option<QueueKind> {
+        self.profile.lock().facts().kind.as_ref().ok().copied()
+    }
+
+    /// `None` while its arguments are unknown. Policies count where they are known.
+    pub fn settings(&self) -> Option<Arc<QueueSettings>> {
+        self.profile.lock().settings().cloned()
+    }
+
+    pub fn message_ttl(&self) -> Option<Duration> {
+        self.settings()?.message_ttl()
+    }
+
+    pub fn reason_to_hold(&self) -> Option<HoldReason> {
+        self.profile.lock().reason_to_hold()
+    }
+
+    /// How long damper may keep a delivery unacked without running into the broker's consumer timeout.
+    pub fn longest_unacked(&self) -> Duration {
+        self.profile.lock().longest_unacked()
+    }
+
+    /// A held message does not expire, and must not keep its place in the prefetch while those behind it do.
     pub fn longest_hold(&self) -> Duration {
-        self.profile.lock().longest_hold()
+        self.longest_unacked().min(self.message_ttl().unwrap_or(Duration::MAX))
+    }
+
+    /// While this is held, ask the queue nothing else.
+    pub fn headroom(&self) -> MutexGuard<'_, Headroom> {
+        self.headroom.lock()
+    }
+
+    /// Switches to holding, or back. `on_their_way` are the copies that the wait queue has not confirmed yet.
+    pub fn review_length_limit(&self, on_their_way: u64) {
+        let waiting = self.depths().waiting.unwrap_or(0) + on_their_way;
+        let is_near = self.headroom().is_near_limit(waiting);
+        if is_near != self.profile.lock().is_near_length_limit {
+            self.change_profile(|profile| profile.is_near_length_limit = is_near);
+        }
     }
 
     /// The mode in force.
@@ -255,6 +314,28 @@ impl Queue {
         self.change_profile(|profile| change(&mut profile.properties));
     }
 
+    pub fn learn_facts(&self, change: impl FnOnce(&mut QueueFacts)) {
+        self.change_profile(|profile| profile.learn_facts(change));
+    }
+
+    /// Returns what was known before, unless the declare is no news.
+    pub fn learn_declare(&self, declared: Declared) -> Option<Knowledge> {
+        self.change_profile(|profile| profile.learn_declare(declared))
+    }
+
+    pub fn restore(&self, before: Knowledge) {
+        self.change_profile(|profile| profile.restore(before));
+    }
+
+    /// The app has deleted it.
+    pub fn forget_what_it_is(&self) {
+        self.change_profile(Profile::forget_queue);
+    }
+
+    pub fn set_wait_queue_would_delete(&self, would_delete: bool) {
+        self.change_profile(|profile| profile.wait_queue_would_delete = would_delete);
+    }
+
     pub fn mark_as_dampers(&self) {
         self.change_profile(|profile| profile.is_dampers = true);
     }
@@ -273,10 +354,12 @@ impl Queue {
         });
     }
 
-    fn change_profile(&self, change: impl FnOnce(&mut Profile)) {
+    fn change_profile<T>(&self, change: impl FnOnce(&mut Profile) -> T) -> T {
         let mut profile = self.profile.lock();
-        change(&mut profile);
+        let result = change(&mut profile);
         self.retries().set_mode(profile.mode());
+        self.headroom().set_limit(profile.settings().and_then(|settings| settings.length_limit()));
+        result
     }
 
     pub fn set_paused(&self, paused: bool, now: Time) {
@@ -430,14 +513,16 @@ impl Queue {
         let (change, outages) = self.retries().review(is_stalled, now);
         outages.into_iter().for_each(|news| self.log_outage(news, now));
         change.into_iter().for_each(|condition| self.log_condition(condition, now));
+        self.warn_of_needless_holding(now);
         let mut last_used_at = self.usage.last_at.lock();
         if in_use {
             *last_used_at = now;
         }
-        let (is_idle, properties) = (now - *last_used_at >= lasts, self.properties());
+        let is_idle = now - *last_used_at >= lasts;
         self.usage.is_idle.store(is_idle, Relaxed);
-        // What a declare showed of a lasting queue cannot be learnt again until the app restarts.
-        !is_idle || (properties.needs_hold && !properties.temporary)
+        // What a declare showed of a lasting queue may not be learnt again until the app restarts.
+        let must_hold = || self.settings().is_some_and(|settings| settings.reason_to_hold().is_some());
+        !is_idle || (must_hold() && !self.properties().temporary)
     }
 
     /// Counts the outcome of a message that has no history.
@@ -457,6 +542,19 @@ impl Queue {
             now,
             &mut fastrand::Rng::with_seed(0),
         );
+    }
+
+    /// Other reasons to hold lie in the queue's nature, but these an operator can remove.
+    fn warn_of_needless_holding(&self, now: Time) {
+        let can_be_removed =
+            |reason: &HoldReason| matches!(reason, HoldReason::UnknownArguments(_) | HoldReason::WaitQueueWouldDelete);
+        let reason = self.reason_to_hold().filter(can_be_removed);
+        let has_warned = self.usage.has_warned_of_holding.swap(reason.is_some(), Relaxed);
+        if let Some(reason) = reason.filter(|_| !has_warned) {
+            let text = format!("failures are held, because {reason}");
+            tracing::warn!(vhost = self.vhost, queue = self.name, "{text}");
+            self.process.journal.record(&self.name, text, now);
+        }
     }
 
     fn log_outage(&self, news: OutageNews, now: Time) {

@@ -27,7 +27,6 @@ pub enum Trouble {
     AutoReplay,
     Retention,
     Policy,
-    Dropping,
     NoAnswer,
 }
 
@@ -49,7 +48,6 @@ impl Trouble {
             Self::AutoReplay => "auto-replay",
             Self::Retention => "retention",
             Self::Policy => "policy",
-            Self::Dropping => "dropping",
             Self::NoAnswer => "no-answer",
         }
     }
@@ -111,12 +109,8 @@ impl Trouble {
                  channel_max on the broker"
             }
             Self::Policy => {
-                "a broker policy applies to damper's queues, so retries come back early and parked messages may be \
-                 deleted; `damper check QUEUE --url URL` prints a policy that exempts them"
-            }
-            Self::Dropping => {
-                "a broker policy has made the failed queue drop its oldest messages, so damper parks no more than it \
-                 holds now; `damper check QUEUE --url URL` names the policy; fix it, then restart the sidecar"
+                "a broker policy applies to damper's queues, so retries may come back early and parked messages may \
+                 be deleted; `damper check QUEUE --url URL` prints a policy that exempts them"
             }
             Self::NoAnswer => {
                 "the broker has not answered one of damper's copies or calls, so failures may be held and one may be \

@@ -9,6 +9,7 @@ use super::headers::*;
 use super::{Names, Route, deaths};
 
 const FORMAT_VERSION: u64 = 1;
+const LONGEST_EXPIRATION: Duration = Duration::from_secs(3650 * 86_400);
 /// The values of `OUTAGE`, with whether each is of the kind and of the queue.
 const OUTAGES: [(&str, (bool, bool)); 3] = [("kind", (true, false)), ("queue", (false, true)), ("both", (true, true))];
 
@@ -52,6 +53,8 @@ pub struct Envelope {
     /// An operator has made it due, whatever outage it waits for. That lasts only while it waits.
     pub is_hurried: bool,
     pub expiry: Option<Expiry>,
+    /// When the queue's own TTL runs out for it. A copy would otherwise start that TTL again.
+    pub deadline: Option<Time>,
     pub user: Option<UserClaim>,
     /// Deliveries from a quorum queue before this copy.
     pub delivery_count: Option<u64>,
@@ -90,6 +93,7 @@ impl Envelope {
             due_at: now,
             is_hurried: false,
             expiry: lifetime.map(|millis| Expiry::starting(now, millis)),
+            deadline: None,
             user: header.get(Property::UserId).map(|name| UserClaim { name: name.to_vec(), trusted: true }),
             delivery_count: None,
             acquired_count: None,
@@ -134,6 +138,7 @@ impl Envelope {
             is_hurried: headers.get(HURRIED).is_some_and(Value::is_true),
             expiry: (headers.unsigned(EXPIRATION))
                 .map(|lifetime_millis| Expiry { lifetime_millis, at: millis(EXPIRES_AT).unwrap_or(Time::NEVER) }),
+            deadline: millis(DEADLINE),
             user,
             delivery_count: headers.unsigned(DELIVERIES),
             acquired_count: headers.unsigned(ACQUISITIONS),
@@ -155,15 +160,34 @@ impl Envelope {
     /// An envelope that was read, with its times on a sidecar's steady clock.
     #[must_use]
     pub fn on_steady_clock(mut self, wall_offset: WallOffset) -> Self {
-        let expires_at = self.expiry.as_mut().map(|expiry| &mut expiry.at);
+        let expires_at = self.expiry.iter_mut().map(|expiry| &mut expiry.at).chain(&mut self.deadline);
         let outage = self.outage.iter_mut().flat_map(|mark| mark.ended_at.iter_mut().chain([&mut mark.at]));
         let times = [&mut self.first_failed_at, &mut self.last_failed_at, &mut self.due_at];
         times.into_iter().chain(expires_at).chain(outage).for_each(|time| *time = wall_offset.to_steady(*time));
         Self { wall_offset, ..self }
     }
 
+    /// By its own `expiration` or its queue's TTL, whichever comes first.
     pub fn expires_at(&self) -> Time {
-        self.expiry.as_ref().map_or(Time::NEVER, |expiry| expiry.at)
+        let own = self.expiry.as_ref().map_or(Time::NEVER, |expiry| expiry.at);
+        own.min(self.deadline.unwrap_or(Time::NEVER))
+    }
+
+    /// The message entered its queue no later than its last delivery, so this deadline is never too early. One that
+    /// has just been replayed has not been in the queue yet.
+    pub fn apply_queue_ttl(&mut self, ttl: Duration) {
+        if self.attempts > 0 && self.deadline.is_none() {
+            let in_hand = self.handling.min(ttl);
+            self.deadline = Some(self.last_failed_at + (ttl - in_hand));
+        }
+    }
+
+    /// The milliseconds that it may still spend in its queue.
+    fn time_left(&self, now: Time) -> Option<u128> {
+        let own = self.expiry.as_ref().map(|expiry| (expiry.at - now).as_millis().min(expiry.lifetime_millis.into()));
+        // The broker refuses an `expiration` of over ten years, and any publisher can write the header.
+        let by_queue = self.deadline.map(|deadline| (deadline - now).min(LONGEST_EXPIRATION).as_millis());
+        own.into_iter().chain(by_queue).min()
     }
 
     /// Gives a parked message a fresh count and its whole `expiration`.
@@ -174,6 +198,7 @@ impl Envelope {
         (self.diagnosis, self.outage, self.batch, self.passes) = (None, None, None, 0);
         self.due_at = now;
         self.expiry = self.expiry.take().map(|expiry| Expiry::starting(now, expiry.lifetime_millis));
+        self.deadline = None;
         self.forget_counts();
         self.deaths.clear();
     }
@@ -205,8 +230,7 @@ impl Envelope {
         let mut headers = TableBuilder::keeping(original.headers(), |key| !is_stale(key));
         headers.text(Route::HEADER, names.route(route));
         self.write(&mut headers, route);
-        let left = self.expiry.as_ref().filter(|_| route == Route::Back);
-        let left = left.map(|expiry| (expiry.at - now).as_millis().min(expiry.lifetime_millis.into()).to_string());
+        let left = self.time_left(now).filter(|_| route == Route::Back).map(|millis| millis.to_string());
         let signature = self.user.as_ref().filter(|user| user.trusted).map(|_| login);
         let header = original.with(Property::Expiration, left.as_ref().map(String::as_bytes));
         publish(header.with(Property::UserId, signature).with_headers(headers.table()))
@@ -239,6 +263,9 @@ impl Envelope {
         }
         if let Some(expiry) = &self.expiry {
             headers.integer(EXPIRATION, expiry.lifetime_millis).integer(EXPIRES_AT, on_wall(expiry.at).as_millis());
+        }
+        if let Some(deadline) = self.deadline.filter(|_| route != Route::Failed) {
+            headers.integer(DEADLINE, on_wall(deadline).as_millis());
         }
         if let Some(user) = &self.user {
             headers.text(USER_ID, &user.name);
@@ -334,6 +361,7 @@ mod tests {
             outage: Some(OutageMark { of_kind: true, of_queue: false, at: NOW, ended_at: Some(NOW) }),
             batch: Some(50),
             passes: 2,
+            deadline: Some(NOW),
             ..Envelope::new("q", b"events", b"\xff", &original(), NOW)
         };
         let read =
@@ -351,6 +379,26 @@ mod tests {
             })
         };
         assert_eq!([Route::Wait, Route::Failed, Route::Back].map(expiration), [None, None, Some(b"3000".to_vec())]);
+    }
+
+    #[test]
+    fn a_queues_ttl_runs_from_the_first_delivery_that_was_copied() {
+        let mut envelope = Envelope::new("q", b"", b"q", &Header::default(), NOW);
+        envelope.apply_queue_ttl(Duration::from_secs(60));
+        assert_eq!(envelope.expires_at(), Time::NEVER, "it has not failed yet");
+        for failed_after in [2, 30] {
+            envelope.attempts += 1;
+            envelope.last_failed_at = NOW + Duration::from_secs(failed_after);
+            envelope.handling = Duration::from_secs(2);
+            envelope.apply_queue_ttl(Duration::from_secs(60));
+        }
+        let later = NOW + Duration::from_secs(45);
+        let expiration = envelope.seal(Header::default(), Route::Back, &Names::shared(), b"app", later, |copy| {
+            copy.get(Property::Expiration).map(Vec::from)
+        });
+        assert_eq!(expiration, Some(b"15000".to_vec()));
+        envelope.reset(later);
+        assert_eq!(envelope.expires_at(), Time::NEVER);
     }
 
     #[test]

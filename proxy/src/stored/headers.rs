@@ -19,6 +19,7 @@ pub const DUE_AT: &str = "x-damper-due-at";
 pub const HURRIED: &str = "x-damper-hurried";
 pub const EXPIRATION: &str = "x-damper-expiration";
 pub const EXPIRES_AT: &str = "x-damper-expires-at";
+pub const DEADLINE: &str = "x-damper-deadline";
 pub const USER_ID: &str = "x-damper-user-id";
 pub const DELIVERIES: &str = "x-damper-delivery-count";
 pub const DEATHS: &str = "x-damper-deaths";

@@ -41,9 +41,9 @@ fn the_setting_keeps_order_and_needs_no_wait_queue() {
 #[test]
 fn it_is_chosen_for_a_queue_that_a_copy_would_disturb() {
     for arguments in [
-        json!({ "x-message-ttl": 600_000 }),
-        json!({ "x-max-length": 100 }),
-        json!({ "x-max-length-bytes": 100_000 }),
+        json!({ "x-message-ttl": 59_000 }),
+        json!({ "x-max-length": 99 }),
+        json!({ "x-max-length-bytes": 500 }),
         json!({ "x-single-active-consumer": true }),
     ] {
         let vhost = Vhost::fresh();
@@ -55,7 +55,7 @@ fn it_is_chosen_for_a_queue_that_a_copy_would_disturb() {
 }
 
 #[test]
-fn it_is_not_chosen_for_a_limit_that_drops_nothing() {
+fn it_is_not_chosen_for_a_limit_that_is_far() {
     let vhost = Vhost::fresh();
     let damper = vhost.damper(&retry(3, "1m"));
     Client::new(&damper.endpoint).declare_with("q", json!({ "x-max-length": 100, "x-overflow": "reject-publish" }));

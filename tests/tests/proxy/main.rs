@@ -26,6 +26,7 @@ mod observe;
 mod outage;
 mod pause;
 mod publishers;
+mod queue_facts;
 mod recovery;
 mod relay;
 mod retries;

@@ -77,7 +77,7 @@ fn a_login_that_may_only_read() {
     let login = vhost.user("", "", "^q$");
     let app = App::start(&damper.endpoint_for(&login), "q", 10, handler);
     assert_contained(&vhost, &app);
-    assert!(damper.metric("damper_hold_fallbacks_total", &[]) >= 3.0);
+    assert_eq!(damper.metric("damper_queue_mode", &[("mode", "hold")]), 1.0);
     assert_eq!(vhost.queues(), ["q"]);
     assert_eq!(damper.metric("damper_trouble", &[("queue", "q"), ("cause", "permission")]), 1.0);
 

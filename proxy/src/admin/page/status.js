@@ -4,6 +4,7 @@
  * @typedef {{address: string, state: string, detail: ?string, publish_limit: ?number, shed: ?number}} Broker
  * @typedef {{vhost: string, name: string, state: string, mode: string, paused: boolean, max_attempts: number,
  *   troubles: {cause: string, advice: string}[], outages: {advice: string}[], stall: ?string, ack_rate: number,
+ *   hold_reason: ?string, unknown_policies: ?string,
  *   reject_rate: number, waiting: ?number, parked: ?number, parked_limit: number, acks: number[], rejects: number[]}} Queue
  * @typedef {{at: string, age_seconds: number}} Dated
  * @typedef {Dated & {vhost: string, queue: string, id: string, routing_key: string, attempts: number, reason: string, path: string,
@@ -115,7 +116,8 @@ function queueRows(queue) {
     const parts = advice.split("`").map((part, index) => (index % 2 ? element("code", part) : part));
     return element("td", badge(cause), ...parts);
   });
-  const advice = [...queue.outages.map((outage) => outage.advice), ...(queue.stall ? [queue.stall] : [])];
+  const notes = [queue.stall, queue.hold_reason, queue.unknown_policies].flatMap((note) => (note ? [note] : []));
+  const advice = [...queue.outages.map((outage) => outage.advice), ...notes];
   const cells = [...troubles, ...advice.map((text) => element("td", text))];
   cells.forEach((cell) => cell.setAttribute("colspan", String(row.children.length)));
   return [row, ...cells.map((cell) => element("tr.advice", cell))];

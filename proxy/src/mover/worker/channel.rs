@@ -1,7 +1,7 @@
-//! A worker's channel, and the one call that it may have under way.
+//! A worker's own channel, for its copies and its window, and the one call that it may have under way there.
 //!
 //! ```text
-//! None ─▶ Opening ─▶ Open ─▶ Closing     and from each back to None
+//! None ─▶ Opening ─▶ Open ─▶ Cancelling ─▶ Closing     and from each back to None
 //!                    ▲  ▼
 //!                  Calling
 //! ```
@@ -28,6 +28,7 @@ enum State {
     Opening(Deadline),
     Open,
     Calling(Step, Deadline),
+    Cancelling(Deadline),
     Closing(Deadline),
 }
 
@@ -74,15 +75,13 @@ impl WorkerChannel {
     }
 
     pub fn call(&mut self, step: Step, call: &AMQPClass, connection: &mut SideConnection, now: Time) {
-        connection.set_declaring(self.number, step.is_heavy());
         connection.client().call(self.number, call);
         self.state = State::Calling(step, Deadline::new(now, 0));
     }
 
     /// With the time at which it was made.
-    pub fn take_call(&mut self, connection: &mut SideConnection) -> Option<(Step, Time)> {
+    pub fn take_call(&mut self) -> Option<(Step, Time)> {
         let State::Calling(step, deadline) = self.state else { return None };
-        connection.set_declaring(self.number, false);
         self.state = State::Open;
         Some((step, deadline.sent_at()))
     }
@@ -93,13 +92,20 @@ impl WorkerChannel {
         }
     }
 
-    pub fn close(&mut self, connection: &mut SideConnection, now: Time) {
-        connection.client().close(self.number, "");
-        self.state = State::Closing(Deadline::new(now, 0));
+    /// While a quorum queue is behind, the broker's channel keeps acks back, and it drops them if it closes. Those
+    /// entries would be retried twice. A cancel of their `consumer` is answered only once the queue has caught up.
+    pub fn close(&mut self, consumer: Option<&str>, connection: &mut SideConnection, now: Time) {
+        if let Some(tag) = consumer {
+            connection.client().call(self.number, &calls::cancel(tag));
+            self.state = State::Cancelling(Deadline::new(now, 0));
+        } else {
+            connection.client().close(self.number, "");
+            self.state = State::Closing(Deadline::new(now, 0));
+        }
     }
 
     /// Whether the event concerns the worker. While the channel opens or closes, only its end does.
-    pub fn passes_on(&mut self, event: &ChannelEvent) -> bool {
+    pub fn passes_on(&mut self, event: &ChannelEvent, connection: &mut SideConnection, now: Time) -> bool {
         match (self.state, event) {
             // If the two closes crossed, the answer to damper's is still to come.
             (State::Closing(_), _) => *event == ChannelEvent::Closed,
@@ -109,7 +115,11 @@ impl WorkerChannel {
                 }
                 false
             }
-            (State::Opening(_), _) => matches!(event, ChannelEvent::Refused(_)),
+            (State::Cancelling(_), ChannelEvent::Answer(_)) => {
+                self.close(None, connection, now);
+                false
+            }
+            (State::Opening(_) | State::Cancelling(_), _) => matches!(event, ChannelEvent::Refused(_)),
             _ => true,
         }
     }
@@ -125,7 +135,10 @@ impl WorkerChannel {
     #[must_use]
     pub fn abandon_if_unanswered(&mut self, connection: &mut SideConnection, now: Time) -> bool {
         let is_closing = matches!(self.state, State::Closing(_));
-        let (State::Opening(deadline) | State::Calling(_, deadline) | State::Closing(deadline)) = &mut self.state
+        let (State::Opening(deadline)
+        | State::Calling(_, deadline)
+        | State::Cancelling(deadline)
+        | State::Closing(deadline)) = &mut self.state
         else {
             return false;
         };
@@ -148,7 +161,7 @@ mod tests {
         let (mut channel, mut connection) = (WorkerChannel::default(), open_connection());
         assert!(channel.open("q", &mut connection, at(0)) && !channel.is_ready());
         assert_eq!(sent(&mut connection), ["channel.open", "confirm.select"]);
-        assert!(!channel.passes_on(&answer(85, 11)) && channel.is_ready());
+        assert!(!channel.passes_on(&answer(85, 11), &mut connection, at(0)) && channel.is_ready());
         (channel, connection)
     }
 
@@ -166,14 +179,21 @@ mod tests {
     }
 
     #[test]
-    fn a_closing_channel_settles_nothing_and_awaits_the_answer_to_its_own_close() {
+    fn a_consumer_is_cancelled_before_its_channel_closes() {
         let (mut channel, mut connection) = opened();
         channel.settle([1], Outcome::Ack, &mut connection);
-        channel.close(&mut connection, at(0));
+        channel.close(Some("damper"), &mut connection, at(0));
         channel.settle([2], Outcome::Ack, &mut connection);
-        assert_eq!(sent(&mut connection), ["Ack 1", "channel.close"]);
-        assert!(
-            !channel.passes_on(&ChannelEvent::Refused(refusal(404, ""))) && channel.passes_on(&ChannelEvent::Closed)
-        );
+        assert_eq!(sent(&mut connection), ["Ack 1", "basic.cancel"]);
+        assert!(!channel.passes_on(&answer(60, 31), &mut connection, at(0)));
+        assert_eq!(sent(&mut connection), ["channel.close"]);
+    }
+
+    #[test]
+    fn a_closing_channel_awaits_the_answer_to_its_own_close() {
+        let (mut channel, mut connection) = opened();
+        channel.close(None, &mut connection, at(0));
+        assert!(!channel.passes_on(&ChannelEvent::Refused(refusal(404, "")), &mut connection, at(0)));
+        assert!(channel.passes_on(&ChannelEvent::Closed, &mut connection, at(0)));
     }
 }

@@ -14,7 +14,6 @@ use crate::mover::deadline::{Deadline, Progress};
 use crate::mover::request::LONGEST_COPY;
 use crate::stored::Route;
 
-const LATE_AFTER: Duration = Duration::from_secs(1);
 /// After a trial has gone unanswered too. Then another message may try.
 const DEAD_FOR: Duration = Duration::from_secs(10);
 
@@ -54,13 +53,13 @@ impl Confirms {
         self.timely.is_empty()
     }
 
-    /// When all that are unconfirmed will be late enough for a harmless call to go past them.
-    pub fn late_at(&self) -> Time {
-        self.timely.values().next_back().map_or(Time::EPOCH, |newest| newest.deadline.sent_at() + LATE_AFTER)
-    }
-
     pub fn count_on(&self, route: Route) -> usize {
         self.timely.values().filter(|copy| copy.route == route).count()
+    }
+
+    /// Copies that add to the wait queue, and do not replace one of its entries.
+    pub fn count_new_waiting(&self) -> usize {
+        self.timely.values().filter(|copy| copy.route == Route::Wait && copy.job.is_from_session()).count()
     }
 
     pub fn is_empty(&self) -> bool {

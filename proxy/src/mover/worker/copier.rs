@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use damper_codec::{Header, Message, Outcome, Settle, put};
-use damper_policy::{QueueType, Time};
+use damper_policy::Time;
 
-use super::capacity::{Count, FailedCapacity, Verdict};
+use super::capacity::{FailedCapacity, Verdict};
 use super::confirms::{Confirms, SentCopy};
 use super::job::{Job, JobResult, Origin};
 use super::plan::Plan;
 use super::step::{Routes, Status, Step, TROUBLE_SHOWS_FOR};
+use crate::broker::QueueKind;
 use crate::mover::connection::SideConnection;
 use crate::mover::timers::{Timer, Wake};
 use crate::shared::Trouble;
@@ -24,8 +25,6 @@ pub const MAX_TRIES: u32 = 3;
 const FULL_FOR: Duration = Duration::from_millis(500);
 const APP_WORKS_FOR: Duration = Duration::from_secs(30);
 const REFUSED_BYTES_A_SECOND: f64 = 10e6;
-/// When the next copy turns out to need a call, the worker makes it after this.
-const CALL_AFTER: Duration = Duration::from_millis(2);
 /// With no copy confirmed for this long, those that wait their turn are refused, whatever holds them up.
 const JOBS_WAIT_FOR: Duration = Duration::from_secs(30);
 const HEADER_TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(600);
@@ -38,16 +37,6 @@ pub struct PublishChannel<'a> {
     pub routes: Routes,
     pub wake: &'a mut Wake,
     pub now: Time,
-}
-
-/// Why `send_queued` has stopped.
-#[must_use]
-pub enum Stop {
-    /// No job can go now.
-    Drained,
-    /// No other copy may go either, since the call must wait for all confirms.
-    NeedsCall,
-    GiveUp(Box<Job>),
 }
 
 #[derive(Default)]
@@ -128,9 +117,12 @@ impl Copier {
         self.jobs.front().is_some_and(|job| job.is_from_failed_queue() && routes_for(job, plan).iter().all(is_known))
     }
 
+    /// Sends jobs until the next must wait, or until one turns out never to be sendable, which is returned.
     /// `also_to_park` is the window's next message for the failed queue, here and below.
-    pub fn send_queued(&mut self, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> Stop {
+    #[must_use]
+    pub fn send_queued(&mut self, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> Option<Job> {
         while let Some(next) = self.jobs.front() {
+            self.review_length_limit(out.plan);
             // A renewal takes the room of the message that it replaces.
             let is_renewal = next.is_renewal();
             let is_open = |route: &Route| {
@@ -140,8 +132,7 @@ impl Copier {
             };
             let route = routes_for(next, out.plan).iter().copied().find(is_open).filter(|_| next.is_wanted());
             if route.is_some_and(|route| out.routes.status(route) != Status::Ready) {
-                out.wake.set(Timer::Continue, out.now + CALL_AFTER);
-                return Stop::NeedsCall;
+                break;
             }
             if route.is_some_and(|route| !is_renewal && !self.may_publish(route, also_to_park, out)) {
                 break;
@@ -151,14 +142,20 @@ impl Copier {
                 (Some(job), Some(route)) if job.tries < MAX_TRIES => self.publish(job, route, out),
                 (job, _) => job,
             };
-            if let Some(job) = unsent {
-                return Stop::GiveUp(Box::new(job));
+            if unsent.is_some() {
+                return unsent;
             }
         }
-        Stop::Drained
+        None
     }
 
-    /// If not, a confirm, the socket or a timer will bring the worker back.
+    /// The queue's failures are held while its length limit is near.
+    pub fn review_length_limit(&self, plan: &Plan) {
+        let has_limit = plan.queue.headroom().limit().is_some();
+        plan.queue.review_length_limit(if has_limit { self.confirms.count_new_waiting() as u64 } else { 0 });
+    }
+
+    /// If not, a confirm, an answer, the socket or a timer will bring the worker back.
     pub fn may_publish(&self, route: Route, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> bool {
         if let Some(until) = self.full_until[route as usize].filter(|until| out.now < *until) {
             out.wake.set(Timer::FullQueue, until);
@@ -171,24 +168,34 @@ impl Copier {
             Route::Back | Route::Wait => MAX_UNCONFIRMED,
         };
         let is_ready = out.routes.status(route) == Status::Ready && self.confirms.has_room(route, most);
-        if !out.connection.may_publish(out.channel) || !is_ready {
+        if !out.connection.may_publish(out.plan.key()) || !is_ready {
             return false;
         }
-        match (route == Route::Failed).then(|| self.verdict(also_to_park, &out.routes, out.now)) {
-            None | Some(Verdict::Fits) => return true,
-            Some(Verdict::Wait(until)) => out.wake.set(Timer::FullQueue, until),
-            Some(_) => out.wake.set(Timer::Continue, out.now + CALL_AFTER),
+        match route {
+            Route::Wait => true,
+            Route::Failed => self.verdict(also_to_park, &out.routes, out.now) == Verdict::Fits,
+            Route::Back => {
+                let room = out.plan.queue.headroom().room_for_retry(out.now);
+                if let Some(count_at) = room.err().filter(|count_at| *count_at > out.now) {
+                    out.wake.set(Timer::FullQueue, count_at);
+                }
+                room.is_ok()
+            }
         }
-        false
     }
 
     /// Gives the job back if it can never be sent.
     #[must_use]
     pub fn publish(&mut self, mut job: Job, route: Route, out: &mut PublishChannel<'_>) -> Option<Job> {
-        let (names, queue_type, now) = (&out.plan.names, out.plan.queue.properties().queue_type, out.now);
+        let names = &out.plan.names;
+        let now = out.now;
+        let kind = out.plan.queue.kind();
+        if let Some(ttl) = out.plan.message_ttl {
+            job.envelope.apply_queue_ttl(ttl);
+        }
         // A policy may send a waiting copy back without the worker.
-        let may_go_back = route == Route::Back || (route == Route::Wait && queue_type.is_some());
-        if queue_type == Some(QueueType::Quorum) {
+        let may_go_back = route == Route::Back || (route == Route::Wait && kind.is_some());
+        if kind == Some(QueueKind::Quorum) {
             job.envelope.forget_lookalike_counts();
         } else if may_go_back {
             job.envelope.forget_counts();
@@ -218,6 +225,9 @@ impl Copier {
         }
         if route == Route::Failed && !job.is_renewal() {
             self.capacity.sent(message.header().body_size);
+        }
+        if route == Route::Back {
+            out.plan.queue.headroom().retry_returned();
         }
         job.tries += 1;
         self.confirms.push(job, route, now);
@@ -266,11 +276,6 @@ impl Copier {
             if !self.is_full(route, now) {
                 self.full_until[route as usize] = None;
                 job.queue.recovered(trouble);
-            }
-            match job.origin {
-                Origin::Replay(_) => self.capacity.taken_out(),
-                Origin::Session(..) | Origin::Window(..) if route == Route::Failed => self.capacity.stored(),
-                _ => {}
             }
             job.record_stored(route, connection.shared(), now);
             JobResult::Stored(job, route)
@@ -328,9 +333,13 @@ impl Copier {
         self.confirms.take_all().filter(is_sessions).collect()
     }
 
-    /// Whether a message is about to be parked.
+    /// Whether a message is on its way to the failed queue, or about to be.
     pub fn is_parking(&self, also_to_park: Option<&Job>, routes: &Routes, now: Time) -> bool {
-        self.has_message_to_park(also_to_park, routes, now) && self.verdict(also_to_park, routes, now) == Verdict::Fits
+        let is_next_to_go = self.has_message_to_park(also_to_park, routes, now)
+            && self.verdict(also_to_park, routes, now) == Verdict::Fits;
+        is_next_to_go
+            || self.jobs.front().is_some_and(Job::is_from_failed_queue)
+            || self.confirms.count_on(Route::Failed) > 0
     }
 
     /// The call that must come before the next message is parked: for the failed queue's bounds, its count, and near
@@ -342,14 +351,14 @@ impl Copier {
         out: &mut PublishChannel<'_>,
     ) -> Option<Step> {
         if !self.has_message_to_park(also_to_park, &out.routes, out.now) {
-            return self.capacity.wants_count().then_some(Step::FailedDepth);
+            return None;
         }
         match self.verdict(also_to_park, &out.routes, out.now) {
             _ if out.routes.failed_bounds.is_none() => return Some(Step::DeclareFailed),
             Verdict::Fits => {}
             Verdict::CountUnderLock if needs_lock => return Some(Step::Lock),
-            Verdict::Count | Verdict::CountUnderLock => return Some(Step::FailedDepth),
-            Verdict::Wait(until) => out.wake.set(Timer::FullQueue, until),
+            Verdict::CountExactly if self.confirms.count_on(Route::Failed) > 0 => {}
+            Verdict::Count | Verdict::CountExactly | Verdict::CountUnderLock => return Some(Step::FailedDepth),
             Verdict::Full => {
                 let detail = format!("{} is at its bound", out.plan.names.failed);
                 out.plan.queue.report(Trouble::FailedQueueFull, &detail, out.now);
@@ -359,15 +368,8 @@ impl Copier {
         None
     }
 
-    pub fn on_failed_count(&mut self, mut count: Count, plan: &Plan, now: Time) {
-        count.unconfirmed = self.confirms.count_on(Route::Failed) as u64;
-        count.messages += count.unconfirmed;
-        if let Some(limit) = self.capacity.counted(count, now) {
-            let detail = format!("{} stays at {limit} messages, however many are parked", plan.names.failed);
-            plan.queue.report(Trouble::Dropping, &detail, now);
-        } else if !self.capacity.knows_of_a_hidden_limit() {
-            plan.queue.recovered(Trouble::Dropping);
-        }
+    pub fn failed_count_was_asked(&mut self) {
+        self.capacity.count_was_asked(self.confirms.count_on(Route::Failed) as u64);
     }
 
     fn next_to_park<'a>(&'a self, also_to_park: Option<&'a Job>) -> Option<&'a Job> {
@@ -409,7 +411,7 @@ fn routes_for(job: &Job, plan: &Plan) -> &'static [Route] {
 mod tests {
     use super::*;
     use crate::mover::fixtures::{at, at_millis, sent};
-    use crate::mover::worker::capacity::Bounds;
+    use crate::mover::worker::capacity::{Bounds, Count};
     use crate::mover::worker::fixtures::{Bench, awaited_by, job, of_session, of_window};
 
     fn describe(results: Vec<JobResult>) -> Vec<String> {
@@ -444,20 +446,16 @@ mod tests {
     fn a_message_is_parked_only_after_a_count_and_waits_if_that_shows_no_room() {
         for (messages, stored) in [(9, "stored in Failed"), (10, "stored in Wait")] {
             let (mut copier, mut bench, session) = (Copier::default(), Bench::new(), std::sync::Arc::new(()));
-            bench.routes.failed_bounds = Some(Bounds { messages: 10, ..Bounds::NONE });
+            bench.routes.failed_bounds = Some(Bounds { messages: 10, bytes: u64::MAX });
             let mut job = awaited_by(std::sync::Arc::downgrade(&session));
             job.envelope.diagnosis = Some(damper_policy::Diagnosis::Outage);
             copier.add(job, at(0));
-            assert!(matches!(copier.send_queued(None, &mut bench.outlet(at(0))), Stop::Drained));
+            assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_none());
             assert!(sent(&mut bench.connection).is_empty());
             assert_eq!(copier.parking_step(None, true, &mut bench.outlet(at(0))), Some(Step::FailedDepth));
-            copier.on_failed_count(
-                Count { messages, unconfirmed: 0, has_consumers: false, is_under_lock: true },
-                &bench.plan,
-                at(0),
-            );
+            copier.capacity().counted(Count { messages, has_consumers: false, is_under_lock: true }, at(0));
             assert_eq!(copier.parking_step(None, false, &mut bench.outlet(at(0))), None);
-            assert!(matches!(copier.send_queued(None, &mut bench.outlet(at(0))), Stop::Drained));
+            assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_none());
             assert_eq!(confirm(&mut copier, &mut bench, 1, Outcome::Ack, at(0)), [stored]);
         }
     }
@@ -466,7 +464,7 @@ mod tests {
     fn a_copy_that_nobody_awaits_is_not_made() {
         let (mut copier, mut bench) = (Copier::default(), Bench::new());
         copier.add(of_session(), at(0));
-        assert!(matches!(copier.send_queued(None, &mut bench.outlet(at(0))), Stop::GiveUp(_)));
+        assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_some());
         assert!(sent(&mut bench.connection).is_empty());
     }
 

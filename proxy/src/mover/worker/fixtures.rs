@@ -32,8 +32,10 @@ impl Bench {
         let plan = Plan::of(connection.shared().queue("/", "q", at(0)).unwrap(), false);
         let routes = Routes {
             statuses: [ready; 3],
-            failed_bounds: Some(Bounds::NONE),
+            failed_bounds: Some(Bounds { messages: u64::MAX, bytes: u64::MAX }),
             failed_is_own: ready,
+            failed_keeps_hand_backs: false,
+            failed_expires: None,
             is_queue_gone: false,
         };
         Self { connection, plan, routes, wake: Wake::NEVER }

@@ -1,66 +1,79 @@
-//! The mover's work for one queue, on one channel. The worker only routes between its parts.
+//! The mover's work for one queue. The worker routes between its parts, and tells them what the broker has answered.
 //!
-//! Any call can close the channel, and a close leaves publishes in doubt. So a call goes out only while no
-//! confirm is expected, and publishes wait for its answer. A close then costs nothing but a fresh window.
+//! It makes one call at a time. Copies and the window have a channel of their own, so that they go on meanwhile, and a
+//! refused call costs them nothing.
 
 mod app;
-mod app_arguments;
+mod app_inquiry;
 mod capacity;
 mod channel;
 mod confirms;
+mod control_call;
 mod copier;
-mod failed_arguments;
 #[cfg(test)]
 mod fixtures;
 mod job;
 mod lock;
+mod own_queue;
 mod plan;
 mod replayer;
 mod rotation;
 mod step;
 mod tidying;
 mod topology;
+mod wait_queue_fitness;
 mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_codec::{Message, Method, Outcome, Via};
+use amq_protocol::protocol::AMQPClass;
+use damper_codec::{Message, Outcome, Via};
 use damper_policy::{QueueType, Time};
 
 use self::app::AppActivity;
 use self::capacity::{Count, FailedCapacity};
 use self::channel::WorkerChannel;
-use self::copier::{Copier, PublishChannel, Stop};
+use self::control_call::ControlCall;
+use self::copier::{Copier, PublishChannel};
 use self::job::{Job, JobResult, Origin};
 use self::lock::FailedQueueLock;
 use self::plan::Plan;
 pub use self::plan::key_of;
 use self::replayer::{Conditions, Replayer, Search};
-use self::step::Routes;
 pub use self::step::Step;
+use self::step::{Answered, QueueCount, Routes};
 use self::tidying::{Chore, Counts, Tidying};
 use self::topology::{Demand, Topology, WAIT_CONSUMER};
 use self::window::WaitWindow;
+use super::api_questions::ApiAnswer;
+use super::channels::NoControlChannel;
 use super::connection::{SideConnection, State};
 use super::request::{CopyOrder, Reply, SessionId};
 use super::timers::{Timer, Wake};
-use crate::amqp::calls::DOUBTFUL_COUNT_AFTER;
 use crate::amqp::client::ChannelEvent;
 use crate::amqp::refusal::{self, ACCESS_REFUSED, RESOURCE_LOCKED, Refusal};
+use crate::broker::{ApiError, QueueKind};
 use crate::shared::{Queue, Trouble};
 use crate::stored::{Notice, Route};
+
+/// How often the management API is asked about a queue whose messages fail.
+const ASK_API_WHILE_FAILING: Duration = Duration::from_secs(60);
+/// The same for one that only has parked messages, in case a policy would expire their queue.
+const ASK_API_WHILE_PARKED: Duration = Duration::from_secs(600);
 
 pub struct QueueWorker {
     plan: Plan,
     app: AppActivity,
     channel: WorkerChannel,
+    control: ControlCall,
     topology: Topology,
     copier: Copier,
     window: WaitWindow,
     replayer: Replayer,
     lock: FailedQueueLock,
     tidying: Option<Tidying>,
+    asked_api_at: Time,
     wake: Wake,
     is_over: bool,
 }
@@ -70,14 +83,27 @@ impl QueueWorker {
         if !is_shared {
             queue.worker_began();
         }
-        let (app, channel, topology, copier, window, replayer, lock) = Default::default();
-        let (plan, wake) = (Plan::of(queue, is_shared), Wake::AT_ONCE);
-        Self { plan, app, channel, topology, copier, window, replayer, lock, tidying: None, wake, is_over: false }
+        let plan = Plan::of(queue, is_shared);
+        Self {
+            app: AppActivity::default(),
+            channel: WorkerChannel::default(),
+            control: ControlCall::default(),
+            topology: Topology::new(&plan),
+            copier: Copier::default(),
+            window: WaitWindow::default(),
+            replayer: Replayer::default(),
+            lock: FailedQueueLock::default(),
+            tidying: None,
+            asked_api_at: Time::EPOCH,
+            wake: Wake::AT_ONCE,
+            is_over: false,
+            plan,
+        }
     }
 
     pub fn attend(&mut self) {
+        self.topology.expect_queue(!self.app.is_consuming());
         self.app.attend();
-        self.topology.expect_queue();
         self.tidying = self.tidying.take().and_then(Tidying::cancelled);
     }
 
@@ -122,6 +148,7 @@ impl QueueWorker {
         let CopyOrder { ticket, queue, body, envelope, awaited } = order;
         self.plan.queue = queue.clone();
         self.app.on_failure(now);
+        queue.headroom().saw_body(body.message.header().body_size);
         let origin = Origin::Session(session, ticket, awaited);
         self.copier.add(Job { origin, queue, body, envelope, tries: 0 }, now);
     }
@@ -138,8 +165,8 @@ impl QueueWorker {
         self.is_over
     }
 
-    pub fn has_channel(&self) -> bool {
-        self.channel.exists()
+    fn is_using_a_channel(&self) -> bool {
+        self.channel.exists() || self.control.step().is_some()
     }
 
     pub fn needs_broker(&self) -> bool {
@@ -151,8 +178,8 @@ impl QueueWorker {
     }
 
     /// To keep the figures fresh is no reason to dial.
-    pub fn wants_channel(&self) -> bool {
-        self.needs_broker() || self.is_watching()
+    pub fn needs_connection(&self) -> bool {
+        self.needs_broker() || self.is_watching() || self.is_using_a_channel()
     }
 
     fn is_watching(&self) -> bool {
@@ -180,12 +207,7 @@ impl QueueWorker {
         if self.tidying.is_some() && !self.plan.queue.has_waiting() && self.copier.is_idle() {
             self.app.give_up_if_gone();
         }
-        let is_at_rest = !self.channel.is_calling() && self.copier.confirms().are_settled() && !self.lock.is_held();
-        if is_at_rest && let Some(plan) = self.plan.successor() {
-            (self.plan, *self.copier.capacity()) = (plan, FailedCapacity::default());
-            self.topology.forget();
-            self.window.start_afresh();
-        }
+        let awaits_new_plan = !self.follow_plan();
         self.keep_deadlines(connection, now);
         match connection.state() {
             // Its login may have expired with the app's connection, so this is nobody's trouble.
@@ -199,47 +221,49 @@ impl QueueWorker {
             }
             _ => {
                 [Trouble::SideConnection, Trouble::Alarm].into_iter().for_each(|it| self.plan.queue.recovered(it));
-                if self.channel.is_ready() {
-                    self.use_channel(workers, connection, now);
-                } else if self.window.is_away(now) && self.copier.is_idle() && self.app.next_call().is_none() {
-                    // The next review is soon enough.
-                } else if connection.is_open()
-                    && self.wants_channel()
-                    && !self.is_dormant(workers, connection, now)
-                    && self.channel.may_open(&mut self.wake, now)
-                {
-                    self.open_channel(connection, now);
+                if connection.is_open() {
+                    self.work(workers, awaits_new_plan, connection, now);
                 }
             }
         }
         let is_stranded = is_stopping && !connection.is_open();
-        self.is_over = !self.has_channel() && (is_stranded || !(self.wants_channel() || self.app.is_active()));
+        self.is_over =
+            !self.is_using_a_channel() && (is_stranded || !(self.needs_connection() || self.app.is_active()));
     }
 
-    /// It has nothing of damper's to serve, and nothing to ask. A channel would only cost the broker memory.
-    fn is_dormant(&mut self, workers: usize, connection: &SideConnection, now: Time) -> bool {
-        let demand = self.demand(&self.topology.routes(&self.plan), connection, now);
-        let has_work =
-            demand.is_busy || !self.copier.is_idle() || self.lock.is_held() || self.app.next_call().is_some();
-        if has_work
-            || self.tidying.is_some()
-            || self.topology.is_done(Step::Consume)
-            || self.topology.has_failed_queue()
-        {
-            return false;
+    /// Takes up what has changed in the settings, or in what is known of the queue. Returns false while that must wait
+    /// for copies and calls that were made under the old plan.
+    fn follow_plan(&mut self) -> bool {
+        self.copier.review_length_limit(&self.plan);
+        let next = self.plan.successor();
+        if self.plan.needs_other_topology(&next) {
+            if self.is_calling() || !self.copier.confirms().are_settled() || self.lock.is_held() {
+                // The work that the lock was taken for must go on, or it would never be released.
+                return self.lock.is_held();
+            }
+            *self.copier.capacity() = FailedCapacity::default();
+            self.topology.start_over(&next);
+            self.window.start_afresh();
+            self.asked_api_at = Time::EPOCH;
+        } else if self.plan.message_ttl != next.message_ttl && !self.window.is_empty() {
+            // Entries get their deadline as they arrive.
+            self.window.start_afresh();
         }
-        self.topology.review_troubles(&self.plan, now);
-        // A look must follow the subscription, or what is declared between the two would be missed.
-        (connection.hears_news().is_none() && demand.is_serving)
-            || (self.topology.next_step(demand, &self.plan, connection.shared(), now))
-                .or_else(|| self.topology.due_poll(demand, workers, &self.plan, now))
-                .is_none()
+        self.plan = next;
+        true
+    }
+
+    fn is_calling(&self) -> bool {
+        self.channel.is_calling() || self.control.step().is_some()
     }
 
     fn keep_deadlines(&mut self, connection: &mut SideConnection, now: Time) {
         let results = self.copier.review_confirms(&self.plan, connection, now);
         self.tell_origins(results, connection, now);
-        if self.channel.abandon_if_unanswered(connection, now) {
+        if self.control.abandon_if_unanswered(connection, now) {
+            self.tidying = self.tidying.take().and_then(Tidying::after_interruption);
+            self.refuse_jobs(Trouble::NoAnswer, "a call was not answered", connection, now);
+        } else if self.channel.abandon_if_unanswered(connection, now) {
             self.on_channel_gone(connection, now);
             self.refuse_jobs(Trouble::NoAnswer, "a call was not answered", connection, now);
         } else if !connection.in_alarm() && self.copier.has_stalled(now) {
@@ -248,42 +272,98 @@ impl QueueWorker {
         self.copier.review_troubles(&self.plan, now);
     }
 
+    /// Makes the next call, and moves what can be moved meanwhile.
+    fn work(&mut self, workers: usize, awaits_new_plan: bool, connection: &mut SideConnection, now: Time) {
+        let routes = self.routes(connection, now);
+        let demand = self.demand(&routes, connection, now);
+        self.consider_asking_api(demand, connection, now);
+        if self.plan.is_shared && routes.failed_expires.is_some() {
+            // The shared failed queue has no app whose consumer would keep this worker, and so the queue, alive.
+            self.app.on_failure(now);
+        }
+        let may_call = !self.is_calling() && self.control.may_begin(now) && !awaits_new_plan;
+        let step = may_call.then(|| self.next_step(demand, workers, connection, now)).flatten();
+        let is_settled = self.copier.confirms().are_settled();
+        let due = step.filter(|step| is_settled || !step.needs_quiet());
+        if let Some(step) = due.filter(|step| !step.is_for_own_channel()) {
+            self.call_on_control_channel(step, demand, connection, now);
+        }
+
+        let needs_channel = step.is_some_and(Step::is_for_own_channel) || self.has_use_for_channel(demand);
+        if !self.channel.is_ready() {
+            let is_away = self.window.is_away(now) && self.copier.is_idle();
+            if needs_channel && !is_away && self.channel.may_open(&mut self.wake, now) {
+                self.open_channel(connection, now);
+            }
+        } else if self.copier.has_parked_message_to_copy(&routes, &self.plan) {
+            // Nothing may risk the channel while it holds a parked message that must not be handed back.
+            self.publish(connection, now);
+        } else if !needs_channel || self.needs_new_channel(now) {
+            if is_settled {
+                let consumer = self.topology.is_done(Step::Consume).then_some(WAIT_CONSUMER);
+                self.channel.close(consumer, connection, now);
+            }
+        } else if let Some(step) = due.filter(|step| step.is_for_own_channel()) {
+            let call = self.prepare_call(step, demand, connection);
+            self.channel.call(step, &call, connection, now);
+        } else if !awaits_new_plan && !step.or(self.control.step()).is_some_and(Step::needs_quiet) {
+            self.publish(connection, now);
+        }
+    }
+
+    /// A channel that is not used would only cost the broker memory.
+    fn has_use_for_channel(&self, demand: Demand) -> bool {
+        let may_park_soon = demand.is_busy && self.channel.exists();
+        let serves = self.topology.is_done(Step::Prefetch) || self.replayer.is_running() || may_park_soon;
+        !self.copier.is_idle() || (demand.is_serving && serves)
+    }
+
+    fn needs_new_channel(&mut self, now: Time) -> bool {
+        self.window.needs_new_channel(self.topology.is_done(Step::Consume), &self.plan.queue, now)
+            || self.copier.confirms().has_waited_too_long(now)
+    }
+
     fn open_channel(&mut self, connection: &mut SideConnection, now: Time) {
-        if self.channel.open(key_of(&self.plan.queue, self.plan.is_shared), connection, now) {
+        if self.channel.open(self.plan.key(), connection, now) {
+            self.window.clear();
             self.plan.queue.recovered(Trouble::NoChannel);
         } else {
             self.refuse_jobs(Trouble::NoChannel, "all channels are in use", connection, now);
         }
     }
 
-    fn use_channel(&mut self, workers: usize, connection: &mut SideConnection, now: Time) {
-        let routes = self.topology.routes(&self.plan);
-        // Nothing may risk the channel while it holds a parked message that must not be handed back.
-        if self.copier.has_parked_message_to_copy(&routes, &self.plan) {
-            return self.publish(connection, now);
-        }
-        let must_close = !self.wants_channel()
-            || self.is_dormant(workers, connection, now)
-            || (!self.is_serving()
-                && self.copier.is_idle()
-                && self.app.next_call().is_none()
-                && self.topology.is_done(Step::Consume))
-            || self.window.needs_new_channel(self.topology.is_done(Step::Consume), &self.plan.queue, now)
-            || self.copier.confirms().has_waited_too_long(now);
-        let demand = self.demand(&routes, connection, now);
-        match self.app.next_call().or_else(|| self.next_step(demand, workers, connection, now)) {
-            None if !must_close => self.publish(connection, now),
-            Some(step) if step.is_harmless() && !must_close => match self.copier.confirms().late_at() {
-                late_at if now < late_at => self.wake.set(Timer::LateConfirm, late_at),
-                _ => self.call(step, demand, connection, now),
-            },
-            _ if !self.copier.confirms().are_settled() => {}
-            Some(step) if !must_close => self.call(step, demand, connection, now),
-            _ => self.channel.close(connection, now),
+    fn routes(&self, connection: &SideConnection, now: Time) -> Routes {
+        self.topology.routes(&self.plan, connection.broker(), now)
+    }
+
+    fn consider_asking_api(&mut self, demand: Demand, connection: &mut SideConnection, now: Time) {
+        let every = match self.plan.queue.depths().parked {
+            _ if demand.is_busy => ASK_API_WHILE_FAILING,
+            Some(1..) => ASK_API_WHILE_PARKED,
+            _ => return,
+        };
+        if demand.is_serving && now - self.asked_api_at >= every {
+            self.asked_api_at = now;
+            connection.api_questions().add(self.plan.key());
         }
     }
 
-    fn demand(&self, routes: &Routes, connection: &SideConnection, now: Time) -> Demand {
+    pub fn queues_to_ask_about(&self) -> Vec<String> {
+        let apps = (!self.plan.is_shared).then_some(self.plan.queue.name.as_str());
+        apps.into_iter().chain(self.topology.unknown_queue(&self.plan)).map(str::to_owned).collect()
+    }
+
+    pub fn on_api_answer(&mut self, answer: Result<&ApiAnswer, &ApiError>) {
+        match answer {
+            Ok(answer) => {
+                self.plan.queue.learn_facts(|facts| facts.learn_from_api(&answer.policies, &answer.reports));
+                self.topology.learn_from_api(answer, &self.plan);
+            }
+            Err(error) => self.plan.queue.learn_facts(|facts| facts.learn_api_failure(error)),
+        }
+    }
+
+    fn demand(&self, routes: &Routes, connection: &mut SideConnection, now: Time) -> Demand {
         let needs = |route| self.copier.needs(route, routes) || self.window.needs(route, routes.is_queue_gone);
         let [failed, wait, back] = [Route::Failed, Route::Wait, Route::Back].map(|route| needs(route).then_some(route));
         let next = self.copier.jobs().front();
@@ -295,6 +375,8 @@ impl QueueWorker {
             hears_news: connection.hears_news() == Some(true),
             queue_type: connection.queue_type(self.plan.rules.retry.queue_type),
             may_ask_type: !connection.broker().is_other_product && connection.broker().version >= (3, 9),
+            may_ask_arguments: !connection.broker().is_other_product,
+            may_create: connection.declare_turns().is_offered_to(self.plan.key()),
             is_busy: next.is_some() || !self.window.is_empty() || is_failing || self.plan.queue.has_any_set_aside(),
             is_watching: self.is_watching(),
             // A count renews a queue's `expires`, so one that the app has left is first given the time to expire.
@@ -307,7 +389,9 @@ impl QueueWorker {
 
     fn found_stream(&self) {
         let has_offset = |job: &Job| job.body.message.header().headers().get("x-stream-offset").is_some();
-        self.plan.queue.learn(|known| known.passes_through |= self.copier.jobs().iter().any(has_offset));
+        if self.copier.jobs().iter().any(has_offset) {
+            self.plan.queue.learn_facts(|facts| facts.kind = Ok(QueueKind::Stream));
+        }
     }
 
     fn next_step(
@@ -317,20 +401,30 @@ impl QueueWorker {
         connection: &mut SideConnection,
         now: Time,
     ) -> Option<Step> {
-        let (channel, has_jobs) = (self.channel.number(), !self.copier.jobs().is_empty());
+        if let Some(step) = self.app.next_call() {
+            return Some(step);
+        }
         let is_at_rest = !demand.is_serving && self.copier.is_idle();
         if let Some(tidying) = self.tidying.as_ref().filter(|tidying| is_at_rest || tidying.must_unlock()) {
-            return tidying.next(now).map(Step::Tidy);
+            // This worker's own consumer would show the wait queue as in use.
+            return tidying.next(now).filter(|_| tidying.must_unlock() || !self.channel.exists()).map(Step::Tidy);
+        }
+        // A look must follow the subscription to the news, or what is declared between the two would be missed.
+        if demand.is_serving && !demand.is_busy && connection.hears_news().is_none() {
+            return None;
         }
         let step = self.topology.next_step(demand, &self.plan, connection.shared(), now);
-        if step.is_some_and(Step::is_heavy) && !has_jobs && !connection.may_declare(channel) {
-            return None;
+        if self.topology.awaits_turn_to_create() && !demand.may_create {
+            connection.declare_turns().wait_for_turn(self.plan.key());
         }
         self.topology.review_troubles(&self.plan, now);
         if let Some(step) = step.or_else(|| self.topology.due_poll(demand, workers, &self.plan, now)) {
             return Some(step);
         }
-        let (routes, to_park) = (self.topology.routes(&self.plan), self.window.next_to_park());
+        let channel = self.channel.number();
+        let has_jobs = !self.copier.jobs().is_empty();
+        let routes = self.routes(connection, now);
+        let to_park = self.window.next_to_park();
         let mut out = PublishChannel { connection, channel, plan: &self.plan, routes, wake: &mut self.wake, now };
         let (needs_lock, awaits_confirms) = (self.lock.must_be_taken(), !self.copier.confirms().are_settled());
         if let Some(step) = self.copier.parking_step(to_park, needs_lock, &mut out) {
@@ -348,25 +442,49 @@ impl QueueWorker {
         None
     }
 
-    fn call(&mut self, step: Step, demand: Demand, connection: &mut SideConnection, now: Time) {
-        if step == Step::Lock {
-            self.lock.take();
+    fn call_on_control_channel(&mut self, step: Step, demand: Demand, connection: &mut SideConnection, now: Time) {
+        let creates_queue = self.topology.creates_queue(step);
+        if creates_queue && !demand.may_create {
+            return connection.declare_turns().wait_for_turn(self.plan.key());
         }
-        let prefetch = if step == Step::Prefetch { self.window.begin(&self.plan.queue) } else { 0 };
-        let call = self.topology.call_for(step, demand, prefetch, &self.plan, connection.shared());
-        self.channel.call(step, &call, connection, now);
+        match connection.lend_control_channel(self.plan.key(), creates_queue, now) {
+            Ok(channel) => {
+                let call = self.prepare_call(step, demand, connection);
+                self.control.begin(step, &call, channel, creates_queue, connection, now);
+            }
+            Err(NoControlChannel::AllBusy) => {}
+            Err(NoControlChannel::NoNumberLeft) => {
+                self.refuse_jobs(Trouble::NoChannel, "all channels are in use", connection, now)
+            }
+        }
+    }
+
+    /// Tells the parts that the call is about to be made.
+    fn prepare_call(&mut self, step: Step, demand: Demand, connection: &SideConnection) -> AMQPClass {
+        let mut prefetch = 0;
+        match step {
+            Step::Lock => self.lock.take(),
+            Step::Unlock => self.copier.capacity().lock_released(),
+            Step::Prefetch => prefetch = self.window.begin(&self.plan.queue),
+            _ if step.counts_failed_queue() => self.copier.failed_count_was_asked(),
+            _ => {}
+        }
+        self.topology.call_for(step, demand, prefetch, &self.plan, connection.shared())
     }
 
     fn publish(&mut self, connection: &mut SideConnection, now: Time) {
-        let (channel, routes) = (self.channel.number(), self.topology.routes(&self.plan));
+        let channel = self.channel.number();
+        let routes = self.routes(connection, now);
+        let is_serving = self.is_serving();
         loop {
-            let is_serving = self.is_serving();
             let mut out = PublishChannel { connection, channel, plan: &self.plan, routes, wake: &mut self.wake, now };
             match self.copier.send_queued(self.window.next_to_park(), &mut out) {
-                Stop::GiveUp(job) => self.tell_origins(vec![JobResult::GiveUp(*job)], connection, now),
-                Stop::Drained if is_serving => return self.window.advance(&mut self.copier, &mut out),
-                Stop::Drained | Stop::NeedsCall => return,
+                Some(unsendable) => self.tell_origins(vec![JobResult::GiveUp(unsendable)], connection, now),
+                None if is_serving => return self.window.advance(&mut self.copier, &mut out),
+                None => return,
             }
+            // The next job may need a call, and no confirm will come to prompt it.
+            self.wake.set(Timer::Continue, now + Duration::from_millis(1));
         }
     }
 
@@ -409,24 +527,43 @@ impl QueueWorker {
         }
     }
 
+    /// On the control channel that it has borrowed.
+    pub fn on_control_event(&mut self, event: ChannelEvent, connection: &mut SideConnection, now: Time) {
+        if let Some(answered) = self.control.on_event(event, connection, now) {
+            self.make_due();
+            self.on_answered(&answered, connection, now);
+        }
+    }
+
+    /// On its own channel.
     pub fn on_event(&mut self, event: ChannelEvent, connection: &mut SideConnection, now: Time) {
         self.make_due();
         match event {
-            _ if !self.channel.passes_on(&event) => {}
-            ChannelEvent::Answer(answer) => self.on_answer(&answer, connection, now),
+            _ if !self.channel.passes_on(&event, connection, now) => {}
+            ChannelEvent::Answer(answer) => {
+                if let Some((step, asked_at)) = self.channel.take_call() {
+                    self.on_answered(
+                        &Answered { step, asked_at, creates_queue: false, result: Ok(answer) },
+                        connection,
+                        now,
+                    );
+                }
+            }
             ChannelEvent::Delivery(message) => self.on_delivery(message, connection, now),
             ChannelEvent::Returned(message) => self.topology.lost(self.copier.on_return(&message, &self.plan)),
             ChannelEvent::Confirm(answer) => {
                 let results = self.copier.on_confirm(answer, &self.plan, connection, now);
                 self.tell_origins(results, connection, now);
             }
+            // The answer to the delete follows.
+            ChannelEvent::Cancelled if self.control.step() == Some(Step::Delete) => {}
             ChannelEvent::Cancelled if self.topology.is_done(Step::Consume) => {
                 self.topology.on_cancelled(self.window.age(now), &self.plan);
                 self.window.start_afresh();
             }
             ChannelEvent::Cancelled => {}
             ChannelEvent::Refused(refusal) => {
-                let is_understood = self.on_refusal(&refusal, connection, now);
+                let is_understood = self.on_own_channel_refused(refusal, connection, now);
                 self.channel.on_gone(is_understood, connection, now);
                 self.on_channel_gone(connection, now);
             }
@@ -439,10 +576,11 @@ impl QueueWorker {
 
     fn on_delivery(&mut self, message: Message, connection: &mut SideConnection, now: Time) {
         if message.delivery().via == Via::Consumer(WAIT_CONSUMER.as_bytes()) {
-            let purged = self.window.on_entry(message, self.topology.dead_letters(), &self.plan, connection, now);
+            let dead_letters = self.topology.dead_letters(&self.plan);
+            let purged = self.window.on_entry(message, dead_letters, &self.plan, connection, now);
             self.channel.settle(purged, Outcome::Ack, connection);
         } else if let Via::Get { .. } = message.delivery().via {
-            self.channel.take_call(connection);
+            self.channel.take_call();
             self.copier.add_first(self.replayer.on_message(message, &self.plan, connection, now), now);
             if self.replayer.has_seen_enough() {
                 self.channel.settle(self.replayer.end(), Outcome::Requeue, connection);
@@ -450,34 +588,59 @@ impl QueueWorker {
         }
     }
 
-    fn on_answer(&mut self, answer: &[u8], connection: &mut SideConnection, now: Time) {
-        let Some((step, asked_at)) = self.channel.take_call(connection) else { return };
-        let (queue, (depth, consumers)) = (
-            &self.plan.queue,
-            match Method::parse(answer) {
-                Ok(Method::QueueDeclareOk { messages, consumers, .. }) => (u64::from(messages), consumers),
-                _ => (0, 0),
-            },
-        );
+    /// Returns whether it is clear why the broker has closed the channel.
+    fn on_own_channel_refused(&mut self, refusal: Refusal, connection: &mut SideConnection, now: Time) -> bool {
+        // A consumer timeout can close the channel in the middle of any call.
+        let call = self.channel.take_call().filter(|_| !refusal::is_consumer_timeout(&refusal.text));
+        let Some((step, asked_at)) = call else {
+            return self.topology.on_publish_error(&refusal, &self.plan, now) || connection.learn_signer(&refusal);
+        };
+        self.on_answered(&Answered { step, asked_at, creates_queue: false, result: Err(refusal) }, connection, now);
+        true
+    }
+
+    fn on_answered(&mut self, answered: &Answered, connection: &mut SideConnection, now: Time) {
+        let Answered { step, asked_at, creates_queue, .. } = *answered;
         if let Step::Tidy(chore) = step {
-            if chore == Chore::CountWait && depth > 0 {
-                // They are parked as they come due.
-                queue.counted_waiting(Some(depth), 0, asked_at);
-                self.app.on_failure(now);
-            }
-            let is_unused = (depth, consumers) == (0, 0) && now - asked_at < DOUBTFUL_COUNT_AFTER;
-            return self.tidy(chore, Ok(is_unused), connection, now);
+            return self.tidy(chore, answered, connection, now);
         }
         self.app.on_answer(step, asked_at);
-        let is_new = match step {
-            Step::Wait => !self.topology.is_done(Step::FindWait),
-            step => step == Step::DeclareFailed && !self.topology.has_failed_queue(),
-        };
-        if is_new && !self.plan.is_shared {
+        if let Some(refusal) = answered.refusal() {
+            let tries_other_type = creates_queue && connection.learn_queue_types(refusal);
+            if tries_other_type || self.gives_up_on_departed_app(step, refusal, now) {
+                return;
+            }
+        }
+        let may_search = !connection.broker().is_other_product;
+        self.topology.on_answer(step, answered.refusal().map_or(Ok(()), Err), may_search, &self.plan, now);
+        match answered.refusal() {
+            None => self.on_success(answered, connection, now),
+            Some(refusal) => self.on_refusal(step, refusal, asked_at, now),
+        }
+    }
+
+    /// Once the app has gone, its queues may have gone too, and its login may have expired. Neither is a trouble.
+    fn gives_up_on_departed_app(&mut self, step: Step, refusal: &Refusal, now: Time) -> bool {
+        let is_only_poll = self.is_watching() && !self.needs_broker() && step != Step::Pause;
+        if is_only_poll && refusal.is_absence() {
+            self.plan.queue.forget_figures(now);
+        }
+        // A login without configure is refused the arguments all along, and must still serve the wait queue.
+        let has_lost_access = refusal.code == ACCESS_REFUSED && step != Step::FindArguments && self.copier.is_idle();
+        (is_only_poll || has_lost_access) && self.app.give_up_if_gone()
+    }
+
+    fn on_success(&mut self, answered: &Answered, connection: &mut SideConnection, now: Time) {
+        let queue = &self.plan.queue;
+        let count = answered.count(now);
+        let asked_at = answered.asked_at;
+        if answered.creates_queue && !self.plan.is_shared {
             connection.announce(&queue.name, Notice::Look);
         }
-        self.topology.on_success(step, &self.plan, now);
-        match step {
+        if answered.creates_queue && answered.step == Step::DeclareFailed {
+            self.replayer.on_queue_created(now);
+        }
+        match answered.step {
             Step::Purge => {
                 self.channel.settle(self.window.purge(), Outcome::Ack, connection);
                 queue.counted_waiting(Some(0), 0, asked_at);
@@ -487,56 +650,36 @@ impl QueueWorker {
                 self.app.on_wait_queue_deleted();
                 queue.counted_waiting(Some(0), 0, asked_at);
             }
-            // The consumer that this has started must go.
-            Step::FindType => {
-                self.found_stream();
-                self.window.start_afresh()
-            }
+            // Only a stream takes the consumer that asks.
+            Step::FindType => self.found_stream(),
             Step::Pause => queue.pause_was_checked(now),
             Step::QueueDepth => {
                 let since = self.app.take_left_at().unwrap_or(now);
-                queue.counted_ready((depth > 0 && consumers <= self.app.consumers()).then_some(since), now)
+                let is_stuck = count.ready > 0 && count.consumers <= self.app.consumers();
+                queue.counted_ready(is_stuck.then_some(since), now)
             }
-            Step::Wait | Step::WaitDepth | Step::CountWaiting => {
-                queue.counted_waiting(Some(depth), self.window.len() as u64, asked_at);
-                self.window.counted_consumers(consumers, self.topology.is_done(Step::Consume));
+            Step::Headroom if self.topology.believes_count(count.is_doubtful) => {
+                queue.headroom().counted(count.ready, now)
+            }
+            Step::Bind(_) => connection.shared().declare_pace.lock().saw_binding_take(now - asked_at),
+            Step::FindWait | Step::DeclareWait | Step::WaitDepth | Step::CountWaiting => {
+                queue.counted_waiting(Some(count.ready), self.window.len() as u64, asked_at);
+                self.topology.review_wait_queue(&self.plan);
+                self.window.counted_consumers(count.consumers, self.topology.is_done(Step::Consume));
                 // Once the failures stop, no copy comes to show that there is room again.
-                if depth == 0 && !self.copier.is_full(Route::Wait, now) {
+                if count.ready == 0 && !self.copier.is_full(Route::Wait, now) {
                     queue.recovered(Trouble::WaitQueueFull);
                 }
             }
-            Step::FindFailed | Step::DeclareFailed | Step::FailedDepth => {
-                self.on_failed_count(depth, consumers, now - asked_at, now)
-            }
             Step::Get => self.channel.settle(self.replayer.end(), Outcome::Requeue, connection),
             Step::Unlock => self.on_lock_gone(),
+            step if step.counts_failed_queue() => self.on_failed_count(count, now),
             _ => {}
         }
     }
 
-    /// Returns whether it is clear why the broker has closed the channel.
-    fn on_refusal(&mut self, refusal: &Refusal, connection: &mut SideConnection, now: Time) -> bool {
-        // A consumer timeout can close the channel in the middle of any call.
-        let call = self.channel.take_call(connection).filter(|_| !refusal::is_consumer_timeout(&refusal.text));
-        let Some((step, asked_at)) = call else {
-            return self.topology.on_publish_error(refusal, &self.plan, now) || connection.learn_signer(refusal);
-        };
-        if let Step::Tidy(chore) = step {
-            self.tidy(chore, Err(refusal), connection, now);
-            return true;
-        }
-        self.app.on_answer(step, asked_at);
-        if step.is_heavy() && connection.learn_queue_types(refusal) {
-            return true;
-        }
-        let is_only_poll = self.is_watching() && !self.needs_broker() && step != Step::Pause;
-        if is_only_poll && refusal.is_absence() {
-            self.plan.queue.forget_figures(now);
-        }
-        if (is_only_poll || (refusal.code == ACCESS_REFUSED && self.copier.is_idle())) && self.app.give_up_if_gone() {
-            return true;
-        }
-        self.topology.on_refusal(step, refusal, &self.plan, now);
+    fn on_refusal(&mut self, step: Step, refusal: &Refusal, asked_at: Time, now: Time) {
+        let queue = &self.plan.queue;
         match step {
             Step::Lock => {
                 if let Some(again_at) = self.lock.on_refused(refusal.code == RESOURCE_LOCKED, now) {
@@ -545,31 +688,36 @@ impl QueueWorker {
                 }
             }
             Step::Unlock => self.on_lock_gone(),
-            Step::Pause => self.plan.queue.pause_was_checked(now),
-            Step::FindWait if refusal.is_absence() => self.plan.queue.counted_waiting(Some(0), 0, asked_at),
-            Step::FindFailed if refusal.is_absence() && !self.plan.is_shared => {
-                self.plan.queue.depths().parked = Some(0)
-            }
+            Step::Pause => queue.pause_was_checked(now),
+            Step::FindWait if refusal.is_absence() => queue.counted_waiting(Some(0), 0, asked_at),
+            Step::FindFailed if refusal.is_absence() && !self.plan.is_shared => queue.depths().parked = Some(0),
             // It has refused a consumer without a prefetch.
             Step::FindType if refusal.text.contains("stream queue") => self.found_stream(),
             Step::CountWaiting => {
-                let known = self.plan.queue.depths().waiting.filter(|_| !refusal.is_absence());
-                self.plan.queue.counted_waiting(known, 0, asked_at);
+                let known = queue.depths().waiting.filter(|_| !refusal.is_absence());
+                queue.counted_waiting(known, 0, asked_at);
             }
-            Step::QueueDepth => self.plan.queue.counted_ready(None, now),
-            Step::FailedDepth if refusal.code == ACCESS_REFUSED => self.on_failed_count(0, 0, Duration::ZERO, now),
+            Step::QueueDepth => queue.counted_ready(None, now),
+            Step::FailedDepth if refusal.code == ACCESS_REFUSED => self.on_failed_count(QueueCount::default(), now),
             _ => {}
         }
-        true
     }
 
-    fn tidy(&mut self, chore: Chore, answer: Result<bool, &Refusal>, connection: &SideConnection, now: Time) {
+    fn tidy(&mut self, chore: Chore, answered: &Answered, connection: &SideConnection, now: Time) {
+        let count = answered.count(now);
+        if chore == Chore::CountWait && count.ready > 0 {
+            // They are parked as they come due.
+            self.plan.queue.counted_waiting(Some(count.ready), 0, answered.asked_at);
+            self.app.on_failure(now);
+        }
+        let is_unused = count.ready == 0 && count.consumers == 0 && !count.is_doubtful;
+        let answer = answered.refusal().map_or(Ok(is_unused), Err);
         let is_quorum = connection.queue_type(self.plan.rules.retry.queue_type) == QueueType::Quorum;
         let may_delay = connection.broker().version >= (4, 3);
         let counts = match is_quorum {
             true if may_delay => Counts::MayMissAny,
             true => Counts::ShowAll,
-            false if may_delay && self.topology.wait_queue_has_other_type() => Counts::MayMissAny,
+            false if may_delay && self.topology.wait_queue_kind() == Some(QueueKind::Quorum) => Counts::MayMissAny,
             false => Counts::MissPolled,
         };
         self.tidying = self.tidying.take().and_then(|it| it.after(chore, answer, counts, &self.plan, now));
@@ -579,20 +727,20 @@ impl QueueWorker {
         }
     }
 
-    fn on_failed_count(&mut self, ready: u64, consumers: u32, took: Duration, now: Time) {
-        if self.topology.believes_count((ready, consumers) == (0, 0), took) {
-            let messages = self.replayer.on_count(ready, &self.plan);
+    fn on_failed_count(&mut self, count: QueueCount, now: Time) {
+        if self.topology.believes_count(count.is_doubtful) {
             let count = Count {
-                messages,
-                unconfirmed: 0,
-                has_consumers: consumers > 0,
+                messages: self.replayer.on_count(count.ready, &self.plan),
+                has_consumers: count.consumers > 0,
                 is_under_lock: !self.lock.must_be_taken(),
             };
-            self.copier.on_failed_count(count, &self.plan, now);
+            self.copier.capacity().counted(count, now);
         }
     }
 
     pub fn on_disconnected(&mut self, connection: &mut SideConnection, now: Time) {
+        self.control.on_disconnected(connection, now);
+        self.tidying = self.tidying.take().and_then(Tidying::after_interruption);
         self.channel.on_gone(true, connection, now);
         self.on_channel_gone(connection, now);
         self.on_lock_gone();
@@ -603,8 +751,7 @@ impl QueueWorker {
     /// All that was unacked on it is back in its queue.
     fn on_channel_gone(&mut self, connection: &mut SideConnection, now: Time) {
         self.topology.forget_consumer();
-        self.tidying = self.tidying.take().and_then(Tidying::after_interruption);
-        self.window.on_channel_gone();
+        self.window.clear();
         self.replayer.on_channel_gone();
         let results = self.copier.on_channel_gone(now);
         self.tell_origins(results, connection, now);

@@ -1,6 +1,7 @@
 //! The queue that a worker serves, and the settings that its work depends on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use damper_policy::{Mode, QueueRules};
 
@@ -14,6 +15,8 @@ pub struct Plan {
     pub mode: Mode,
     pub rules: Arc<QueueRules>,
     pub names: Arc<Names>,
+    /// That of the queue.
+    pub message_ttl: Option<Duration>,
 }
 
 impl Plan {
@@ -23,13 +26,23 @@ impl Plan {
             Some(names) => (queue.mode(), queue.rules(), names),
             None => (Mode::Off, queue.rules(), Arc::new(Names::shared())),
         };
-        Self { queue, is_shared, mode, rules, names }
+        let message_ttl = queue.message_ttl().filter(|_| !is_shared);
+        Self { queue, is_shared, mode, rules, names, message_ttl }
     }
 
-    /// `None` if nothing has changed.
-    pub fn successor(&self) -> Option<Self> {
-        let next = Self::of(self.queue.clone(), self.is_shared);
-        ((next.mode, &next.rules, &next.names) != (self.mode, &self.rules, &self.names)).then_some(next)
+    pub fn key(&self) -> &str {
+        key_of(&self.queue, self.is_shared)
+    }
+
+    /// By what is set and known now.
+    pub fn successor(&self) -> Self {
+        Self::of(self.queue.clone(), self.is_shared)
+    }
+
+    /// Whether what was declared under this plan is no use under the other. A switch between waiting and holding is no
+    /// such change, since a queue near its length limit makes it often.
+    pub fn needs_other_topology(&self, other: &Self) -> bool {
+        self.mode.intervenes() != other.mode.intervenes() || self.rules != other.rules || self.names != other.names
     }
 
     /// Hold mode has no wait queue to pace a replay, so the search itself keeps to the budget.

@@ -1,8 +1,8 @@
-//! Searches of the failed queue: for `auto_replay`, and for the age of its first message.
+//! Searches of the failed queue: for `auto_replay`, for the age of its first message, and to keep it from expiring.
 //!
 //! What is not taken stays unacked until the search ends, and then goes back in its order. A command would
-//! miss those messages, so a search holds the lock that commands wait for. A message that has gone back before is
-//! replaced by a fresh copy instead, and so are all after it, to keep their order.
+//! miss those messages, so a search holds the lock that commands wait for. Where a policy may limit that, a message
+//! that has gone back before is replaced by a fresh copy instead, and so are all after it, to keep their order.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,11 +27,17 @@ const REPLAY_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const SUCCESS_COUNTS_FOR: Duration = Duration::from_secs(10);
 /// A search gives up after passing this many messages.
 const MAX_KEPT: usize = 1_000_000;
+/// The failed queue is used this often within its `expires`, so that one or two tries may fail.
+const USES_WITHIN_EXPIRY: u32 = 4;
+/// However short `expires` is.
+const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
     Peek,
     Replay,
+    /// Only a consumer or a get counts as the use of a quorum queue.
+    KeepAlive,
 }
 
 /// What the rest of the worker is doing.
@@ -60,6 +66,9 @@ pub struct Replayer {
     /// Of the messages that were there when the search began.
     unseen: u64,
     is_renewing: bool,
+    hands_back_safely: bool,
+    /// When this sidecar last did what keeps the queue from expiring.
+    used_at: Time,
     /// The queue took no fresh copy, so another search could delete a message.
     is_unsafe: bool,
     /// When a message was last parked in an outage.
@@ -68,6 +77,7 @@ pub struct Replayer {
     has_replayed_all: bool,
     may_replay_at: Time,
     may_peek_at: Time,
+    may_keep_alive_at: Time,
     knows_first: bool,
     /// Copies get their turn between two gets.
     has_just_got: bool,
@@ -80,9 +90,19 @@ impl Replayer {
         self.running == Some(Purpose::Replay)
     }
 
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    pub fn on_queue_created(&mut self, now: Time) {
+        self.used_at = now;
+    }
+
     /// Somebody else is searching the queue.
     pub fn postpone(&mut self, now: Time) {
-        (self.may_replay_at, self.may_peek_at) = (now + REPLAY_AGAIN_AFTER, now + REPLAY_AGAIN_AFTER);
+        self.may_replay_at = now + REPLAY_AGAIN_AFTER;
+        self.may_peek_at = now + REPLAY_AGAIN_AFTER;
+        self.may_keep_alive_at = now + SHORTEST_KEEP_ALIVE;
     }
 
     pub fn on_stored(&mut self, job: &Job, route: Route, now: Time) {
@@ -112,7 +132,7 @@ impl Replayer {
     pub fn advance(&mut self, worker: Conditions, out: &mut PublishChannel<'_>) -> Search {
         let (queue, now) = (&out.plan.queue, out.now);
         if self.running.is_none() {
-            let due = self.due_search(out.plan, now).filter(|_| worker.is_serving);
+            let due = self.due_search(out.plan, now).or_else(|| self.due_keep_alive(out)).filter(|_| worker.is_serving);
             return due.map_or(Search::NotDue, |purpose| self.begin(purpose, worker, out));
         }
         if self.is_replaying() && (!worker.is_serving || queue.is_paused()) {
@@ -146,14 +166,24 @@ impl Replayer {
         (failed.retention.is_some() && !self.knows_first && now >= self.may_peek_at).then_some(Purpose::Peek)
     }
 
+    fn due_keep_alive(&self, out: &PublishChannel<'_>) -> Option<Purpose> {
+        let every = (out.routes.failed_expires? / USES_WITHIN_EXPIRY).max(SHORTEST_KEEP_ALIVE);
+        (out.now - self.used_at >= every && out.now >= self.may_keep_alive_at).then_some(Purpose::KeepAlive)
+    }
+
     fn begin(
         &mut self,
         purpose: Purpose,
         worker: Conditions,
         PublishChannel { plan, routes, now, .. }: &PublishChannel<'_>,
     ) -> Search {
+        let may_search = match purpose {
+            Purpose::KeepAlive if routes.failed_keeps_hand_backs => Status::Ready,
+            _ if self.is_unsafe => Status::Broken(Step::DeclareFailed),
+            _ => routes.failed_is_own,
+        };
         let needs = [
-            if self.is_unsafe { Status::Broken(Step::DeclareFailed) } else { routes.failed_is_own },
+            may_search,
             routes.status(Route::Failed),
             if purpose == Purpose::Replay { routes.status(plan.replay_route()) } else { Status::Ready },
             if worker.needs_lock { Status::Needs(Step::Lock) } else { Status::Ready },
@@ -161,21 +191,32 @@ impl Replayer {
         match needs.into_iter().find(|status| *status != Status::Ready) {
             Some(Status::Needs(step)) => return Search::Calls(step),
             Some(Status::Broken(Step::DeclareFailed)) => {
-                let trouble = if purpose == Purpose::Replay { Trouble::AutoReplay } else { Trouble::Retention };
+                let trouble = match purpose {
+                    Purpose::Replay => Trouble::AutoReplay,
+                    Purpose::Peek => Trouble::Retention,
+                    Purpose::KeepAlive => Trouble::Policy,
+                };
                 plan.queue.report(trouble, &plan.names.failed, *now);
             }
             Some(_) => {}
             // The worker holds the call back, and publishes nothing, until the confirms are in.
             None if worker.awaits_confirms => return Search::Calls(Step::Get),
             None => {
-                [Trouble::AutoReplay, Trouble::Retention].into_iter().for_each(|trouble| plan.queue.recovered(trouble));
-                (self.running, self.is_renewing) = (Some(purpose), false);
+                if purpose != Purpose::KeepAlive {
+                    plan.queue.recovered(Trouble::AutoReplay);
+                    plan.queue.recovered(Trouble::Retention);
+                }
+                self.running = Some(purpose);
+                self.is_renewing = false;
+                self.hands_back_safely = routes.failed_keeps_hand_backs;
+                self.used_at = *now;
                 self.unseen = plan.queue.depths().parked.unwrap_or(0);
             }
         }
         match purpose {
             Purpose::Peek => self.may_peek_at = *now + PEEK_EVERY,
             Purpose::Replay => self.may_replay_at = *now + REPLAY_AGAIN_AFTER,
+            Purpose::KeepAlive => self.may_keep_alive_at = *now + SHORTEST_KEEP_ALIVE,
         }
         if self.is_replaying() {
             (self.outage_at, self.has_replayed_all) = (Time::EPOCH, true);
@@ -232,7 +273,8 @@ impl Replayer {
 
     fn keep_parked(&mut self, tag: u64, job: Job) -> Option<Job> {
         // Once the search has ended, nothing else would settle it.
-        self.is_renewing |= was_requeued_before(&job.body.message) || self.running.is_none();
+        self.is_renewing |= self.running.is_none();
+        self.is_renewing |= !self.hands_back_safely && was_requeued_before(&job.body.message);
         if !self.is_renewing {
             self.kept.push(tag);
         }
@@ -291,6 +333,19 @@ mod tests {
         replayer.on_channel_gone();
         bench.plan.queue.set_paused(false, at(2));
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(6))), Search::Calls(Step::Get));
+    }
+
+    #[test]
+    fn a_queue_that_would_expire_is_used_in_time_and_nothing_is_rewritten() {
+        let mut replayer = Replayer::default();
+        let mut bench = Bench::new();
+        bench.routes.failed_expires = Some(Duration::from_secs(40));
+        bench.routes.failed_keeps_hand_backs = true;
+        replayer.on_queue_created(at(0));
+        assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(9))), Search::NotDue);
+        assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(10))), Search::Calls(Step::Get));
+        assert!(replayer.on_message(requeued_before(1), &bench.plan, &bench.connection, at(10)).is_none());
+        assert!(replayer.has_seen_enough() && replayer.end() == [1]);
     }
 
     #[test]

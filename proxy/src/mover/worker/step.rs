@@ -2,8 +2,13 @@
 
 use std::time::Duration;
 
+use damper_codec::Method;
+use damper_policy::Time;
+
 use super::capacity::Bounds;
 use super::tidying::Chore;
+use crate::amqp::calls::DOUBTFUL_COUNT_AFTER;
+use crate::amqp::refusal::Refusal;
 use crate::stored::Route;
 
 /// A trouble that mends at once still shows for a scrape.
@@ -26,15 +31,17 @@ pub enum Step {
     RetrySignal,
     Exchange,
     FindWait,
-    Wait,
+    /// Where the queue exists already, this and `DeclareFailed` show what its arguments are.
+    DeclareWait,
     FindFailed,
-    /// Where the failed queue exists already, success shows what its arguments are.
     DeclareFailed,
     Bind(Route),
     Prefetch,
     Consume,
-    /// Of the app's queue.
+    /// Of the app's queue, in case it has stalled.
     QueueDepth,
+    /// The same count, to compare with its length limit.
+    Headroom,
     WaitDepth,
     FailedDepth,
     Lock,
@@ -44,22 +51,55 @@ pub enum Step {
 }
 
 impl Step {
-    /// The broker refuses it only when something has changed.
-    pub fn is_harmless(self) -> bool {
-        matches!(
-            self,
-            Self::Pause
-                | Self::RetrySignal
-                | Self::QueueDepth
-                | Self::WaitDepth
-                | Self::FailedDepth
-                | Self::CountWaiting
-                | Self::Unlock
-        )
+    /// It brings deliveries, so it goes on the worker's own channel. All others go on a control channel.
+    pub fn is_for_own_channel(self) -> bool {
+        matches!(self, Self::Prefetch | Self::Consume | Self::Get)
     }
 
-    pub fn is_heavy(self) -> bool {
-        matches!(self, Self::Wait | Self::DeclareFailed)
+    /// No copy may be on its way meanwhile. A refusal on the worker's own channel would leave that copy in doubt, and
+    /// the others must see exactly the copies that were made before them.
+    pub fn needs_quiet(self) -> bool {
+        self.is_for_own_channel() || matches!(self, Self::Purge | Self::Delete | Self::CountWaiting)
+    }
+
+    pub fn counts_failed_queue(self) -> bool {
+        matches!(self, Self::FindFailed | Self::DeclareFailed | Self::FailedDepth)
+    }
+}
+
+/// A call that the broker has answered or refused.
+pub struct Answered {
+    pub step: Step,
+    pub asked_at: Time,
+    pub creates_queue: bool,
+    /// The payload of the answer.
+    pub result: Result<Vec<u8>, Refusal>,
+}
+
+/// What `queue.declare-ok` says.
+#[derive(Clone, Copy, Default)]
+pub struct QueueCount {
+    pub ready: u64,
+    pub consumers: u32,
+    /// It may only show that a quorum queue was too busy to count.
+    pub is_doubtful: bool,
+}
+
+impl Answered {
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.result.as_ref().err()
+    }
+
+    /// Zeros for any other answer.
+    pub fn count(&self, now: Time) -> QueueCount {
+        match self.result.as_deref().map(Method::parse) {
+            Ok(Ok(Method::QueueDeclareOk { messages, consumers, .. })) => QueueCount {
+                ready: messages.into(),
+                consumers,
+                is_doubtful: messages == 0 && consumers == 0 && now - self.asked_at >= DOUBTFUL_COUNT_AFTER,
+            },
+            _ => QueueCount::default(),
+        }
     }
 }
 
@@ -68,7 +108,7 @@ impl Step {
 pub enum Status {
     Ready,
     Needs(Step),
-    /// It stays so while the step is tried again, so that copies are refused and not left to wait.
+    /// It stays so while the step is tried again, or long waits its turn, so that copies are refused and not left to wait.
     Broken(Step),
     /// This worker has no such queue.
     Never,
@@ -89,6 +129,10 @@ pub struct Routes {
     pub failed_bounds: Option<Bounds>,
     /// Whether damper may search the failed queue: one with other arguments may have a delivery limit of 0.
     pub failed_is_own: Status,
+    /// The failed queue's policies are known, and it neither deletes nor hides a message that is handed back.
+    pub failed_keeps_hand_backs: bool,
+    /// The broker deletes the failed queue once it has been unused for this long.
+    pub failed_expires: Option<Duration>,
     pub is_queue_gone: bool,
 }
 

@@ -101,7 +101,8 @@ impl WaitWindow {
         self.must_reopen = true;
     }
 
-    pub fn on_channel_gone(&mut self) {
+    /// Its channel has gone, or is new.
+    pub fn clear(&mut self) {
         (self.retries, self.parking, self.renewals, self.count, self.bytes, self.must_reopen) = Default::default();
         self.refused.clear();
     }
@@ -154,6 +155,10 @@ impl WaitWindow {
             self.resize(self.count as u64 * 3 / 4);
             return None;
         }
+        if let Some(ttl) = plan.message_ttl {
+            envelope.apply_queue_ttl(ttl);
+        }
+        plan.queue.headroom().saw_body(header.body_size);
         // Another sidecar's clock may be ahead.
         envelope.due_at = envelope.due_at.min(now + plan.rules.retry.max_backoff).min(envelope.expires_at());
         (self.count, self.bytes) = (self.count + 1, self.bytes + cost);
@@ -216,7 +221,7 @@ impl WaitWindow {
             (self.must_reopen, self.away_until) = (true, now + GIVE_WAY_FOR);
         }
         // The broker's consumer timeout would close the channel, perhaps with copies in flight.
-        let is_stale = !self.is_empty() && now - self.filled_at >= queue.longest_hold();
+        let is_stale = !self.is_empty() && now - self.filled_at >= queue.longest_unacked();
         self.must_reopen || is_stale || self.size != self.wanted_size(queue)
     }
 

@@ -7,14 +7,14 @@ use damper_codec::Method;
 use damper_policy::Time;
 
 use super::consumers::{Get, Subscription};
-use crate::shared::QueueProperties;
+use crate::shared::Declared;
 
 pub enum Call {
     Open,
     SelectConfirms,
     Close,
     /// `None` for a passive declare.
-    Declare(Option<QueueProperties>),
+    Declare(Option<Box<Declared>>),
     Purge(String),
     Delete {
         queue: String,

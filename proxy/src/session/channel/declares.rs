@@ -6,14 +6,14 @@ use std::time::Duration;
 use amq_protocol::protocol::{AMQPClass, channel};
 use amq_protocol::types::{AMQPValue, FieldTable};
 use damper_codec::{Close, Declare, Frame, put};
-use damper_policy::Mode;
 
 use super::calls::{Call, Calls};
 use crate::amqp::calls;
 use crate::amqp::refusal::{ACCESS_REFUSED, PRECONDITION_FAILED, RESOURCE_LOCKED};
+use crate::broker::QueueKind;
 use crate::mover::request::Request;
 use crate::session::context::Consuming;
-use crate::shared::{Queue, QueueProperties};
+use crate::shared::{Declared, Knowledge, Queue};
 
 const MAX_PRESUMED: usize = 10_000;
 /// After this, a delete with `if-empty` goes by the last count of the wait queue.
@@ -29,7 +29,7 @@ pub struct Declares {
 /// A declare with `nowait`. It is believed at once, and stands only if the broker goes on to answer a later call.
 struct Presumption {
     queue: Arc<Queue>,
-    before: QueueProperties,
+    before: Knowledge,
     calls_ahead: usize,
 }
 
@@ -41,10 +41,7 @@ impl Declares {
 
     /// The channel has ended, and the broker may have refused or never read what is still presumed.
     pub fn unlearn(&mut self) {
-        self.presumed
-            .drain(..)
-            .rev()
-            .for_each(|presumption| presumption.queue.learn(|known| *known = presumption.before));
+        self.presumed.drain(..).rev().for_each(|presumption| presumption.queue.restore(presumption.before));
     }
 
     pub fn queue_name(&self, name: &[u8]) -> String {
@@ -52,20 +49,20 @@ impl Declares {
     }
 
     pub fn on_declare(&mut self, declare: &Declare<'_>, calls: &mut Calls, cx: &Consuming<'_>) {
-        let declared = (!declare.passive).then(|| QueueProperties::declared(declare));
+        let declared = (!declare.passive).then(|| Box::new(Declared::new(declare)));
         // A generated name that the broker has not told, or never will, is that of a temporary queue.
         self.last = self.queue_name(if declare.queue.is_empty() { b"amq.gen" } else { declare.queue });
         if !declare.nowait {
             calls.push(Call::Declare(declared), cx.timers.now());
         } else if self.presumed.len() < MAX_PRESUMED {
             // Nothing unconfirmed may switch a queue's protection off.
-            let declared = declared.map(|declared| QueueProperties { passes_through: false, ..declared });
-            let learnt = learn(&self.last, declared, cx).filter(|(queue, before)| queue.properties() != *before);
+            let declared = declared.filter(|declared| declared.arguments.kind() != Some(QueueKind::Stream));
+            let learnt = learn(&self.last, declared, cx);
             self.presumed.extend(learnt.map(|(queue, before)| Presumption { queue, before, calls_ahead: calls.len() }));
         }
     }
 
-    pub fn on_declared(&mut self, name: &[u8], declared: Option<QueueProperties>, calls: &Calls, cx: &Consuming<'_>) {
+    pub fn on_declared(&mut self, name: &[u8], declared: Option<Box<Declared>>, calls: &Calls, cx: &Consuming<'_>) {
         let name = self.queue_name(name);
         learn(&name, declared, cx);
         if !calls.awaits(|call| matches!(call, Call::Declare(_))) {
@@ -133,32 +130,25 @@ pub fn deleted(name: &str, conditional: bool, cx: &mut Consuming<'_>) {
         cx.mover.request(Request::TidyUp(queue));
     }
     if let Some(queue) = cx.info.shared.known_queue(&cx.info.vhost, name) {
-        queue.learn(|known| *known = QueueProperties::default());
+        queue.forget_what_it_is();
     }
 }
 
+/// Even a queue whose failures are held now may have messages waiting from before.
 fn follow(name: &str, request: fn(Arc<Queue>) -> Request, cx: &mut Consuming<'_>) {
-    if cx.info.shared.mode_of(name) == Mode::Wait
+    if cx.info.shared.mode_of(name).may_wait()
         && let Some(queue) = cx.info.queue(name, cx.timers.now())
-        && queue.mode() == Mode::Wait
+        && queue.mode().intervenes()
+        && queue.own_names().is_some()
     {
         cx.mover.request(request(queue));
     }
 }
 
-/// Returns the queue, if it is tracked, and what was known of it before.
-fn learn(name: &str, declared: Option<QueueProperties>, cx: &Consuming<'_>) -> Option<(Arc<Queue>, QueueProperties)> {
-    let (declared, shared) = (declared.filter(|_| !name.starts_with("amq."))?, &cx.info.shared);
-    let tells_nothing = declared == QueueProperties::default();
-    let queue =
-        if tells_nothing { shared.known_queue(&cx.info.vhost, name) } else { cx.info.queue(name, cx.timers.now()) }?;
-    let before = queue.properties();
-    queue.learn(|known| {
-        *known = QueueProperties {
-            queue_type: declared.queue_type.or(before.queue_type),
-            consumer_timeout: declared.consumer_timeout.or(before.consumer_timeout),
-            ..declared
-        }
-    });
+/// Returns the queue and what was known of it before, if it is tracked and the declare is news.
+fn learn(name: &str, declared: Option<Box<Declared>>, cx: &Consuming<'_>) -> Option<(Arc<Queue>, Knowledge)> {
+    let declared = declared.filter(|_| !name.starts_with("amq."))?;
+    let queue = cx.info.queue(name, cx.timers.now())?;
+    let before = queue.learn_declare(*declared)?;
     Some((queue, before))
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use damper_codec::{Frame, NackMethod, Outcome, Settle, put};
-use damper_policy::{Death, Event, Mode, Next, QueueType, Scene, Settlement, Strokes, Time, Withheld, timed_out};
+use damper_policy::{Attempt, Death, Event, Mode, Next, Scene, Settlement, Strokes, Time, Withheld, timed_out};
 
 use super::calls::{Call, Calls};
 use super::failures::{MASS, OwnSettle, PendingFailures};
@@ -16,6 +16,7 @@ use super::tags::TagMap;
 use super::transaction::{Settled, Transaction};
 use super::unsettled::UnsettledWatch;
 use crate::amqp::calls;
+use crate::broker::QueueKind;
 use crate::session::context::{Consuming, Gate};
 use crate::session::delivered_message::{DeliveredMessage, write_unedited};
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
@@ -130,7 +131,11 @@ impl Deliveries {
         let polls = delivery.source.polls;
         if has_expired {
             queue.metrics().counter("damper_expired_total").increment(1);
-            self.failures.discard(delivery.broker_tag);
+            if message.expires_if_requeued() {
+                self.failures.requeue(Delivery { attempt: Attempt::default(), ..delivery }, now);
+            } else {
+                self.failures.discard(delivery.broker_tag);
+            }
         } else if is_pending {
             self.failures.set_aside(delivery, cx);
         } else if let Some(line) = cx.gate.line_for(&delivery, polls).filter(|_| !delivery.source.is_cancelled()) {
@@ -331,8 +336,7 @@ impl Deliveries {
         let now = cx.timers.now();
         let Some(queue) = &source.queue else { return false };
         let is_its = |delivery: &&Delivery| Arc::ptr_eq(&delivery.source, source);
-        let is_certain =
-            cx.info.broker_counts_acquisitions && queue.properties().queue_type != Some(QueueType::Classic);
+        let is_certain = cx.info.broker_counts_acquisitions && queue.kind() != Some(QueueKind::Classic);
         let is_still_stuck = self.tags.iter().filter(is_its).any(|delivery| delivery.queue().is_none());
         if let Some(timeout) = self.last_timeout.filter(|_| is_still_stuck) {
             // These only waited behind the one that timed out first, which the app has yet to settle.

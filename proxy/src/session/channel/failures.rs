@@ -279,7 +279,7 @@ impl PendingFailures {
                 let envelope =
                     message.next_envelope(&delivery.attempt, &delivery.source.description, delivery.requeue_with, now);
                 let (ticket, awaited) = (cx.mover.ticket(self.channel), Arc::new(()));
-                let deadline = now + COPY_TIMEOUT.min(queue.longest_hold());
+                let deadline = now + COPY_TIMEOUT.min(queue.longest_unacked());
                 let order = CopyOrder { ticket, queue, body, envelope, awaited: Arc::downgrade(&awaited) };
                 cx.mover.request(Request::Copy(Box::new(order)));
                 self.copying.insert(ticket.serial, Copying { delivery, asked_at: now, deadline, _awaited: awaited });

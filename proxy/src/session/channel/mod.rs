@@ -520,7 +520,7 @@ impl Channel {
         let (mode, call) = (cx.info.shared.mode_of(&queue), call(queue));
         if !nowait {
             self.calls.push(call, cx.now());
-        } else if mode == Mode::Wait || (mode == Mode::Hold && matches!(call, Call::Delete { .. })) {
+        } else if mode.may_wait() || (mode == Mode::Hold && matches!(call, Call::Delete { .. })) {
             return self.ask_for_answer(call, frame, cx);
         }
         cx.wire.to_broker.tail().extend_from_slice(frame.bytes);

@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
-use damper_policy::{Mode, QueueType, Time};
+use damper_policy::{Mode, Time};
 
+use crate::broker::QueueKind;
 use crate::session::delivery::Source;
 
 /// A queue that works at all has committed an ack by then.
@@ -38,7 +39,7 @@ struct Burst {
 /// single active consumer would start before the unacked messages are back.
 pub fn may_be_kept_back(source: &Source) -> bool {
     let queue = source.queue.as_ref().filter(|_| !source.no_ack);
-    queue.is_some_and(|queue| queue.mode() == Mode::Wait && queue.properties().queue_type != Some(QueueType::Classic))
+    queue.is_some_and(|queue| queue.mode() == Mode::Wait && queue.kind() != Some(QueueKind::Classic))
 }
 
 impl OwnAcks {

@@ -51,15 +51,16 @@ fn a_full_wait_queue() {
 #[test]
 fn a_full_queue_of_the_apps_keeps_its_retries_waiting() {
     let vhost = Vhost::fresh();
-    vhost.declare_with("q", json!({ "x-max-length": 1, "x-overflow": "reject-publish" }));
-    let damper = vhost.damper(&retry(3, "4s"));
+    vhost.declare_with("q", json!({ "x-max-length": 100, "x-overflow": "reject-publish" }));
+    let damper = vhost.damper(&retry(3, "10m"));
     let mut worker = crate::incident::consumer(&damper.endpoint, 1);
     vhost.publish("q", ["job"]);
     let job = worker.delivery();
     worker.requeue(job.tag());
     vhost.publish("q", ["in hand"]);
     worker.delivery();
-    vhost.publish("q", ["filler"]);
+    vhost.publish("q", bodies("filler", 100));
+    damper.run(&["retry", "q", "--url", &vhost.direct.url()]).success();
     assert_one_warning(&damper, "queue-full");
-    assert_eq!(texts(&vhost.take("q", 2)), ["filler", "job"]);
+    assert_eq!(texts(&vhost.take("q", 101)), sorted(bodies("filler", 100).into_iter().chain(["job".to_owned()])));
 }

@@ -72,13 +72,33 @@ fn a_failed_queue_of_the_teams_own_keeps_its_own_bound() {
 }
 
 #[test]
-fn a_policys_own_dropping_limit_is_noticed_and_ends_the_parking() {
-    let (vhost, damper) = scene(&retry(1, "100ms"));
+fn a_policys_own_dropping_limit_ends_the_parking_where_the_api_shows_it() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
     vhost.policy("small", "failed$", json!({ "max-length": 5, "overflow": "drop-head" }));
-    vhost.publish("q", bodies("poison", 300));
+    vhost.policy("noticeable", "^q$", json!({ "message-ttl": 59_000 }));
+    let damper = crate::queue_facts::damper_with_api(&vhost, &retry(2, "100ms"));
+    let app = App::start(&damper.endpoint, "q", 0, handler);
+    vhost.publish("q", ["flaky"]);
+    eventually_eq("the mode, once the API has answered", 1.0, || {
+        damper.metric("damper_queue_mode", &[("mode", "hold")])
+    });
+    vhost.publish("q", bodies("poison", 20));
+    eventually_eq("attempts", [2; 20], || app.attempts("poison"));
+    await_trouble(&damper, "failed-queue-full");
+    assert_eq!(texts(&vhost.take(FAILED, 20)), sorted(bodies("poison", 20)));
+}
+
+#[test]
+fn parked_messages_that_expire_do_not_end_the_parking() {
+    let (vhost, damper) = scene(&format!("{}[failed]\nretention = \"300ms\"", retry(1, "100ms")));
     let _app = App::start(&damper.endpoint, "q", 10, handler);
-    await_trouble(&damper, "dropping");
-    eventually("the rest wait", || vhost.queue_info(WAIT)["messages"].as_u64() >= Some(300 - 70));
+    for round in 1..=8 {
+        vhost.publish("q", bodies("poison", 5));
+        eventually_eq("parked", f64::from(5 * round), || damper.metric("damper_parked_total", &[]));
+        eventually("some have expired", || vhost.depth(FAILED) < 5);
+    }
+    assert_eq!(damper.metric("damper_troubles_total", &[]), 0.0);
 }
 
 #[test]

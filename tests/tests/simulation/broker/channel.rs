@@ -1,6 +1,6 @@
 //! One channel of the model broker: its tags, its consumers and its transaction.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use damper_codec::{Assembler, Delivery, Kind, Message, Method, Outcome, Settle, TableBuilder, Via, put};
@@ -35,6 +35,8 @@ pub struct Channel {
     prefetch: usize,
     last_tag: u64,
     unacked: BTreeMap<u64, Unacked>,
+    /// Acks that a busy quorum queue has not been sent yet, with the time at which it will be.
+    stashed_acks: VecDeque<(Time, Unacked)>,
     transaction: Option<Transaction>,
     /// How much of the news it has had, if it consumes that.
     news_heard: Option<usize>,
@@ -101,6 +103,9 @@ impl Channel {
                 Args::method(60, 21).short(consume.tag)
             }
             Method::Cancel { tag } => {
+                std::mem::take(&mut self.stashed_acks)
+                    .into_iter()
+                    .for_each(|(_, it)| self.release(it, Outcome::Ack, cx));
                 self.cancel(|consumer| consumer.tag == tag, cx.store);
                 if payload.last() == Some(&1) {
                     return Ok(());
@@ -157,6 +162,16 @@ impl Channel {
         let covered = if multiple { 0 } else { tag }..=if is_all { u64::MAX } else { tag };
         while let Some(tag) = self.unacked.range(covered.clone()).next().map(|(tag, _)| *tag) {
             let unacked = self.unacked.remove(&tag).unwrap();
+            let stash_for = cx.store.stashes_acks_for.filter(|_| {
+                outcome == Outcome::Ack
+                    && cx.stream == SIDE
+                    && unacked.is_consumed
+                    && cx.store.queues[unacked.entry.queue].is_quorum
+            });
+            if let Some(delay) = stash_for {
+                self.stashed_acks.push_back((cx.env.now + delay, unacked));
+                continue;
+            }
             match &mut self.transaction {
                 Some(transaction) => transaction.settled.push((tag, unacked, outcome)),
                 None => self.release(unacked, outcome, cx),
@@ -215,6 +230,10 @@ impl Channel {
     /// Sends the confirms that are due, and a message to each consumer with room. Returns whether there was one.
     pub fn serve(&mut self, is_blocked: bool, cx: &mut Context<'_>) -> bool {
         self.confirms.send_due(self.number, cx);
+        while self.stashed_acks.front().is_some_and(|(due_at, _)| cx.env.is_due(*due_at)) {
+            let (_, acked) = self.stashed_acks.pop_front().unwrap();
+            self.release(acked, Outcome::Ack, cx);
+        }
         let unheard = cx.store.news.iter().zip(self.news_heard).flat_map(|(news, heard)| &news[heard..]);
         let has_news = unheard.fold(false, |_, message| {
             let via = Via::Consumer(b"news");
@@ -286,6 +305,7 @@ impl Channel {
 
     pub fn end(&mut self, cx: &mut Context<'_>) {
         self.roll_back();
+        std::mem::take(&mut self.stashed_acks).into_iter().for_each(|(_, it)| self.release(it, Outcome::Requeue, cx));
         self.requeue_unacked(cx);
         self.confirms.end(cx.store);
         self.cancel(|_| true, cx.store);

@@ -65,6 +65,9 @@ pub struct Store {
     pub policies: Policies,
     /// All that was published to the news exchange. `None` where the login may not use it.
     pub news: Option<Vec<Message>>,
+    /// RabbitMQ's channel keeps acks back while a quorum queue is behind. A cancel sends them on, and a close drops them.
+    /// The model does this to damper's side connection alone, since an app's own acks meet it with no proxy too.
+    pub stashes_acks_for: Option<Duration>,
     /// Entries that are not yet confirmed, and so would not survive a restart.
     unsynced: BTreeSet<u64>,
     /// The queues that have a TTL.
@@ -84,6 +87,7 @@ impl Store {
     pub fn new(scenario: &Scenario) -> Self {
         let mut store = Self { policies: scenario.policies, is_version_4: scenario.is_version_4, ..Self::default() };
         store.news = (!scenario.seed.is_multiple_of(4)).then(Vec::new);
+        store.stashes_acks_for = scenario.seed.is_multiple_of(3).then_some(millis(100));
         let mut arguments = TableBuilder::default();
         arguments.text("x-queue-type", if scenario.is_quorum { "quorum" } else { "classic" });
         for (name, target) in [(JOBS, Some(DELAY)), (DELAY, Some(JOBS)), (MAIL, None), (LOG, None), (RESULTS, None)] {

@@ -1,0 +1,81 @@
+//! Asks the management API a mover's questions, beside its work.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Context;
+
+use crate::amqp::login::Login;
+use crate::broker::{ApiError, ManagementApi};
+use crate::config::Config;
+use crate::mover::{ApiAnswer, ApiQuestion, Mover};
+use crate::system::clock;
+
+/// A queue's statistics are slow for the broker to gather, and a sidecar needs none.
+const WITHOUT_STATISTICS: &str = "?columns=type,arguments&disable_stats=true";
+
+type Asking = Pin<Box<dyn Future<Output = Result<ApiAnswer, ApiError>> + Send>>;
+
+/// Making a client may read the system's certificates, so one is kept for as long as what it was made from.
+struct Client {
+    config: Arc<Config>,
+    node: usize,
+    login: Login,
+    api: Result<ManagementApi, ApiError>,
+}
+
+/// For one side connection.
+#[derive(Default)]
+pub struct ApiAsker {
+    client: Option<Box<Client>>,
+    asking: Option<Asking>,
+}
+
+impl ApiAsker {
+    /// Returns whether the mover has had an answer.
+    pub fn poll(&mut self, mover: &mut Mover, vhost: &str, config: &Arc<Config>, context: &mut Context<'_>) -> bool {
+        if self.asking.is_none()
+            && let Some(question) = mover.next_api_question(clock::now())
+        {
+            self.asking = Some(Box::pin(ask(self.api_for(&question, vhost, config), question)));
+        }
+        let Some(std::task::Poll::Ready(answer)) = self.asking.as_mut().map(|it| it.as_mut().poll(context)) else {
+            return false;
+        };
+        self.asking = None;
+        mover.on_api_answer(answer, clock::now());
+        true
+    }
+
+    fn api_for(
+        &mut self,
+        question: &ApiQuestion,
+        vhost: &str,
+        config: &Arc<Config>,
+    ) -> Result<ManagementApi, ApiError> {
+        let ApiQuestion { node, login, .. } = question;
+        self.client.take_if(|it| !Arc::ptr_eq(&it.config, config) || it.node != *node || it.login != *login);
+        let make = || {
+            let api = ManagementApi::new(&config.management.url, &config.upstreams[*node], vhost, login, config);
+            Box::new(Client { config: config.clone(), node: *node, login: login.clone(), api })
+        };
+        self.client.get_or_insert_with(make).api.clone()
+    }
+}
+
+async fn ask(api: Result<ManagementApi, ApiError>, question: ApiQuestion) -> Result<ApiAnswer, ApiError> {
+    let api = api?;
+    let policies = match question.policies {
+        Some(policies) => policies,
+        None => {
+            api.verify(&question.cluster).await?;
+            Arc::new(api.policies().await?)
+        }
+    };
+    let mut reports = Vec::new();
+    for queue in question.queues {
+        if let Some(report) = api.queue(&queue, WITHOUT_STATISTICS).await? {
+            reports.push((queue, report));
+        }
+    }
+    Ok(ApiAnswer { policies, reports })
+}
