@@ -55,15 +55,18 @@ impl ControlCall {
 
     /// Gives the channel back once the event ends the call.
     pub fn on_event(&mut self, event: ChannelEvent, connection: &mut SideConnection, now: Time) -> Option<Answered> {
+        let has_taken_message = matches!(event, ChannelEvent::Delivery(_));
         let result = match event {
             ChannelEvent::Answer(answer) if matches!(Method::parse(&answer), Ok(Method::ChannelOpenOk)) => return None,
             ChannelEvent::Answer(answer) => Ok(answer),
+            ChannelEvent::Delivery(_) => Ok(Vec::new()),
             ChannelEvent::Refused(refusal) => Err(refusal),
             _ => return None,
         };
         let Pending { step, channel, deadline, creates_queue } = self.end(connection, now)?;
         match result {
-            Ok(_) => connection.return_control_channel(channel, step != Step::FindType),
+            // Closing the channel hands a message back, and ends a consumer.
+            Ok(_) => connection.return_control_channel(channel, !has_taken_message && step != Step::FindType),
             Err(_) => connection.free_channel(channel),
         }
         Some(Answered { step, asked_at: deadline.sent_at(), creates_queue, result })

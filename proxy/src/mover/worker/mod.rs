@@ -710,8 +710,7 @@ impl QueueWorker {
             self.plan.queue.counted_waiting(Some(count.ready), 0, answered.asked_at);
             self.app.on_failure(now);
         }
-        let is_unused = count.ready == 0 && count.consumers == 0 && !count.is_doubtful;
-        let answer = answered.refusal().map_or(Ok(is_unused), Err);
+        let answer = answered.refusal().map_or(Ok(answered.shows_unused_queue(now)), Err);
         let is_quorum = connection.queue_type(self.plan.rules.retry.queue_type) == QueueType::Quorum;
         let may_delay = connection.broker().version >= (4, 3);
         let counts = match is_quorum {

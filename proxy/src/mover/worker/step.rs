@@ -72,7 +72,7 @@ pub struct Answered {
     pub step: Step,
     pub asked_at: Time,
     pub creates_queue: bool,
-    /// The payload of the answer.
+    /// The payload of the answer, which is empty for a message.
     pub result: Result<Vec<u8>, Refusal>,
 }
 
@@ -88,6 +88,15 @@ pub struct QueueCount {
 impl Answered {
     pub fn refusal(&self) -> Option<&Refusal> {
         self.result.as_ref().err()
+    }
+
+    /// Whether a count or a get has surely found no message and no consumer.
+    pub fn shows_unused_queue(&self, now: Time) -> bool {
+        match self.result.as_deref().map(Method::parse) {
+            Ok(Ok(Method::GetEmpty)) => true,
+            Ok(Ok(Method::QueueDeclareOk { messages: 0, consumers: 0, .. })) => !self.count(now).is_doubtful,
+            _ => false,
+        }
     }
 
     /// Zeros for any other answer.

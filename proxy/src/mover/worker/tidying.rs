@@ -1,7 +1,8 @@
 //! Removes damper's exchange and empty queues once the app has deleted its own.
 //!
 //! A quorum queue has no `if-empty`. So the exchange goes first, which shuts the way in, and a queue is deleted only
-//! straight after a count that found no message and no consumer. In any doubt it stays.
+//! straight after a count that found no message and no consumer, and a get that found none either: a quorum queue
+//! without a leader is counted as empty. In any doubt it stays.
 
 use std::time::Duration;
 
@@ -25,12 +26,14 @@ pub enum Chore {
     CountWait,
     DeleteExchange,
     CountWaitAgain,
+    GetFromWait,
     DeleteWait,
     CountFailed,
     /// A command or a search hides the messages that it holds.
     Lock,
     /// By a declare, which also shows that it is damper's own.
     CountFailedAgain,
+    GetFromFailed,
     DeleteFailed,
     Unlock,
 }
@@ -76,10 +79,12 @@ impl Tidying {
             Chore::FindQueue => calls::find_queue(&names.queue),
             Chore::CountWait | Chore::CountWaitAgain => calls::find_queue(&names.wait),
             Chore::DeleteExchange => calls::delete_exchange(&names.exchange, false),
+            Chore::GetFromWait => calls::get(&names.wait),
             Chore::DeleteWait => calls::delete_queue(&names.wait),
             Chore::CountFailed => calls::find_queue(&names.failed),
             Chore::Lock => calls::declare_exclusive_queue(&lock_of(&names.failed)),
             Chore::CountFailedAgain => declare_failed(),
+            Chore::GetFromFailed => calls::get(&names.failed),
             Chore::DeleteFailed => calls::delete_queue(&names.failed),
             Chore::Unlock => calls::delete_queue(&lock_of(&names.failed)),
         }
@@ -111,13 +116,15 @@ impl Tidying {
             }
             (CountWait, _) if answer.is_ok() || is_absent => DeleteExchange,
             (DeleteExchange, Ok(_)) if counts != Counts::MayMissAny => CountWaitAgain,
-            (CountWaitAgain, Ok(true)) => DeleteWait,
+            (CountWaitAgain, Ok(true)) => GetFromWait,
+            (GetFromWait, Ok(true)) => DeleteWait,
             (CountWaitAgain, _) if is_absent => then_failed?,
             (DeleteWait, Ok(_)) => then_failed?,
             (CountFailed, Ok(true)) => Lock,
             (Lock, Ok(_)) => CountFailedAgain,
-            (CountFailedAgain, Ok(true)) => DeleteFailed,
-            (CountFailedAgain | DeleteFailed, _) => Unlock,
+            (CountFailedAgain, Ok(true)) => GetFromFailed,
+            (GetFromFailed, Ok(true)) => DeleteFailed,
+            (CountFailedAgain | GetFromFailed | DeleteFailed, _) => Unlock,
             _ => return None,
         };
         Some(self)
@@ -127,8 +134,8 @@ impl Tidying {
     #[must_use]
     pub fn after_interruption(self) -> Option<Self> {
         match self.next {
-            Chore::DeleteWait => None,
-            Chore::DeleteFailed => Some(Self { next: Chore::Unlock, ..self }),
+            Chore::GetFromWait | Chore::DeleteWait => None,
+            Chore::GetFromFailed | Chore::DeleteFailed => Some(Self { next: Chore::Unlock, ..self }),
             _ => Some(self),
         }
     }
@@ -171,6 +178,8 @@ mod tests {
         assert_eq!(deleted(Counts::MayMissAny, (Unlock, Ok(true))), [DeleteExchange]);
         assert_eq!(deleted(Counts::MissPolled, (Unlock, Ok(true))), [DeleteExchange, DeleteWait]);
         assert_eq!(deleted(Counts::ShowAll, (CountWaitAgain, Ok(false))), [DeleteExchange]);
+        assert_eq!(deleted(Counts::ShowAll, (GetFromWait, Err(541))), [DeleteExchange]);
+        assert_eq!(deleted(Counts::ShowAll, (GetFromFailed, Ok(false))), [DeleteExchange, DeleteWait]);
         for odd in [(FindQueue, Ok(true)), (CountWait, Ok(false))] {
             assert_eq!(deleted(Counts::ShowAll, odd), []);
         }
