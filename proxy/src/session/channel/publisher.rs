@@ -1,13 +1,11 @@
 //! One channel's publishes on their way to the broker: forwarded as they stream in, made to wait, or refused.
 
-use std::time::Duration;
-
 use damper_codec::{Error, Flow, Frame, Header, Kind, Method, Outcome, Settle, put};
 use damper_policy::{BrokerHealth, ShedReason, Time};
 
 use super::confirms::{Admitted, Confirms};
 use super::output::Output;
-use super::undecided::Undecided;
+use super::undecided::{Origin, Undecided, Verdict};
 use crate::frameworks::{self, Framework};
 use crate::session::context::Publishing;
 use crate::session::fault::Fault;
@@ -252,7 +250,12 @@ impl Publisher {
         }
         // `on_content` reports a malformed header.
         let bytes = Header::body_size(frame.payload).unwrap_or_default().saturating_add(frame.bytes.len() as u64);
-        if let Some(mut undecided) = self.begin_undecided(reason, channel, cx) {
+        let now = cx.timers.now();
+        let undecided = match self.undecided.take() {
+            Some(of_this_transaction) => Some(of_this_transaction),
+            None => Undecided::begin(reason, self.origin(channel), cx.shedder, now).map(Box::new),
+        };
+        if let Some(mut undecided) = undecided {
             if cx.shedder.has_room_for_undecided(bytes) {
                 undecided.push(&self.method);
                 undecided.reserve(bytes);
@@ -260,9 +263,8 @@ impl Publisher {
                 self.stage = Stage::Header(Fate::Keep);
                 return Decision::Nothing;
             }
-            if may_be_part_of_job(cx.timers.now(), channel, cx.shedder) {
-                self.undecided = Some(undecided);
-                return self.forward_undecided(channel, output, cx);
+            if may_be_part_of_job(now, channel, cx.shedder) {
+                return self.forward_all(&undecided, channel, output, cx);
             }
         }
         match self.refuse(reason, cx) {
@@ -274,43 +276,15 @@ impl Publisher {
         }
     }
 
-    /// Where a publish is kept until it has shown a caller. `None` if it can be refused at once.
-    #[cold]
-    fn begin_undecided(
-        &mut self,
-        reason: ShedReason,
-        channel: ChannelStatus,
-        cx: &mut Publishing<'_>,
-    ) -> Option<Box<Undecided>> {
-        if self.undecided.is_some() {
-            return self.undecided.take();
+    fn origin(&self, channel: ChannelStatus) -> Origin<'_> {
+        Origin {
+            confirms: self.confirms.as_deref(),
+            is_worker: channel.takes_jobs,
+            may_switch_channels: self.may_switch_channels,
         }
-        // A job's publish has been spared a full buffer already, and the others wait for no answer.
-        if !cx.shedder.refuses_only_callers() || reason == ShedReason::BufferFull {
-            return None;
-        }
-        let now = cx.timers.now();
-        let after = cx.shedder.sheds_after()?;
-        // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
-        let outlives_nack =
-            self.may_switch_channels && reason != ShedReason::Limit && !cx.shedder.is_in_step_with_refusals();
-        let time_to_show = match &self.confirms {
-            // Its nack is never prompt, or a publisher that tries again would fill the buffer with duplicates.
-            Some(_) if outlives_nack => after,
-            Some(confirms) => confirms.habit.time_to_show(now, after),
-            // Every commit is waited for.
-            None => Duration::ZERO,
-        };
-        let wait = time_to_show.max(cx.shedder.time_to_find_jobs(now));
-        if wait.is_zero() && !channel.takes_jobs {
-            return None;
-        }
-        let mut undecided = Undecided::new(reason, now + wait, cx.shedder.empty_share_of_buffer(), now);
-        undecided.outlives_nack = outlives_nack;
-        Some(Box::new(undecided))
     }
 
-    /// Forwards or refuses the undecided publish, if its time has come.
+    /// Forwards or refuses the undecided publish, if all of it has come and its time has too.
     #[cold]
     pub fn review_undecided(
         &mut self,
@@ -318,44 +292,24 @@ impl Publisher {
         output: &mut Output,
         cx: &mut Publishing<'_>,
     ) -> Decision {
-        let now = cx.timers.now();
-        let is_whole = self.is_idle();
-        let Some(undecided) = self.undecided.as_mut().filter(|_| is_whole) else { return Decision::Nothing };
-        let is_due = now >= undecided.refusable_at;
-        let waits_for_job = is_due && may_be_part_of_job(undecided.published_at, channel, cx.shedder);
-        let health = &mut cx.shedder.health;
-        let may_go = match &self.confirms {
-            None => !health.in_alarm(),
-            Some(confirms) => {
-                // A caller that got a late slot, or became a stall's trial, would wait `shed.after` a second time.
-                let would_wait_again =
-                    undecided.reason == ShedReason::Limit || health.is_stalled(confirms.destination());
-                (waits_for_job || !would_wait_again) && health.refusal(confirms.destination(), now).is_none()
+        if !self.is_idle() {
+            return Decision::Nothing;
+        }
+        let Some(mut undecided) = self.undecided.take() else { return Decision::Nothing };
+        match undecided.review(self.origin(channel), cx.shedder, cx.timers) {
+            Verdict::Wait => {
+                self.undecided = Some(undecided);
+                Decision::Nothing
             }
-        };
-        if may_go {
-            return self.forward_undecided(channel, output, cx);
+            Verdict::Forward => self.forward_all(&undecided, channel, output, cx),
+            Verdict::Refuse(reason) => self.refuse(reason, cx),
+            Verdict::NackAndForward => {
+                let decision = self.forward_all(&undecided, channel, output, cx);
+                let Some(confirms) = &mut self.confirms else { return decision };
+                cx.shedder.refuse(ShedReason::Timeout, cx.timers.now());
+                Decision::Nack(confirms.time_out_last(cx.timers.now()))
+            }
         }
-        if !is_due {
-            cx.timers.set(Timer::Caller, undecided.refusable_at);
-        } else if !waits_for_job {
-            return self.refuse_undecided(channel, output, cx);
-        } else if undecided.waiting.is_none() {
-            undecided.waiting = Some(cx.shedder.begin_wait(now));
-        }
-        cx.shedder.look_again(cx.timers);
-        Decision::Nothing
-    }
-
-    fn refuse_undecided(&mut self, channel: ChannelStatus, output: &mut Output, cx: &mut Publishing<'_>) -> Decision {
-        let Some(undecided) = self.undecided.take() else { return Decision::Nothing };
-        if !undecided.outlives_nack || cx.shedder.is_buffer_full() {
-            return self.refuse(undecided.reason, cx);
-        }
-        self.forward_all(&undecided, channel, output, cx);
-        let now = cx.timers.now();
-        cx.shedder.refuse(ShedReason::Timeout, now);
-        self.confirms.as_mut().map_or(Decision::Nothing, |confirms| Decision::Nack(confirms.time_out_last(now)))
     }
 
     /// The undecided publish goes to the broker after all, or into the buffer.
@@ -367,8 +321,7 @@ impl Publisher {
         cx: &mut Publishing<'_>,
     ) -> Decision {
         let Some(undecided) = self.undecided.take() else { return Decision::Nothing };
-        self.forward_all(&undecided, channel, output, cx);
-        if undecided.has_commit { Decision::Commit } else { Decision::Nothing }
+        self.forward_all(&undecided, channel, output, cx)
     }
 
     fn forward_all(
@@ -377,7 +330,7 @@ impl Publisher {
         channel: ChannelStatus,
         output: &mut Output,
         cx: &mut Publishing<'_>,
-    ) {
+    ) -> Decision {
         let mut forwarded = None;
         for frame in undecided.frames() {
             if frame.kind == Kind::Method {
@@ -386,16 +339,17 @@ impl Publisher {
                 cx.wire.to_broker.tail().extend_from_slice(frame.bytes);
             }
         }
-        let Some(forwarded) = forwarded else { return };
+        let Some(forwarded) = forwarded else { return Decision::Nothing };
         // The rest of the last one is still to come.
         if let Stage::Header(fate @ Fate::Keep) | Stage::Body { fate: fate @ Fate::Keep, .. } = &mut self.stage {
             *fate = forwarded;
-            return;
+            return Decision::Nothing;
         }
         output.end_publish(cx.wire);
         if let (Some(confirms), Some(after)) = (&mut self.confirms, cx.shedder.watches_for()) {
             confirms.forwarded(undecided.bytes(), after, cx.timers);
         }
+        if undecided.has_commit { Decision::Commit } else { Decision::Nothing }
     }
 
     /// The channel has failed, so nothing more can go on it.

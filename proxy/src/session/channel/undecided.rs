@@ -8,39 +8,118 @@
 //!            └─ it has had its time, and no job can be waiting for it ─▶ refused
 //! ```
 
+use std::time::Duration;
+
 use damper_codec::Frame;
 use damper_policy::{ShedReason, Time};
 
+use super::confirms::Confirms;
+use crate::session::shedder::Shedder;
+use crate::session::timers::{Timer, Timers};
 use crate::shared::Lease;
+
+/// Where a publish comes from.
+#[derive(Clone, Copy)]
+pub struct Origin<'a> {
+    /// `None` in a transaction.
+    pub confirms: Option<&'a Confirms>,
+    /// Its own channel takes jobs.
+    pub is_worker: bool,
+    pub may_switch_channels: bool,
+}
+
+#[must_use]
+pub enum Verdict {
+    Wait,
+    Forward,
+    Refuse(ShedReason),
+    /// Its publisher may be waiting, or may never look at the nack.
+    NackAndForward,
+}
 
 /// With confirms it is one publish. In a transaction it is all of them up to the commit.
 pub struct Undecided {
     pub reason: ShedReason,
     pub published_at: Time,
-    pub refusable_at: Time,
-    /// It is delivered even if it is nacked, since its publisher may never look at the nack.
-    pub outlives_nack: bool,
     /// The commit of its transaction has come, and waits with it.
     pub has_commit: bool,
+    refusable_at: Time,
+    outlives_nack: bool,
     /// Tells the status of it, once it waits for a job's sake.
-    pub waiting: Option<Lease>,
+    waiting: Option<Lease>,
     frames: Vec<u8>,
     /// Its share of the buffer.
     lease: Lease,
 }
 
 impl Undecided {
-    pub fn new(reason: ShedReason, refusable_at: Time, lease: Lease, now: Time) -> Self {
-        Self {
+    /// `None` for a publish that can be refused at once.
+    pub fn begin(reason: ShedReason, origin: Origin<'_>, shedder: &Shedder, now: Time) -> Option<Self> {
+        // A job's publish has been spared a full buffer already, and the others wait for no answer.
+        if !shedder.refuses_only_callers() || reason == ShedReason::BufferFull {
+            return None;
+        }
+        let after = shedder.sheds_after()?;
+        // A listener that waits for no confirm may publish among request threads that do.
+        let is_surely_awaited = shedder.is_in_step_with_refusals() && !shedder.had_job_lately(now);
+        // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
+        let outlives_nack = origin.may_switch_channels && !is_surely_awaited && reason != ShedReason::Limit;
+        let time_to_show = match origin.confirms {
+            // Every commit is waited for.
+            None => Duration::ZERO,
+            // Its nack is never prompt, or a publisher that tries again would fill the buffer with duplicates.
+            Some(_) if outlives_nack => after,
+            Some(confirms) => confirms.habit.time_to_show(now, after),
+        };
+        let wait = time_to_show.max(shedder.time_to_find_jobs(now));
+        if wait.is_zero() && !origin.is_worker {
+            return None;
+        }
+        Some(Self {
             reason,
             published_at: now,
-            refusable_at,
-            outlives_nack: false,
             has_commit: false,
+            refusable_at: if origin.is_worker { now } else { now + wait },
+            outlives_nack,
             waiting: None,
             frames: Vec::new(),
-            lease,
+            lease: shedder.empty_share_of_buffer(),
+        })
+    }
+
+    pub fn review(&mut self, origin: Origin<'_>, shedder: &mut Shedder, timers: &mut Timers) -> Verdict {
+        let now = timers.now();
+        let is_due = now >= self.refusable_at;
+        let waits_for_job = is_due && (origin.is_worker || shedder.may_be_part_of_job(self.published_at));
+        if self.may_go(origin, waits_for_job, shedder, now) {
+            return Verdict::Forward;
         }
+        if is_due && !waits_for_job {
+            let is_kept = self.outlives_nack && !shedder.is_buffer_full();
+            return if is_kept { Verdict::NackAndForward } else { Verdict::Refuse(self.reason) };
+        }
+        if !is_due {
+            timers.set(Timer::Caller, self.refusable_at);
+        } else if self.waiting.is_none() {
+            self.waiting = Some(shedder.begin_wait(now));
+        }
+        shedder.look_again(timers);
+        Verdict::Wait
+    }
+
+    fn may_go(&self, origin: Origin<'_>, waits_for_job: bool, shedder: &mut Shedder, now: Time) -> bool {
+        let health = &mut shedder.health;
+        if health.in_alarm() {
+            return false;
+        }
+        let Some(confirms) = origin.confirms else { return true };
+        if self.reason == ShedReason::Limit {
+            // A caller has had its wait for a slot. A job needs none, or the callers could keep it out for good.
+            return waits_for_job;
+        }
+        // A caller that became a stall's trial would wait `shed.after` a second time.
+        let may_ask = waits_for_job || !health.is_stalled(confirms.destination());
+        may_ask && health.refusal(confirms.destination(), now).is_none()
     }
 
     /// Takes the room for a body before it comes, so that many channels cannot each be promised the same room.

@@ -128,7 +128,7 @@ fn a_jobs_publish_waits_out_a_stall_that_refuses_a_caller() {
 }
 
 #[test]
-fn a_jobs_publish_waits_for_a_slot_where_a_caller_is_refused() {
+fn a_jobs_publish_goes_without_a_slot_where_a_caller_is_refused() {
     for has_job in [true, false] {
         // A confirm that takes 900 ms leaves room for one publish in flight.
         let mut first = sidecar().confirming();
@@ -141,10 +141,6 @@ fn a_jobs_publish_waits_for_a_slot_where_a_caller_is_refused() {
         let _worker = second.listener_holding(has_job.into());
         second.client(&publish("next"));
         second.wait(1500);
-        assert_eq!(second.broker_got(), NOTHING);
-        first.now = second.now;
-        first.broker(&ack(2));
-        second.wait(100);
         let outcome = [second.client_got(), second.broker_got()].concat();
         assert_eq!(outcome, [if has_job { "Publish next" } else { "Discard 1" }]);
     }
@@ -326,6 +322,33 @@ fn what_has_had_no_answer_outlives_its_client() {
 }
 
 #[test]
+fn a_publish_that_is_too_large_to_keep_is_decided_at_once() {
+    for jobs in [0, 1] {
+        let mut script = with_a_small_buffer().confirming();
+        let _listener = script.listener_holding(jobs);
+        let alarm = script.alarm();
+        script.client(&publish([0; 2000]));
+        drop(alarm);
+        script.wait(1);
+        let outcome = [script.client_got(), script.broker_got()].concat();
+        assert_eq!(outcome, [if jobs > 0 { "Publish" } else { "Discard 1" }]);
+    }
+}
+
+#[test]
+fn a_half_sent_publish_stays_whole_through_a_shutdown() {
+    let mut script = sidecar().confirming();
+    let alarm = script.alarm();
+    let frames = publish([0; 5000]);
+    script.client(&frames[..4500]);
+    script.session.shut_down(script.now);
+    script.client(&frames[4500..]);
+    drop(alarm);
+    script.wait(1);
+    assert_eq!(script.to_broker, frames);
+}
+
+#[test]
 fn a_full_buffer_closes_no_channel_that_a_job_has_published_on() {
     let mut results = with_a_small_buffer();
     let mut worker = results.listener_holding(1);
@@ -416,6 +439,21 @@ fn such_a_client_is_refused_like_any_other_once_its_threads_have_shown_that_they
     drop(alarm);
     script.wait(1);
     assert_eq!(script.broker_got(), ["Publish a", "Publish b"]);
+}
+
+#[test]
+fn such_a_clients_listener_loses_nothing_among_those_threads() {
+    let mut script = spring_with_two_channels();
+    let alarm = script.alarm();
+    script.client(&publish_to(1, "request"));
+    script.wait(1005);
+    let mut listener = script.listener_holding(1);
+    script.client(&publish_to(2, "result"));
+    listener.client(&ack(1));
+    script.wait(1000);
+    drop(alarm);
+    script.wait(1);
+    assert_eq!(script.broker_got(), ["Publish request", "Publish result"]);
 }
 
 #[test]
