@@ -122,7 +122,7 @@ impl Trouble {
             }
             Self::AutoReplay => {
                 "auto_replay is off for a failed queue that damper did not declare with today's settings, or that takes \
-                 no copies, since a search could spend its delivery limit; use `damper failed replay --diagnosis outage`"
+                 no copies, since a search could spend its delivery limit, and after an edit that was cut off; use `damper failed replay --diagnosis outage`"
             }
         }
     }

@@ -1,6 +1,6 @@
 //! `failed edit`.
 
-use damper_tests::{Ran, Relay, Vhost, eventually, run, sorted};
+use damper_tests::{Answer, App, Ran, Relay, Vhost, eventually, eventually_eq, run, sorted};
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde_json::json;
@@ -114,6 +114,22 @@ fn a_purge_and_a_release_finish_an_edit_that_was_cut_off() {
         damper(&vhost, line).success();
         assert_eq!(sorted(texts(vhost.drain("q.failed"))), left, "{line}");
     }
+}
+
+#[test]
+fn auto_replay_waits_until_an_edit_that_was_cut_off_is_finished() {
+    let vhost = with_an_edit_cut_off();
+    let sidecar = vhost.damper("[failed]\nauto_replay = true\n");
+    let app = App::start(&sidecar.endpoint, "q", 10, |_| Answer::Ack);
+    let replayed = || {
+        vhost.publish("q", ["traffic"]);
+        sorted(app.acked().into_iter().filter(|body| body != "traffic"))
+    };
+    eventually("the sidecar says why it waits", || {
+        replayed().is_empty() && sidecar.log().contains("an edit in 'q.failed' was cut off")
+    });
+    damper(&vhost, "failed replay q --id none").success();
+    eventually_eq("replayed", ["m-0", "mended"], replayed);
 }
 
 #[test]

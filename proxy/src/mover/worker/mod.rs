@@ -463,7 +463,10 @@ impl QueueWorker {
     fn prepare_call(&mut self, step: Step, demand: Demand, connection: &SideConnection) -> AMQPClass {
         let mut prefetch = 0;
         match step {
-            Step::Lock => self.lock.take(),
+            Step::Lock => {
+                self.lock.take();
+                self.replayer.forget_edit_mark();
+            }
             Step::Unlock => self.copier.capacity().lock_released(),
             Step::Prefetch => prefetch = self.window.begin(&self.plan.queue),
             _ if step.counts_failed_queue() => self.copier.failed_count_was_asked(),
@@ -671,6 +674,7 @@ impl QueueWorker {
                     queue.recovered(Trouble::WaitQueueFull);
                 }
             }
+            Step::FindEditMark => self.replayer.on_edit_mark(&self.plan, now),
             Step::Get => self.channel.settle(self.replayer.end(), Outcome::Requeue, connection),
             Step::Unlock => self.on_lock_gone(),
             step if step.counts_failed_queue() => self.on_failed_count(count, now),
@@ -687,6 +691,8 @@ impl QueueWorker {
                     self.copier.close_until(Route::Failed, again_at);
                 }
             }
+            // A login that may not ask goes without, as it does without the lock.
+            Step::FindEditMark => self.replayer.on_no_edit_mark(),
             Step::Unlock => self.on_lock_gone(),
             Step::Pause => queue.pause_was_checked(now),
             Step::FindWait if refusal.is_absence() => queue.counted_waiting(Some(0), 0, asked_at),

@@ -71,6 +71,8 @@ pub struct Replayer {
     used_at: Time,
     /// The queue took no fresh copy, so another search could delete a message.
     is_unsafe: bool,
+    /// Since the lock was taken, the broker has said that no edit is unfinished.
+    has_no_twins: bool,
     /// When a message was last parked in an outage.
     outage_at: Time,
     /// No message of an outage is known to be left. At first, another sidecar may have left some.
@@ -103,6 +105,21 @@ impl Replayer {
         self.may_replay_at = now + REPLAY_AGAIN_AFTER;
         self.may_peek_at = now + REPLAY_AGAIN_AFTER;
         self.may_keep_alive_at = now + SHORTEST_KEEP_ALIVE;
+    }
+
+    /// A replay would send both the message and its mended twin, so it waits until a command has removed the first.
+    pub fn on_edit_mark(&mut self, plan: &Plan, now: Time) {
+        self.may_replay_at = now + REPLAY_AGAIN_AFTER;
+        plan.queue.report(Trouble::AutoReplay, &format!("an edit in '{}' was cut off", plan.names.failed), now);
+    }
+
+    pub fn on_no_edit_mark(&mut self) {
+        self.has_no_twins = true;
+    }
+
+    /// The answer holds for one search, and only while this sidecar keeps the lock.
+    pub fn forget_edit_mark(&mut self) {
+        self.has_no_twins = false;
     }
 
     pub fn on_stored(&mut self, job: &Job, route: Route, now: Time) {
@@ -182,11 +199,13 @@ impl Replayer {
             _ if self.is_unsafe => Status::Broken(Step::DeclareFailed),
             _ => routes.failed_is_own,
         };
+        let must_seek_edit_mark = purpose == Purpose::Replay && !self.has_no_twins;
         let needs = [
             may_search,
             routes.status(Route::Failed),
             if purpose == Purpose::Replay { routes.status(plan.replay_route()) } else { Status::Ready },
             if worker.needs_lock { Status::Needs(Step::Lock) } else { Status::Ready },
+            if must_seek_edit_mark { Status::Needs(Step::FindEditMark) } else { Status::Ready },
         ];
         match needs.into_iter().find(|status| *status != Status::Ready) {
             Some(Status::Needs(step)) => return Search::Calls(step),
@@ -207,6 +226,7 @@ impl Replayer {
                     plan.queue.recovered(Trouble::Retention);
                 }
                 self.running = Some(purpose);
+                self.forget_edit_mark();
                 self.is_renewing = false;
                 self.hands_back_safely = routes.failed_keeps_hand_backs;
                 self.used_at = *now;
@@ -304,6 +324,8 @@ mod tests {
         bench.plan.queue.pretend(damper_policy::Event::Acked, at(1));
         let unlocked = Conditions { needs_lock: true, ..IDLE };
         assert_eq!(replayer.advance(unlocked, &mut bench.outlet(at(1))), Search::Calls(Step::Lock));
+        assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(1))), Search::Calls(Step::FindEditMark));
+        replayer.on_no_edit_mark();
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(1))), Search::Calls(Step::Get));
         (replayer, bench)
     }
@@ -332,6 +354,7 @@ mod tests {
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(1))), Search::MustStop);
         replayer.on_channel_gone();
         bench.plan.queue.set_paused(false, at(2));
+        replayer.on_no_edit_mark();
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(6))), Search::Calls(Step::Get));
     }
 
@@ -346,6 +369,16 @@ mod tests {
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(10))), Search::Calls(Step::Get));
         assert!(replayer.on_message(requeued_before(1), &bench.plan, &bench.connection, at(10)).is_none());
         assert!(replayer.has_seen_enough() && replayer.end() == [1]);
+    }
+
+    #[test]
+    fn an_unfinished_edit_puts_a_replay_off_and_is_reported() {
+        let (mut replayer, mut bench) = replaying();
+        replayer.on_channel_gone();
+        assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(6))), Search::Calls(Step::FindEditMark));
+        replayer.on_edit_mark(&bench.plan, at(6));
+        assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(7))), Search::NotDue);
+        assert_eq!(bench.plan.queue.troubles(), [Trouble::AutoReplay]);
     }
 
     #[test]

@@ -45,6 +45,8 @@ pub enum Step {
     WaitDepth,
     FailedDepth,
     Lock,
+    /// Whether an edit that was cut off may have left a message in the failed queue beside its mended twin.
+    FindEditMark,
     Get,
     Unlock,
     Tidy(Chore),

@@ -21,7 +21,7 @@ use crate::amqp::refusal::{self, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED,
 use crate::broker::{QueueKind, QueueSettings, Unknown};
 use crate::mover::api_questions::ApiAnswer;
 use crate::shared::{Shared, Trouble};
-use crate::stored::{Names, Route, lock_of};
+use crate::stored::{Names, Route, edit_mark_of, lock_of};
 
 pub const WAIT_CONSUMER: &str = "damper";
 /// Each refusal is an error in the broker's log, so a worker with nothing to copy asks seldom.
@@ -382,6 +382,7 @@ impl Topology {
             Prefetch => calls::prefetch(prefetch),
             Consume => calls::consume(&names.wait, WAIT_CONSUMER, FieldTable::default()),
             Lock => calls::declare_exclusive_queue(&lock_of(&names.failed)),
+            FindEditMark => calls::find_exchange(&edit_mark_of(&names.failed)),
             Get => calls::get(&names.failed),
             Unlock => calls::delete_queue(&lock_of(&names.failed)),
             Tidy(chore) => Tidying::call(chore, plan, declare_failed),
@@ -512,7 +513,7 @@ impl Topology {
                 plan.queue.headroom().count_is_forbidden();
                 Some(Fact::Absent)
             }
-            (Lock | Unlock, _) => None,
+            (Lock | FindEditMark | Unlock, _) => None,
             (RetrySignal, PRECONDITION_FAILED) => {
                 plan.queue.retry_now(now);
                 Some(Fact::Done)
