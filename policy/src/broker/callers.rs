@@ -72,12 +72,14 @@ impl Lockstep {
 
     #[inline]
     pub fn published(&mut self, now: Time, after: Duration) {
-        self.holds = self.holds && now - self.refused_at <= after / PROMPT_SHARE;
+        self.holds = self.holds_at(now, after);
         self.published_at = now;
     }
 
-    pub fn holds(&self) -> bool {
-        self.holds
+    /// For a publish of that time.
+    #[inline]
+    pub fn holds_at(&self, now: Time, after: Duration) -> bool {
+        self.holds && now - self.refused_at <= after / PROMPT_SHARE
     }
 }
 
@@ -109,12 +111,13 @@ mod tests {
         lockstep.published(at(0), AFTER);
         lockstep.refused(at(1000), AFTER);
         lockstep.published(at(1020), AFTER);
-        assert!(lockstep.holds());
+        assert!(lockstep.holds_at(at(1020), AFTER));
         lockstep.refused(at(1060), AFTER);
         lockstep.published(at(1080), AFTER);
-        assert!(lockstep.holds());
+        assert!(lockstep.holds_at(at(1080), AFTER));
         lockstep.published(at(1500), AFTER);
-        assert!(!lockstep.holds());
+        lockstep.refused(at(1510), AFTER);
+        assert!(!lockstep.holds_at(at(1520), AFTER));
     }
 
     #[test]
@@ -125,7 +128,7 @@ mod tests {
                 lockstep.refused(at(millis), AFTER);
             }
             lockstep.published(at(millis + 1), AFTER);
-            assert!(!lockstep.holds());
+            assert!(!lockstep.holds_at(at(millis + 1), AFTER));
         }
     }
 }

@@ -147,18 +147,20 @@ impl Shedder {
         self.node.begin_wait()
     }
 
-    pub fn is_in_step_with_refusals(&self) -> bool {
-        self.client.lockstep.holds()
+    /// Whether the client's threads have shown that they wait. A listener that does not could be publishing among them.
+    pub fn surely_waits(&self, now: Time) -> bool {
+        self.client.lockstep.holds_at(now, self.after()) && !self.had_job_lately(now)
     }
 
-    pub fn is_buffer_full(&self) -> bool {
-        self.shared.backlog.is_spent()
+    /// The buffer is full, and some of that is this connection's.
+    pub fn has_filled_buffer(&self, now: Time) -> bool {
+        self.shared.backlog.is_spent() && self.health.is_stuck(now)
     }
 
-    /// An undecided publish may overdraw the buffer by half, which stops short of where clients go unread.
+    /// Buffered publishes stop at twice the buffer. There must be room past that to find out who is a caller.
     pub fn has_room_for_undecided(&self, bytes: u64) -> bool {
         let buffer = &self.shared.backlog;
-        buffer.used().saturating_add(bytes) <= buffer.limit.saturating_add(buffer.limit / 2)
+        buffer.used().saturating_add(bytes) <= buffer.limit.saturating_mul(5) / 2
     }
 
     pub fn empty_share_of_buffer(&self) -> Lease {

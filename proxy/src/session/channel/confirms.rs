@@ -136,7 +136,7 @@ impl Confirms {
 
     /// Nacks the publish that was last accepted, which still goes to the broker. Returns the client's number for it.
     pub fn time_out_last(&mut self, now: Time) -> u64 {
-        if let Some(last) = self.pending.back_mut() {
+        if let Some(last) = self.pending.back_mut().filter(|last| last.is_awaited()) {
             last.answer = Answer::TimedOut;
             self.unanswered -= 1;
         }

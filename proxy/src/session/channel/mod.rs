@@ -42,7 +42,7 @@ use super::context::{Consuming, Context};
 use super::delivery::Delivery;
 use super::fault::Fault;
 use super::timers::Timer;
-use super::wire::{ClosingChannel, Fence};
+use super::wire::ClosingChannel;
 use crate::mover::request::DIRECT_REPLY_TO;
 use crate::{amqp, frameworks};
 
@@ -85,8 +85,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// `is_reopened` says that the broker has yet to close the last channel of this number.
-    pub fn open(frame: Frame<'_>, is_reopened: bool, random: &mut fastrand::Rng, cx: &mut Context) -> Self {
+    pub fn open(frame: Frame<'_>, random: &mut fastrand::Rng, cx: &mut Context) -> Self {
         let (number, now) = (frame.channel, cx.now());
         let (consumers, deliveries) = (Consumers::new(random.u64(..)), Deliveries::new(number, random.u64(..), now));
         let (calls, declares, incoming, republishes, publisher, output) = Default::default();
@@ -110,9 +109,6 @@ impl Channel {
         {
             channel.refuse(Removal::Nothing, BUFFER_FULL, cx);
             return channel;
-        }
-        if is_reopened {
-            cx.wire.to_broker.fence(Fence::Reopen(number));
         }
         cx.wire.to_broker.tail().extend_from_slice(frame.bytes);
         channel.calls.push(Call::Open, now);

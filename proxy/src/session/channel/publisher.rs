@@ -57,6 +57,8 @@ pub struct Publisher {
     confirms: Option<Box<Confirms>>,
     undecided: Option<Box<Undecided>>,
     may_switch_channels: bool,
+    /// The publish that is arriving goes into the buffer, and is nacked once it is whole.
+    owes_nack: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -104,6 +106,14 @@ impl Publisher {
     #[inline]
     fn may_await_confirms(&self) -> bool {
         self.confirms.as_ref().is_some_and(|confirms| !confirms.habit.does_not_wait())
+    }
+
+    /// Whether its next publish is buffered as one without confirms is. A client that may switch channels is, once what
+    /// was nacked and kept has filled the buffer: only a closed channel is a refusal that none of its threads can overlook.
+    #[inline]
+    fn is_buffered(&self, shedder: &Shedder, now: Time) -> bool {
+        let may_not_wait = || self.may_switch_channels && shedder.refuses_only_callers() && !shedder.surely_waits(now);
+        !self.may_await_confirms() || (shedder.has_filled_buffer(now) && may_not_wait())
     }
 
     #[inline]
@@ -158,17 +168,16 @@ impl Publisher {
         if let Some(confirms) = &self.confirms {
             confirms.check_bound()?;
         }
+        let is_buffered = self.is_buffered(cx.shedder, now);
         let refusal = match (&mut self.confirms, &self.undecided) {
             _ if !channel.is_open || cx.shedder.watches_for().is_none() => None,
             // It must follow the earlier publishes of its transaction.
             (_, Some(undecided)) => Some(undecided.reason),
-            (Some(confirms), None) if !confirms.habit.does_not_wait() => {
-                match confirms.admit(exchange, key, cx.shedder, cx.timers) {
-                    Admitted::Now => None,
-                    Admitted::Later => return Ok(Flow::Pause),
-                    Admitted::Never(refusal) => Some(refusal),
-                }
-            }
+            (Some(confirms), None) if !is_buffered => match confirms.admit(exchange, key, cx.shedder, cx.timers) {
+                Admitted::Now => None,
+                Admitted::Later => return Ok(Flow::Pause),
+                Admitted::Never(refusal) => Some(refusal),
+            },
             _ => {
                 let is_workers = channel.is_spared_as_workers(cx.shedder);
                 let must_be_spared = || is_workers || close_would_cost();
@@ -184,7 +193,7 @@ impl Publisher {
             self.method.extend_from_slice(frame.bytes);
         }
         cx.wire.count_message();
-        cx.shedder.note_publish(self.may_await_confirms(), now);
+        cx.shedder.note_publish(!is_buffered, now);
         if let Some(refusal) = refusal {
             if cx.shedder.sheds_after().is_some() {
                 self.stage = Stage::Doubtful(refusal);
@@ -361,9 +370,17 @@ impl Publisher {
     fn refuse(&mut self, reason: ShedReason, cx: &mut Publishing<'_>) -> Decision {
         let now = cx.timers.now();
         cx.shedder.refuse(reason, now);
-        if let Some(confirms) = &mut self.confirms {
-            cx.shedder.stop_waiting_for_slots();
-            return Decision::Nack(confirms.refuse(now));
+        match &mut self.confirms {
+            Some(confirms) if reason != ShedReason::BufferFull => {
+                cx.shedder.stop_waiting_for_slots();
+                return Decision::Nack(confirms.refuse(now));
+            }
+            // An app that looks can back off. One that never does is held up at twice the buffer, and loses nothing.
+            Some(confirms) if confirms.habit.does_not_wait() => {
+                self.owes_nack = true;
+                return Decision::Nothing;
+            }
+            _ => {}
         }
         if reason == ShedReason::Alarm {
             return Decision::Close(TRANSACTION_IN_ALARM);
@@ -419,7 +436,13 @@ impl Publisher {
         self.stage = Stage::Idle;
         output.end_publish(cx.wire);
         match (fate, &mut self.confirms, cx.shedder.watches_for()) {
-            (Fate::Forward(_), Some(confirms), Some(after)) => confirms.forwarded(size, after, cx.timers),
+            (Fate::Forward(_), Some(confirms), Some(after)) => {
+                confirms.forwarded(size, after, cx.timers);
+                if std::mem::take(&mut self.owes_nack) && channel.is_open {
+                    let nack = Settle::one(confirms.time_out_last(cx.timers.now()), Outcome::Discard);
+                    put::settle(output.client(cx.wire), frame.channel, nack);
+                }
+            }
             (Fate::Keep, ..) => cx.timers.set(Timer::Caller, cx.timers.now()),
             (Fate::Nack(tag), ..) if channel.is_open => {
                 put::settle(output.client(cx.wire), frame.channel, Settle::one(tag, Outcome::Discard));

@@ -55,15 +55,13 @@ pub struct Undecided {
 impl Undecided {
     /// `None` for a publish that can be refused at once.
     pub fn begin(reason: ShedReason, origin: Origin<'_>, shedder: &Shedder, now: Time) -> Option<Self> {
-        // A job's publish has been spared a full buffer already, and the others wait for no answer.
+        // At a full buffer a job's publish has been spared already, and the one that is refused is still delivered.
         if !shedder.refuses_only_callers() || reason == ShedReason::BufferFull {
             return None;
         }
         let after = shedder.sheds_after()?;
-        // A listener that waits for no confirm may publish among request threads that do.
-        let is_surely_awaited = shedder.is_in_step_with_refusals() && !shedder.had_job_lately(now);
         // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
-        let outlives_nack = origin.may_switch_channels && !is_surely_awaited && reason != ShedReason::Limit;
+        let outlives_nack = origin.may_switch_channels && !shedder.surely_waits(now) && reason != ShedReason::Limit;
         let time_to_show = match origin.confirms {
             // Every commit is waited for.
             None => Duration::ZERO,
@@ -95,8 +93,7 @@ impl Undecided {
             return Verdict::Forward;
         }
         if is_due && !waits_for_job {
-            let is_kept = self.outlives_nack && !shedder.is_buffer_full();
-            return if is_kept { Verdict::NackAndForward } else { Verdict::Refuse(self.reason) };
+            return if self.outlives_nack { Verdict::NackAndForward } else { Verdict::Refuse(self.reason) };
         }
         if !is_due {
             timers.set(Timer::Caller, self.refusable_at);

@@ -24,7 +24,8 @@ impl Channels {
     }
 
     pub fn open(&mut self, frame: Frame<'_>, cx: &mut Context) {
-        let channel = Channel::open(frame, self.awaited_closes.contains(frame.channel), &mut self.random, cx);
+        self.awaited_closes.fence_all(&mut cx.wire.to_broker);
+        let channel = Channel::open(frame, &mut self.random, cx);
         self.open.insert(frame.channel, Box::new(channel));
     }
 

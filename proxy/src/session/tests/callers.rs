@@ -292,19 +292,22 @@ fn a_publisher_that_does_not_wait_is_buffered_and_confirmed_by_the_broker_alone(
 }
 
 #[test]
-fn a_library_without_threads_is_buffered_from_its_first_publish_until_the_buffer_is_full() {
+fn a_library_without_threads_is_buffered_from_its_first_publish_and_loses_nothing_to_a_full_buffer() {
     let sidecar = with_a_small_buffer();
     let mut script = Script::of_client(&[("product", "amqplib")], sidecar.shared, sidecar.now).confirming();
     let alarm = script.alarm();
     script.client(&publish([0; 1000]));
     script.wait(20_000);
     assert_eq!(script.client_got(), NOTHING);
-    script.client(&publish("refused"));
-    assert_eq!(script.client_got(), ["Discard 2"]);
+    script.client(&publish("nacked"));
+    assert!(script.session.reads_client());
+    script.client(&publish([0; 1000]));
+    assert!(!script.session.reads_client());
+    assert_eq!(script.client_got(), ["Discard 2", "Discard 3"]);
     drop(alarm);
     script.wait(1);
-    script.broker(&ack(1));
-    assert_eq!(script.broker_got(), ["Publish"]);
+    script.broker(&settle(Ack, 3, true));
+    assert_eq!(script.broker_got(), ["Publish", "Publish nacked", "Publish"]);
     assert_eq!(script.client_got(), ["Ack 1"]);
 }
 
@@ -327,7 +330,7 @@ fn a_publish_that_is_too_large_to_keep_is_decided_at_once() {
         let mut script = with_a_small_buffer().confirming();
         let _listener = script.listener_holding(jobs);
         let alarm = script.alarm();
-        script.client(&publish([0; 2000]));
+        script.client(&publish([0; 3000]));
         drop(alarm);
         script.wait(1);
         let outcome = [script.client_got(), script.broker_got()].concat();
@@ -454,6 +457,24 @@ fn such_a_clients_listener_loses_nothing_among_those_threads() {
     drop(alarm);
     script.wait(1);
     assert_eq!(script.broker_got(), ["Publish request", "Publish result"]);
+}
+
+#[test]
+fn at_a_full_buffer_such_a_client_is_treated_as_one_without_confirms() {
+    for jobs in [0, 1] {
+        let sidecar = with_a_small_buffer();
+        let mut script = Script::of_client(&JAVA, sidecar.shared, sidecar.now).confirming();
+        let alarm = script.alarm();
+        script.client(&publish([0; 1000]));
+        script.wait(1500);
+        assert_eq!(script.client_got(), ["Discard 1"]);
+        let _listener = script.listener_holding(jobs);
+        script.client(&publish("next"));
+        assert_eq!(script.client_got(), if jobs == 0 { &["ChannelClose 311"][..] } else { &NOTHING });
+        drop(alarm);
+        script.wait(1);
+        assert_eq!(script.broker_got(), ["Publish", "Publish next"]);
+    }
 }
 
 #[test]

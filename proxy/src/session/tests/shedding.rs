@@ -145,6 +145,20 @@ fn a_full_buffer_closes_the_channel_and_every_reopened_one_but_loses_nothing() {
 }
 
 #[test]
+fn a_new_channel_does_not_overtake_one_that_has_closed() {
+    let mut script = Script::new(|_| {});
+    let alarm = script.alarm();
+    script.client(&[publish("a"), close(1, 200, "")].concat());
+    script.wait(1);
+    script.client(&[call(2, calls::open_channel()), publish_on(2, header_for(b"b"), b"b")].concat());
+    drop(alarm);
+    script.wait(1);
+    assert_eq!(script.broker_got(), ["Publish a", "ChannelClose 200"]);
+    script.broker(&close_ok(1));
+    assert_eq!(script.broker_got(), ["ChannelOpen", "Publish b"]);
+}
+
+#[test]
 fn closing_and_opening_do_not_hang_behind_a_stuck_publish() {
     let mut script = Script::new(|_| {});
     script.broker_reads = false;

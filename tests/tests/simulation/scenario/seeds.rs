@@ -236,7 +236,7 @@ impl Scenario {
         let product = pick(random, &[AMQPLIB, "model"]);
         let pause_millis = pick(random, if product == AMQPLIB { &[100, 3000] } else { &[100, 400] });
         let publishing =
-            Publishing { queue: RESULTS, count: 30, bytes: 16, burst: random.u32(1..3), pause_millis, then: None };
+            Publishing { queue: RESULTS, count: 30, bytes: 1000, burst: random.u32(1..3), pause_millis, then: None };
         let role = Role {
             assurance: Assurance::Confirms,
             habit: Habit::NeverLooks,
@@ -244,8 +244,6 @@ impl Scenario {
             publishing: Some(publishing),
         };
         self.apps.push(AppPlan { product, ..AppPlan::draw(random, vec![role]) });
-        // A full buffer refuses it.
-        self.shed.buffer_bytes = Shed::default().buffer_bytes;
         self.add_long_overload(random);
     }
 
