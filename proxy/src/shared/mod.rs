@@ -29,6 +29,7 @@ pub use labels::QueueMetrics;
 pub use log_limit::LogLimit;
 pub use node::{Blocked, Node};
 pub use pool::{Body, Lease, Pool};
+pub use profile::Profile;
 pub use properties::{Declared, Knowledge, QueueProperties};
 pub use queue::{Depths, Queue, Screening, SetAside, Unsettled};
 pub use trouble::Trouble;

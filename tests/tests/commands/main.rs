@@ -3,6 +3,7 @@
 mod actions;
 mod delayed_retry;
 mod editing;
+mod forecast;
 mod foreign;
 mod full_queues;
 mod incident;

@@ -27,7 +27,8 @@ fn messages_are_parked_in_classic_queues_whatever_the_brokers_words() {
     let vhost = Vhost::fresh();
     vhost.declare("q");
     let (broker, _relay) = rewriting(&vhost, as_lavinmq);
-    let sidecar = Damper::start(&broker, QUICK);
+    // The queue's arguments cannot be asked for there, so by default its failures would be held.
+    let sidecar = Damper::start(&broker, &format!("{QUICK}mode = \"wait\""));
     let app = App::start(&sidecar.endpoint, "q", 10, poison_gets(Answer::Requeue));
     vhost.publish("q", ["poison"]);
     assert_eq!((vhost.take("q.failed", 1).len(), app.attempts("poison")), (1, vec![3]));

@@ -59,6 +59,10 @@ fn check_asks_for_configure_on_the_queue_and_still_finds_a_mistyped_name() {
     let output = damper(&login, "check q").success();
     assert!(output.contains("cannot count its messages") && output.contains("^(damper[.]news[.].*|q)$"), "{output}");
     vhost.delete("q");
+    vhost.declare_with("q", json!({ "x-max-length": 5000 }));
+    let check = format!("check q --management {}", vhost.broker.management_with_login());
+    assert!(damper(&login, &check).success().contains("will hold the failures"));
+    vhost.delete("q");
     assert!(damper(&login, "check q").failure().contains("no queue 'q'"));
 }
 

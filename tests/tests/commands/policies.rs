@@ -69,7 +69,8 @@ fn the_printed_exemptions_keep_what_is_harmless() {
         json!({ "dead-letter-exchange": "dlx", "max-length": 7, "overflow": "drop-head", "expires": 900_000 });
     vhost.policy("company", ".*", company);
     vhost.operator_policy("cap", ".*", json!({ "message-ttl": 60_000, "delivery-limit": 3, "max-length-bytes": 99 }));
-    let check = || managed(&vhost, &format!("check {queue}")).success();
+    let line = format!("check {queue} --management {}", vhost.management());
+    let check = || run(command(&vhost.direct, &line).env("DAMPER_MANAGEMENT_URL", vhost.management())).success();
 
     run_printed_commands(&broker, &check());
     let after = check();

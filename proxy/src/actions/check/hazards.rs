@@ -23,7 +23,9 @@ impl Hazards<'_> {
             "message-ttl" if self.retention_millis.is_none_or(|retention| value.as_u64() < Some(retention)) => {
                 Some("deletes parked messages at that age, in milliseconds")
             }
-            "expires" => Some("deletes the whole queue once no sidecar has kept it in use for that many milliseconds"),
+            "expires" => Some(
+                "deletes the whole queue that many milliseconds after the last sidecar that keeps it in use has stopped",
+            ),
             "overflow" if queue.is_dropping(value) && queue.drops_head() && !queue.has_fixed_overflow() => {
                 Some("makes the full queue delete its oldest messages")
             }
