@@ -3,7 +3,7 @@
 use crate::actions::client::{Client, Presence};
 use crate::actions::error::Result;
 use crate::actions::job::Job;
-use crate::actions::management::{ListedQueue, Routing};
+use crate::actions::management::ListedQueue;
 use crate::frameworks::dead_letters::{ERROR_QUEUE_ENDINGS, SHARED_ERROR_QUEUE, is_named_like_an_error_queue};
 
 /// The job's queue itself, if no other is found.
@@ -35,7 +35,7 @@ fn by_dead_letter_exchange(client: &Client, job: &Job) -> Option<String> {
     }
     let find = |name: &str| queues.iter().find(|queue| queue.name == name);
     let (exchange, key) = find(&job.queue)?.dead_letter_address()?;
-    let mut routing = Routing::new(management, management.exchanges(&client.cluster_name), policies);
+    let mut routing = management.routing(management.exchanges(&client.cluster_name), policies);
     let targets = Vec::from_iter(routing.follow(exchange, key.as_slice()).queues);
     let [target] = <[String; 1]>::try_from(targets).ok()?;
     let passes_them_on = find(&target).and_then(ListedQueue::dead_letter_address).is_some();

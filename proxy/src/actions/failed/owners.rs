@@ -106,7 +106,7 @@ impl Owners {
 
     fn follow(&self, job: &Job, exchange: &str, keys: &[&str]) -> Reach {
         let management = &job.broker.management;
-        let read = || Routing::new(management, management.exchanges(&self.cluster), management.policies(&self.cluster));
+        let read = || management.routing(management.exchanges(&self.cluster), management.policies(&self.cluster));
         self.routing.lock().get_or_insert_with(read).follow(exchange, keys)
     }
 }

@@ -137,6 +137,12 @@ impl Management {
         self.wait_for(api.require(&path))
     }
 
+    /// What could not be read becomes a doubt about each route that depends on it.
+    pub fn routing(&self, exchanges: Result<Vec<Exchange>>, policies: Result<Policies>) -> Routing {
+        let management = self.clone();
+        Routing::new(exchanges, policies, Box::new(move |source| management.bindings(source)))
+    }
+
     /// Those that lead out of one exchange.
     fn bindings(&self, exchange: &str) -> Result<Vec<Binding>> {
         let api = self.api()?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-use super::{Exchange, Management};
+use super::listing::Exchange;
 use crate::actions::error::Result;
 use crate::broker::Policies;
 
@@ -27,44 +27,36 @@ pub struct Reach {
     pub doubt: Option<String>,
 }
 
+/// Asks the API for the bindings that lead out of an exchange.
+type ReadBindings = Box<dyn Fn(&str) -> Result<Vec<Binding>> + Send>;
+
 /// One vhost's exchanges. Their bindings are read when they are first needed.
 pub struct Routing {
-    management: Management,
-    topology: Topology,
-}
-
-struct Topology {
     exchanges: Result<BTreeMap<String, Exchange>>,
     policies: Result<Policies>,
     /// By their source.
     bindings: BTreeMap<String, Result<Vec<Binding>>>,
+    read_bindings: ReadBindings,
 }
 
 impl Routing {
-    /// What could not be read becomes a doubt about each route that depends on it.
-    pub fn new(management: &Management, exchanges: Result<Vec<Exchange>>, policies: Result<Policies>) -> Self {
-        Self { management: management.clone(), topology: Topology::new(exchanges, policies) }
-    }
-
-    /// `keys` are the message's routing keys. With none, this gives all that some key would reach.
-    pub fn follow(&mut self, exchange: &str, keys: &[&str]) -> Reach {
-        self.topology.follow(exchange, keys, |source| self.management.bindings(source))
+    pub(super) fn new(
+        exchanges: Result<Vec<Exchange>>,
+        policies: Result<Policies>,
+        read_bindings: ReadBindings,
+    ) -> Self {
+        let exchanges = exchanges.map(|all| all.into_iter().map(|it| (it.name.clone(), it)).collect());
+        Self { exchanges, policies, bindings: BTreeMap::new(), read_bindings }
     }
 
     /// Why the bindings of an exchange that was met could not be read.
     pub fn problem(&self) -> Option<&String> {
-        self.topology.bindings.values().find_map(|bindings| bindings.as_ref().err())
-    }
-}
-
-impl Topology {
-    fn new(exchanges: Result<Vec<Exchange>>, policies: Result<Policies>) -> Self {
-        let exchanges = exchanges.map(|all| all.into_iter().map(|it| (it.name.clone(), it)).collect());
-        Self { exchanges, policies, bindings: BTreeMap::new() }
+        self.bindings.values().find_map(|bindings| bindings.as_ref().err())
     }
 
-    /// As the broker does, it visits each exchange once, so a cycle ends.
-    fn follow(&mut self, start: &str, keys: &[&str], read: impl Fn(&str) -> Result<Vec<Binding>>) -> Reach {
+    /// `keys` are the message's routing keys. With none, this gives all that some key would reach. As the broker does, it
+    /// visits each exchange once, so a cycle ends.
+    pub fn follow(&mut self, start: &str, keys: &[&str]) -> Reach {
         let mut reach = Reach::default();
         let mut to_visit = vec![start.to_owned()];
         let mut visited = BTreeSet::new();
@@ -72,7 +64,7 @@ impl Topology {
             if !visited.insert(exchange.clone()) {
                 continue;
             }
-            match self.visit(&exchange, keys, &read, &mut reach) {
+            match self.visit(&exchange, keys, &mut reach) {
                 Ok(next) => to_visit.extend(next),
                 Err(problem) => reach.doubt = Some(format!("the routes from '{exchange}' are unknown: {problem}")),
             }
@@ -81,13 +73,7 @@ impl Topology {
     }
 
     /// Adds the queues that one exchange sends to, and returns the exchanges.
-    fn visit(
-        &mut self,
-        name: &str,
-        keys: &[&str],
-        read: impl Fn(&str) -> Result<Vec<Binding>>,
-        reach: &mut Reach,
-    ) -> Result<Vec<String>> {
+    fn visit(&mut self, name: &str, keys: &[&str], reach: &mut Reach) -> Result<Vec<String>> {
         if name.is_empty() {
             reach.queues.extend(keys.iter().map(|key| (*key).to_owned()));
             return Ok(Vec::new());
@@ -97,7 +83,7 @@ impl Topology {
             if self.bindings.len() >= MAX_EXCHANGES {
                 return Err(format!("damper reads the bindings of {MAX_EXCHANGES} exchanges at most"));
             }
-            self.bindings.insert(name.to_owned(), read(name));
+            self.bindings.insert(name.to_owned(), (self.read_bindings)(name));
         }
         let kind = &exchange.kind;
         let undecided = || format!("a key does not tell where the {kind} exchange '{name}' sends it");
@@ -163,17 +149,19 @@ mod tests {
     /// From the exchange `a`: the queues, and whether that is sure. Each binding is its source, its key and its
     /// destination, which is a queue if it starts with `q`.
     fn follow(exchanges: Value, bindings: &[(&str, &str, &str)], key: &str) -> (Vec<String>, bool) {
-        let read = |source: &str| {
-            let own = bindings.iter().filter(|binding| binding.0 == source);
-            let binding = |(_, key, to): &(&str, &str, &str)| Binding {
-                destination: (*to).to_owned(),
+        let bindings: Vec<_> = bindings.iter().map(|&(source, key, to)| [source, key, to].map(str::to_owned)).collect();
+        let read = move |name: &str| {
+            let own = bindings.iter().filter(|[source, ..]| source == name);
+            let binding = |[_, key, to]: &[String; 3]| Binding {
+                destination: to.clone(),
                 destination_type: if to.starts_with('q') { "queue" } else { "exchange" }.to_owned(),
-                routing_key: (*key).to_owned(),
+                routing_key: key.clone(),
             };
             Ok(own.map(binding).collect())
         };
-        let mut topology = Topology::new(Ok(from_value(exchanges).unwrap()), Err("they are hidden".to_owned()));
-        let reach = topology.follow("a", &[key], read);
+        let hidden_policies = Err("they are hidden".to_owned());
+        let reach =
+            Routing::new(Ok(from_value(exchanges).unwrap()), hidden_policies, Box::new(read)).follow("a", &[key]);
         (reach.queues.into_iter().collect(), reach.doubt.is_none())
     }
 

@@ -36,7 +36,7 @@ impl Census {
         let unread_policies = policies.as_ref().err().cloned();
         let paused = exchanges.iter().filter_map(|it| Names::owner_of_pause(&it.name)).map(str::to_owned).collect();
         let mut census = Self { paused, ..Self::default() };
-        let mut routing = Routing::new(management, Ok(exchanges), policies);
+        let mut routing = management.routing(Ok(exchanges), policies);
         for queue in queues {
             census.add_listed(queue, &mut routing);
         }
