@@ -12,8 +12,10 @@ use crate::Time;
 const SHARE: u64 = 10;
 /// One burst can fill a queue that is smaller than this between any two counts.
 const SMALLEST_ROOMY_LIMIT: u64 = 100;
-/// How long a count of the queue shows that a retry has room. Each count is one passive declare.
-pub const READY_COUNT_LASTS: Duration = Duration::from_millis(250);
+/// Publishers can fill the queue at any moment, so a count shows room only for the retries that are due right then.
+const COUNT_SHOWS_ROOM_FOR: Duration = Duration::from_millis(20);
+/// Each count is one passive declare.
+const COUNT_FULL_QUEUE_EVERY: Duration = Duration::from_millis(250);
 
 /// `u64::MAX` stands for no bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,22 +101,25 @@ impl Headroom {
             Ready::Counted { messages, .. } => messages,
             Ready::Forbidden => return true,
         };
-        most < SMALLEST_ROOMY_LIMIT || waiting >= most / SHARE || ready + waiting >= most - most / SHARE
+        most < SMALLEST_ROOMY_LIMIT || waiting >= most / SHARE || ready.saturating_add(waiting) >= most - most / SHARE
     }
 
     /// Whether a retry can return without pushing another message out. If not, says when a new count is due.
     pub fn room_for_retry(&self, now: Time) -> Result<(), Time> {
         let Some(limit) = self.limit.filter(|limit| limit.drops_head) else { return Ok(()) };
-        let (messages, due_at) = match self.ready {
+        let (messages, counted_at) = match self.ready {
             Ready::NotCounted => return Err(now),
-            Ready::Counted { messages, at } => (messages, at + READY_COUNT_LASTS),
+            Ready::Counted { messages, at } => (messages, at),
             // What waits already would otherwise never return.
             Ready::Forbidden => return Ok(()),
         };
         let most = limit.in_messages_of(self.largest_body);
         // An empty queue has nothing to lose, however small its limit seems.
         let has_room = messages == 0 || messages < most - most / SHARE;
-        if has_room && now < due_at { Ok(()) } else { Err(due_at) }
+        if !has_room {
+            return Err(counted_at + COUNT_FULL_QUEUE_EVERY);
+        }
+        if now - counted_at < COUNT_SHOWS_ROOM_FOR { Ok(()) } else { Err(now) }
     }
 }
 
@@ -153,9 +158,9 @@ mod tests {
         assert_eq!(headroom.room_for_retry(NOW), Err(NOW));
         headroom.counted(899, NOW);
         assert_eq!(headroom.room_for_retry(NOW), Ok(()));
-        assert!(headroom.room_for_retry(NOW + READY_COUNT_LASTS).is_err());
+        assert_eq!(headroom.room_for_retry(NOW + COUNT_SHOWS_ROOM_FOR), Err(NOW + COUNT_SHOWS_ROOM_FOR));
         headroom.retry_returned();
-        assert_eq!(headroom.room_for_retry(NOW), Err(NOW + READY_COUNT_LASTS));
+        assert_eq!(headroom.room_for_retry(NOW), Err(NOW + COUNT_FULL_QUEUE_EVERY));
         assert_eq!(limited_to(1000, false).room_for_retry(NOW), Ok(()));
     }
 }

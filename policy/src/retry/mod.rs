@@ -19,7 +19,7 @@ pub use batches::{Batches, Settlement, Stroke, Strokes};
 pub use death::{Consumer, Death, Scene, timed_out};
 pub use engine::{Arrival, Company, Counted, Decision, Event, Next, RETRY_SIGNAL_LASTS, RetryEngine};
 pub use facts::{Facts, Kind};
-pub use headroom::{Headroom, LengthLimit, READY_COUNT_LASTS};
+pub use headroom::{Headroom, LengthLimit};
 pub use health::{Condition, Diagnosis, Health};
 pub use history::{Attempt, Failure, History, OutageMark, Pending, Reason, Suspicion, WaitingRetry};
 pub use line::RetryLine;

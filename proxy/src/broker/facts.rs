@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::api::{ApiError, QueueReport};
 use super::arguments::{Arguments, QueueKind};
@@ -88,6 +89,18 @@ impl QueueFacts {
             }
             Err(why) if self.arguments.is_err() => self.arguments = Err(why),
             Err(_) => {}
+        }
+    }
+
+    /// The soonest that an `expires` which is known of could delete the queue, whatever else is unknown.
+    pub fn may_expire_after(&self) -> Option<Duration> {
+        let as_kind = |kind| {
+            let arguments = Ok(self.arguments.clone().unwrap_or_default());
+            Self { kind: Ok(kind), arguments, ..self.clone() }.settings_without_unknown_policies().ok()?.expires()
+        };
+        match self.kind {
+            Ok(kind) => as_kind(kind),
+            Err(_) => [QueueKind::Quorum, QueueKind::Classic].into_iter().filter_map(as_kind).min(),
         }
     }
 

@@ -12,8 +12,9 @@ use crate::broker::{ApiError, Policies, QueueReport};
 
 /// Queues that fail together share one reading of their vhost's policies.
 const POLICIES_LAST: Duration = Duration::from_secs(5);
-/// Until then every question gets the same error, without being asked.
-const UNAVAILABLE_FOR: Duration = Duration::from_secs(30);
+/// An API that does not answer is left alone for twice as long each time, from the first of these to the second.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Each refused login is a warning in the broker's log.
 const REFUSED_FOR: Duration = Duration::from_secs(600);
 
@@ -34,6 +35,14 @@ pub struct ApiAnswer {
     pub reports: Vec<(String, QueueReport)>,
 }
 
+#[derive(Clone)]
+pub struct ApiFailure {
+    pub error: ApiError,
+    /// Until then every question gets this error, without being asked.
+    pub stands_until: Time,
+    pause: Duration,
+}
+
 #[derive(Default)]
 pub struct ApiQuestions {
     askers: Line,
@@ -41,8 +50,7 @@ pub struct ApiQuestions {
     asking: Option<Arc<str>>,
     /// With the time at which they were read.
     policies: Option<(Arc<Policies>, Time)>,
-    /// With the time until which it stands.
-    failure: Option<(ApiError, Time)>,
+    failure: Option<ApiFailure>,
 }
 
 impl ApiQuestions {
@@ -54,8 +62,13 @@ impl ApiQuestions {
         self.asking.is_none().then(|| self.askers.take_first())?
     }
 
-    pub fn standing_failure(&self, now: Time) -> Option<ApiError> {
-        self.failure.as_ref().filter(|(_, until)| now < *until).map(|(error, _)| error.clone())
+    pub fn standing_failure(&self, now: Time) -> Option<ApiFailure> {
+        self.failure.clone().filter(|failure| now < failure.stands_until)
+    }
+
+    /// The login or the settings have changed.
+    pub fn forget_failure(&mut self) {
+        self.failure = None;
     }
 
     /// Returns the policies, if they need not be read again.
@@ -86,14 +99,15 @@ impl ApiQuestions {
     }
 
     fn keep_failure(&mut self, error: &ApiError, now: Time) {
-        if self.failure.as_ref().is_none_or(|(last, _)| last != error) {
+        if self.failure.as_ref().is_none_or(|last| last.error != *error) {
             tracing::info!(cause = %error, "the policies of failing queues cannot be read");
         }
-        let lasts = match error {
+        let last_pause = self.failure.as_ref().map_or(Duration::ZERO, |last| last.pause);
+        let pause = match error {
             ApiError::Refused(_) => REFUSED_FOR,
-            ApiError::Unavailable(_) => UNAVAILABLE_FOR,
+            ApiError::Unavailable(_) => (last_pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
         };
-        self.failure = Some((error.clone(), now + lasts));
+        self.failure = Some(ApiFailure { error: error.clone(), stands_until: now + pause, pause });
     }
 }
 

@@ -105,7 +105,10 @@ impl Mover {
     pub fn on_request(&mut self, session: SessionId, request: Request, now: Time) {
         match request {
             Request::Probe => self.probe.ask(session, now),
-            Request::UpdateSecret(secret) => self.lifecycle.update_secret(secret),
+            Request::UpdateSecret(secret) => {
+                self.lifecycle.update_secret(secret);
+                self.forget_api_failure();
+            }
             Request::ConsumerBegan(queue) => self.tell_own_worker(&queue, now, QueueWorker::attend),
             Request::ConsumerEnded(queue) => {
                 self.workers.tell(&queue.name, &mut self.connection, now, |it| it.leave(now))
@@ -214,8 +217,10 @@ impl Mover {
     /// Call after every event. The answer goes to `on_api_answer`, and there is no next question until then.
     pub fn next_api_question(&mut self, now: Time) -> Option<ApiQuestion> {
         while let Some(key) = self.connection.api_questions().next_asker() {
-            if let Some(error) = self.connection.api_questions().standing_failure(now) {
-                self.workers.change(&key, |worker| worker.on_api_answer(Err(&error)));
+            if let Some(failure) = self.connection.api_questions().standing_failure(now) {
+                self.workers.tell(&key, &mut self.connection, now, |worker| worker.on_api_failure(&failure, now));
+                // Its retries may have waited for this, and must now be written.
+                self.wake.set(Timer::Continue, now);
             } else if let Some(queues) = self.workers.get(&key).map(QueueWorker::queues_to_ask_about) {
                 return Some(ApiQuestion {
                     queues,
@@ -230,10 +235,19 @@ impl Mover {
     }
 
     pub fn on_api_answer(&mut self, mut answer: Result<ApiAnswer, ApiError>, now: Time) {
-        if let Some(key) = self.connection.api_questions().finish(&mut answer, now) {
-            self.workers.tell(&key, &mut self.connection, now, |worker| worker.on_api_answer(answer.as_ref()));
-        }
+        let Some(key) = self.connection.api_questions().finish(&mut answer, now) else { return };
+        let failure = self.connection.api_questions().standing_failure(now);
+        self.workers.tell(&key, &mut self.connection, now, |worker| match (&answer, &failure) {
+            (Ok(answer), _) => worker.on_api_answer(answer, now),
+            (Err(_), Some(failure)) => worker.on_api_failure(failure, now),
+            (Err(_), None) => {}
+        });
         self.advance_connection(now);
+    }
+
+    /// The API's address or login may have been put right.
+    pub fn forget_api_failure(&mut self) {
+        self.connection.api_questions().forget_failure();
     }
 
     /// Call at `wake_at`. An error says why the connection is over.

@@ -33,6 +33,9 @@ pub struct ApiAsker {
 impl ApiAsker {
     /// Returns whether the mover has had an answer.
     pub fn poll(&mut self, mover: &mut Mover, vhost: &str, config: &Arc<Config>, context: &mut Context<'_>) -> bool {
+        if self.client.take_if(|client| !Arc::ptr_eq(&client.config, config)).is_some() {
+            mover.forget_api_failure();
+        }
         if self.asking.is_none()
             && let Some(question) = mover.next_api_question(clock::now())
         {
@@ -53,7 +56,7 @@ impl ApiAsker {
         config: &Arc<Config>,
     ) -> Result<ManagementApi, ApiError> {
         let ApiQuestion { node, login, .. } = question;
-        self.client.take_if(|it| !Arc::ptr_eq(&it.config, config) || it.node != *node || it.login != *login);
+        self.client.take_if(|it| it.node != *node || it.login != *login);
         let make = || {
             let api = ManagementApi::new(&config.management.url, &config.upstreams[*node], vhost, login, config);
             Box::new(Client { config: config.clone(), node: *node, login: login.clone(), api })
@@ -73,7 +76,8 @@ async fn ask(api: Result<ManagementApi, ApiError>, question: ApiQuestion) -> Res
     };
     let mut reports = Vec::new();
     for queue in question.queues {
-        if let Some(report) = api.queue(&queue, WITHOUT_STATISTICS).await? {
+        // One queue whose node is down must not cost all the others their policies.
+        if let Ok(Some(report)) = api.queue(&queue, WITHOUT_STATISTICS).await {
             reports.push((queue, report));
         }
     }

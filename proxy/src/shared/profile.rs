@@ -83,13 +83,15 @@ impl Profile {
 
     pub fn restore(&mut self, before: Knowledge) {
         self.properties = before.properties;
-        self.learn_facts(|facts| *facts = before.facts);
+        self.learn_facts(|facts| *facts = QueueFacts { policies: facts.policies.clone(), ..before.facts });
     }
 
-    /// The next queue of this name may be quite another.
+    /// The next queue of this name may be quite another. The policies are the vhost's, and stand.
     pub fn forget_queue(&mut self) {
         self.properties = QueueProperties::default();
-        self.learn_facts(|facts| *facts = QueueFacts::unknown(&facts.name));
+        self.learn_facts(|facts| {
+            *facts = QueueFacts { policies: facts.policies.clone(), ..QueueFacts::unknown(&facts.name) }
+        });
     }
 
     /// Never `Auto`.

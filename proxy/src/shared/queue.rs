@@ -90,6 +90,8 @@ pub struct Depths {
     pub waiting: Option<u64>,
     /// How many of those. The broker counts no sidecar's window.
     pub in_window: u64,
+    /// The sidecars that have a window.
+    pub wait_consumers: u32,
     pub parked: Option<u64>,
     /// When the first message in the failed queue last failed. Looked up only where a retention is set.
     pub oldest_parked_at: Option<Time>,
@@ -210,6 +212,17 @@ impl Queue {
         self.profile.lock().reason_to_hold()
     }
 
+    /// Whether failures are held for the sake of the queue's order, or may be.
+    pub fn may_be_ordered(&self) -> bool {
+        match self.reason_to_hold() {
+            Some(
+                HoldReason::ExclusiveConsumer | HoldReason::SingleActiveConsumer | HoldReason::UnknownArguments(_),
+            ) => true,
+            Some(_) => self.settings().is_some_and(|settings| settings.has_single_active_consumer()),
+            None => self.mode() == Mode::Hold,
+        }
+    }
+
     /// How long damper may keep a delivery unacked without running into the broker's consumer timeout.
     pub fn longest_unacked(&self) -> Duration {
         self.profile.lock().longest_unacked()
@@ -227,7 +240,9 @@ impl Queue {
 
     /// Switches to holding, or back. `on_their_way` are the copies that the wait queue has not confirmed yet.
     pub fn review_length_limit(&self, on_their_way: u64) {
-        let waiting = self.depths().waiting.unwrap_or(0) + on_their_way;
+        let Depths { waiting, wait_consumers, .. } = *self.depths();
+        // The broker counts no window, and each other sidecar is taken to have as many as this one.
+        let waiting = (waiting.unwrap_or(0) + on_their_way).saturating_mul(wait_consumers.max(1).into());
         let is_near = self.headroom().is_near_limit(waiting);
         if is_near != self.profile.lock().is_near_length_limit {
             self.change_profile(|profile| profile.is_near_length_limit = is_near);

@@ -252,6 +252,27 @@ fn a_retry_pushes_nothing_out_of_a_queue_that_has_filled_meanwhile() {
 }
 
 #[test]
+fn after_a_restart_retries_wait_to_hear_of_a_limit_by_policy() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    let blind = vhost.damper(&retry(3, "10m"));
+    vhost.publish("q", bodies("job", 15));
+    let mut app = App::start(&blind.endpoint, "q", 0, |_| Answer::Requeue);
+    crate::incident::await_waiting(&vhost, 15);
+    app.stop();
+    drop(blind);
+    vhost.policy("bounded", "^q$", json!({ "max-length": 200 }));
+    vhost.publish("q", bodies("live", 200));
+    // A shorter `max_backoff` makes all that waits due at once.
+    let damper = damper_with_api(&vhost, &format!("{}max_backoff = \"1ms\"", retry(3, "1ms")));
+    let mut worker = consumer(&damper.endpoint, 1);
+    assert_eq!(worker.delivery().body(), "live-0");
+    await_note(&damper, "q", "hold_reason", "length limit");
+    let all = bodies("live", 200).into_iter().skip(1).chain(bodies("job", 15));
+    assert_eq!(texts(&vhost.take("q", 214)), sorted(all));
+}
+
+#[test]
 fn an_expires_policy_spares_the_failed_queue_while_a_sidecar_runs() {
     let vhost = Vhost::fresh();
     vhost.declare("q");

@@ -39,6 +39,17 @@ pub struct PublishChannel<'a> {
     pub now: Time,
 }
 
+impl PublishChannel<'_> {
+    /// Whether a message can return to the app's queue without pushing another out. If not, a count is due or will be.
+    pub fn has_room_for_retry(&mut self) -> bool {
+        let room = self.plan.queue.headroom().room_for_retry(self.now);
+        if let Some(count_at) = room.err().filter(|count_at| *count_at > self.now) {
+            self.wake.set(Timer::FullQueue, count_at);
+        }
+        room.is_ok()
+    }
+}
+
 #[derive(Default)]
 pub struct Copier {
     jobs: VecDeque<Job>,
@@ -137,6 +148,9 @@ impl Copier {
             if route.is_some_and(|route| !is_renewal && !self.may_publish(route, also_to_park, out)) {
                 break;
             }
+            if route == Some(Route::Back) && !out.has_room_for_retry() {
+                break;
+            }
             self.moved_at = out.now;
             let unsent = match (self.jobs.pop_front(), route) {
                 (Some(job), Some(route)) if job.tries < MAX_TRIES => self.publish(job, route, out),
@@ -174,13 +188,11 @@ impl Copier {
         match route {
             Route::Wait => true,
             Route::Failed => self.verdict(also_to_park, &out.routes, out.now) == Verdict::Fits,
-            Route::Back => {
-                let room = out.plan.queue.headroom().room_for_retry(out.now);
-                if let Some(count_at) = room.err().filter(|count_at| *count_at > out.now) {
-                    out.wake.set(Timer::FullQueue, count_at);
-                }
-                room.is_ok()
+            Route::Back if out.now < out.routes.retries_wait_until => {
+                out.wake.set(Timer::RetryDue, out.routes.retries_wait_until);
+                false
             }
+            Route::Back => true,
         }
     }
 

@@ -36,6 +36,7 @@ impl Bench {
             failed_is_own: ready,
             failed_keeps_hand_backs: false,
             failed_expires: None,
+            retries_wait_until: Time::EPOCH,
             is_queue_gone: false,
         };
         Self { connection, plan, routes, wake: Wake::NEVER }

@@ -3,6 +3,7 @@
 //! It makes one call at a time. Copies and the window have a channel of their own, so that they go on meanwhile, and a
 //! refused call costs them nothing.
 
+mod api_schedule;
 mod app;
 mod app_inquiry;
 mod capacity;
@@ -31,6 +32,7 @@ use amq_protocol::protocol::AMQPClass;
 use damper_codec::{Message, Outcome, Via};
 use damper_policy::{QueueType, Time};
 
+use self::api_schedule::ApiSchedule;
 use self::app::AppActivity;
 use self::capacity::{Count, FailedCapacity};
 use self::channel::WorkerChannel;
@@ -46,21 +48,16 @@ use self::step::{Answered, QueueCount, Routes};
 use self::tidying::{Chore, Counts, Tidying};
 use self::topology::{Demand, Topology, WAIT_CONSUMER};
 use self::window::WaitWindow;
-use super::api_questions::ApiAnswer;
+use super::api_questions::{ApiAnswer, ApiFailure};
 use super::channels::NoControlChannel;
 use super::connection::{SideConnection, State};
 use super::request::{CopyOrder, Reply, SessionId};
 use super::timers::{Timer, Wake};
 use crate::amqp::client::ChannelEvent;
 use crate::amqp::refusal::{self, ACCESS_REFUSED, RESOURCE_LOCKED, Refusal};
-use crate::broker::{ApiError, QueueKind};
+use crate::broker::QueueKind;
 use crate::shared::{Queue, Trouble};
 use crate::stored::{Notice, Route};
-
-/// How often the management API is asked about a queue whose messages fail.
-const ASK_API_WHILE_FAILING: Duration = Duration::from_secs(60);
-/// The same for one that only has parked messages, in case a policy would expire their queue.
-const ASK_API_WHILE_PARKED: Duration = Duration::from_secs(600);
 
 pub struct QueueWorker {
     plan: Plan,
@@ -73,7 +70,7 @@ pub struct QueueWorker {
     replayer: Replayer,
     lock: FailedQueueLock,
     tidying: Option<Tidying>,
-    asked_api_at: Time,
+    api: ApiSchedule,
     wake: Wake,
     is_over: bool,
 }
@@ -94,7 +91,7 @@ impl QueueWorker {
             replayer: Replayer::default(),
             lock: FailedQueueLock::default(),
             tidying: None,
-            asked_api_at: Time::EPOCH,
+            api: ApiSchedule::default(),
             wake: Wake::AT_ONCE,
             is_over: false,
             plan,
@@ -244,7 +241,7 @@ impl QueueWorker {
             *self.copier.capacity() = FailedCapacity::default();
             self.topology.start_over(&next);
             self.window.start_afresh();
-            self.asked_api_at = Time::EPOCH;
+            self.api = ApiSchedule::default();
         } else if self.plan.message_ttl != next.message_ttl && !self.window.is_empty() {
             // Entries get their deadline as they arrive.
             self.window.start_afresh();
@@ -277,7 +274,7 @@ impl QueueWorker {
         let routes = self.routes(connection, now);
         let demand = self.demand(&routes, connection, now);
         self.consider_asking_api(demand, connection, now);
-        if self.plan.is_shared && routes.failed_expires.is_some() {
+        if self.plan.is_shared && demand.is_serving && routes.failed_expires.is_some() {
             // The shared failed queue has no app whose consumer would keep this worker, and so the queue, alive.
             self.app.on_failure(now);
         }
@@ -333,17 +330,13 @@ impl QueueWorker {
     }
 
     fn routes(&self, connection: &SideConnection, now: Time) -> Routes {
-        self.topology.routes(&self.plan, connection.broker(), now)
+        let routes = self.topology.routes(&self.plan, connection.broker(), now);
+        Routes { retries_wait_until: self.api.retries_wait_until(), ..routes }
     }
 
     fn consider_asking_api(&mut self, demand: Demand, connection: &mut SideConnection, now: Time) {
-        let every = match self.plan.queue.depths().parked {
-            _ if demand.is_busy => ASK_API_WHILE_FAILING,
-            Some(1..) => ASK_API_WHILE_PARKED,
-            _ => return,
-        };
-        if demand.is_serving && now - self.asked_api_at >= every {
-            self.asked_api_at = now;
+        let has_parked = self.plan.queue.depths().parked > Some(0);
+        if demand.is_serving && self.api.begin_if_due(demand.is_busy, has_parked, now) {
             connection.api_questions().add(self.plan.key());
         }
     }
@@ -353,14 +346,15 @@ impl QueueWorker {
         apps.into_iter().chain(self.topology.unknown_queue(&self.plan)).map(str::to_owned).collect()
     }
 
-    pub fn on_api_answer(&mut self, answer: Result<&ApiAnswer, &ApiError>) {
-        match answer {
-            Ok(answer) => {
-                self.plan.queue.learn_facts(|facts| facts.learn_from_api(&answer.policies, &answer.reports));
-                self.topology.learn_from_api(answer, &self.plan);
-            }
-            Err(error) => self.plan.queue.learn_facts(|facts| facts.learn_api_failure(error)),
-        }
+    pub fn on_api_answer(&mut self, answer: &ApiAnswer, now: Time) {
+        self.api = ApiSchedule::Answered { at: now };
+        self.plan.queue.learn_facts(|facts| facts.learn_from_api(&answer.policies, &answer.reports));
+        self.topology.learn_from_api(answer, &self.plan);
+    }
+
+    pub fn on_api_failure(&mut self, failure: &ApiFailure, now: Time) {
+        self.api = ApiSchedule::Failed { at: now, again_at: failure.stands_until };
+        self.plan.queue.learn_facts(|facts| facts.learn_api_failure(&failure.error));
     }
 
     fn demand(&self, routes: &Routes, connection: &mut SideConnection, now: Time) -> Demand {
@@ -383,6 +377,7 @@ impl QueueWorker {
             counts_queue: self.plan.queue.has_had_app()
                 && (!self.app.is_consuming() || self.plan.queue.may_be_stuck(now))
                 && self.app.left_at().is_none_or(|at| now - at >= self.plan.rules.retry.stalled_after),
+            has_retry_due: self.window.has_retry_due() || next.is_some_and(Job::is_from_failed_queue),
             routes: [failed, wait, replays.then(|| self.plan.replay_route()), back],
         }
     }
@@ -668,6 +663,7 @@ impl QueueWorker {
             Step::FindWait | Step::DeclareWait | Step::WaitDepth | Step::CountWaiting => {
                 queue.counted_waiting(Some(count.ready), self.window.len() as u64, asked_at);
                 self.topology.review_wait_queue(&self.plan);
+                queue.depths().wait_consumers = count.consumers;
                 self.window.counted_consumers(count.consumers, self.topology.is_done(Step::Consume));
                 // Once the failures stop, no copy comes to show that there is room again.
                 if count.ready == 0 && !self.copier.is_full(Route::Wait, now) {

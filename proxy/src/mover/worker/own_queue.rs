@@ -6,6 +6,7 @@
 //! ```
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 
@@ -33,16 +34,21 @@ pub struct OwnQueue {
     facts: QueueFacts,
     /// What the facts come to, kept because matching policies is slow.
     settings: Option<QueueSettings>,
+    may_expire_after: Option<Duration>,
 }
 
 impl OwnQueue {
     pub fn new(name: &str) -> Self {
-        Self { stage: Stage::Idle, facts: QueueFacts::unknown(name), settings: None }
+        Self { stage: Stage::Idle, facts: QueueFacts::unknown(name), settings: None, may_expire_after: None }
     }
 
     /// As it was last seen. `None` while its arguments are unknown. Policies count where they are known.
     pub fn settings(&self) -> Option<&QueueSettings> {
         self.settings.as_ref()
+    }
+
+    pub fn may_expire_after(&self) -> Option<Duration> {
+        self.may_expire_after
     }
 
     pub fn knows_policies(&self) -> bool {
@@ -103,6 +109,7 @@ impl OwnQueue {
     fn learn(&mut self, change: impl FnOnce(&mut QueueFacts)) {
         change(&mut self.facts);
         self.settings = self.facts.settings_without_unknown_policies().ok();
+        self.may_expire_after = self.facts.may_expire_after();
     }
 }
 
@@ -113,6 +120,15 @@ mod tests {
     use super::*;
     use crate::mover::fixtures::refusal;
     use crate::stored::Names;
+
+    #[test]
+    fn a_policy_that_would_expire_it_counts_before_its_arguments_are_known() {
+        let definition = serde_json::json!({ "expires": 9000 });
+        let policy = serde_json::json!({ "name": "p", "pattern": "", "apply-to": "all", "priority": 0, "definition": definition });
+        let mut failed = OwnQueue::new("q.failed");
+        failed.learn_from_api(&Arc::new(Policies(vec![serde_json::from_value(policy).unwrap()])), &[]);
+        assert_eq!(failed.may_expire_after(), Some(Duration::from_secs(9)));
+    }
 
     #[test]
     fn a_queue_with_another_bound_is_known_only_once_the_broker_accepts_it() {

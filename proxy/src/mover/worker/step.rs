@@ -144,6 +144,8 @@ pub struct Routes {
     pub failed_keeps_hand_backs: bool,
     /// The broker deletes the failed queue once it has been unused for this long.
     pub failed_expires: Option<Duration>,
+    /// The policies of the app's queue may be known by then.
+    pub retries_wait_until: Time,
     pub is_queue_gone: bool,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::types::FieldTable;
-use damper_policy::{Mode, QueueType, READY_COUNT_LASTS, Time};
+use damper_policy::{Mode, QueueType, Time};
 
 use super::app_inquiry::AppInquiry;
 use super::capacity::Bounds;
@@ -36,6 +36,8 @@ const LOOK_WITHOUT_NEWS: Duration = Duration::from_secs(60);
 const QUIET_POLLS_A_SECOND: u32 = 10;
 /// Once a queue has waited this long for its turn to be created, failures are held until it is there.
 const COPIES_WAIT_FOR_A_TURN: Duration = Duration::from_secs(3);
+/// So that a count which shows nothing is not repeated without a pause.
+const SHORTEST_BETWEEN_COUNTS: Duration = Duration::from_millis(10);
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(900);
 const DOUBTFUL_TRIES: u32 = 3;
 const TROUBLES: [Trouble; 4] = [Trouble::Permission, Trouble::Declare, Trouble::OtherArguments, Trouble::Deleted];
@@ -60,6 +62,8 @@ pub struct Demand {
     /// The app has gone, and only the figures are kept fresh.
     pub is_watching: bool,
     pub counts_queue: bool,
+    /// A message is ready to return to the app's queue.
+    pub has_retry_due: bool,
     /// The most pressing first.
     pub routes: [Option<Route>; 4],
 }
@@ -152,7 +156,8 @@ impl Topology {
             failed_bounds: self.fact(DeclareFailed).map(|_| self.failed_bounds(plan)),
             failed_is_own: self.status(&[DeclareFailed]),
             failed_keeps_hand_backs: self.failed.knows_policies() && failed.is_some_and(keeps_hand_backs),
-            failed_expires: failed.and_then(QueueSettings::expires),
+            failed_expires: self.failed.may_expire_after().filter(|_| self.has_failed_queue()),
+            retries_wait_until: Time::EPOCH,
             is_queue_gone: self.is_queue_gone(),
         }
     }
@@ -333,8 +338,8 @@ impl Topology {
             demand.counts_queue && self.is_done(FindQueue) && now - queue.retries().settled_at() >= ready;
         let is_watched = |step| demand.is_watching && self.is_done(step);
         let limit = queue.headroom().limit().filter(|_| demand.is_busy && self.is_done(FindQueue));
-        let guards_retries = limit.is_some_and(|limit| limit.drops_head) && demand.routes.contains(&Some(Route::Back));
-        let headroom = if guards_retries { READY_COUNT_LASTS } else { POLL_WHEN_BUSY };
+        let awaits_count = demand.has_retry_due && queue.headroom().room_for_retry(now).is_err_and(|at| now >= at);
+        let headroom = if awaits_count { SHORTEST_BETWEEN_COUNTS } else { POLL_WHEN_BUSY };
         let polls = [
             (Pause, pause, self.is_done(Pause) && asks_for_pause),
             (RetrySignal, POLL_WHEN_BUSY, asks_for_retry && self.fact(RetrySignal) != Some(Fact::Absent)),
@@ -689,6 +694,7 @@ mod tests {
         is_busy: true,
         is_watching: false,
         counts_queue: true,
+        has_retry_due: false,
         routes: [None; 4],
     };
     const ABSENT: &str = "NOT_FOUND - no queue";

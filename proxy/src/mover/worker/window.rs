@@ -40,8 +40,8 @@ const AFTER_A_FAILED_MOVE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct WaitWindow {
     retries: RetryLine<Job>,
-    /// Paid for, and refused by the app's queue, which is full.
-    refused: VecDeque<Job>,
+    /// Paid for, and waiting for room in the app's queue.
+    due: VecDeque<Job>,
     /// At the cap, and waiting for room in the failed queue.
     parking: VecDeque<Job>,
     /// To be replaced by a fresh copy at once, since one more return could delete them.
@@ -78,6 +78,10 @@ impl WaitWindow {
         if self.is_empty() { Duration::ZERO } else { now - self.filled_at }
     }
 
+    pub fn has_retry_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
     pub fn next_to_park(&self) -> Option<&Job> {
         self.parking.front()
     }
@@ -104,7 +108,7 @@ impl WaitWindow {
     /// Its channel has gone, or is new.
     pub fn clear(&mut self) {
         (self.retries, self.parking, self.renewals, self.count, self.bytes, self.must_reopen) = Default::default();
-        self.refused.clear();
+        self.due.clear();
     }
 
     pub fn counted_consumers(&mut self, consumers: u32, includes_own: bool) {
@@ -192,7 +196,7 @@ impl WaitWindow {
     }
 
     pub fn put_back_refused(&mut self, job: Job) {
-        self.refused.push_front(Job { tries: 0, ..job });
+        self.due.push_front(Job { tries: 0, ..job });
     }
 
     /// The app has purged its queue.
@@ -203,7 +207,7 @@ impl WaitWindow {
     /// Returns the tags to ack.
     #[must_use]
     pub fn purge(&mut self) -> Vec<u64> {
-        let others = [&mut self.refused, &mut self.parking, &mut self.renewals].map(std::mem::take);
+        let others = [&mut self.due, &mut self.parking, &mut self.renewals].map(std::mem::take);
         let jobs = self.retries.take_if(|_| true).into_iter().chain(others.into_iter().flatten());
         jobs.inspect(|job| self.on_acked(job)).filter_map(|job| job.tag()).collect()
     }
@@ -249,15 +253,16 @@ impl WaitWindow {
 
     fn release_due(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
         let (now, queue) = (out.now, &out.plan.queue);
-        if !self.retries.is_empty() && now < self.may_release_at {
+        if !self.retries.is_empty() && !self.has_retry_due() && now < self.may_release_at {
             return out.wake.set(Timer::RetryDue, self.may_release_at);
         }
         let scale = queue.depths().waiting.unwrap_or(0).max(self.count as u64) as f64 / self.count.max(1) as f64;
-        while !(self.retries.is_empty() && self.refused.is_empty()) && copier.may_publish(Route::Back, None, out) {
-            if !queue.is_paused()
-                && let Some(job) = self.refused.pop_front()
-            {
-                self.send(job, Route::Back, copier, out);
+        while !(self.retries.is_empty() && self.due.is_empty()) && copier.may_publish(Route::Back, None, out) {
+            if self.has_retry_due() && !queue.is_paused() {
+                if !out.has_room_for_retry() {
+                    return;
+                }
+                self.due.pop_front().into_iter().for_each(|job| self.send(job, Route::Back, copier, out));
                 continue;
             }
             let mut engine = queue.retries();
@@ -270,13 +275,17 @@ impl WaitWindow {
             // A larger batch would leave the window empty for part of the time.
             self.may_release_at = now + engine.time_to_gather_retries((self.size / 4).into());
             drop(engine);
-            self.send(job, Route::Back, copier, out);
+            self.due.push_back(job);
+            if !out.has_room_for_retry() {
+                // The worker then counts the queue.
+                return out.wake.set(Timer::Continue, now);
+            }
         }
     }
 
     fn park_orphans(&mut self, out: &mut PublishChannel<'_>) {
         let is_due = |job: &Job| out.now >= job.envelope.due_at;
-        for mut job in self.retries.take_if(is_due).into_iter().chain(std::mem::take(&mut self.refused)) {
+        for mut job in self.retries.take_if(is_due).into_iter().chain(std::mem::take(&mut self.due)) {
             job.envelope.diagnosis = Some(job.queue.retries().health().diagnose(job.envelope.first_failed_at));
             job.envelope.error = Some("404 its queue was deleted while it waited".to_owned());
             self.parking.push_back(job);

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use damper_policy::{Mode, Time};
+use damper_policy::Time;
 
 use crate::broker::QueueKind;
 use crate::session::delivery::Source;
@@ -39,7 +39,9 @@ struct Burst {
 /// single active consumer would start before the unacked messages are back.
 pub fn may_be_kept_back(source: &Source) -> bool {
     let queue = source.queue.as_ref().filter(|_| !source.no_ack);
-    queue.is_some_and(|queue| queue.mode() == Mode::Wait && queue.kind() != Some(QueueKind::Classic))
+    queue.is_some_and(|queue| {
+        queue.mode().intervenes() && !queue.may_be_ordered() && queue.kind() != Some(QueueKind::Classic)
+    })
 }
 
 impl OwnAcks {

@@ -3,6 +3,7 @@
 use std::io;
 use std::task::Poll;
 
+use damper::broker::ApiError;
 use damper::mover::request::Reply;
 use damper::mover::{Mover, SessionId};
 use damper::relay::{MoverDriver, MoverTransport};
@@ -40,6 +41,11 @@ impl Side {
         let (socket, paced, now) = (&mut self.socket, &mut self.paced, env.now);
         let mut io = Transport { socket, paced, broker, pace, env, replies: Vec::new() };
         self.is_woken = self.driver.step(&mut self.mover, &mut io, now);
+        // The model broker has no management API.
+        if self.mover.next_api_question(now).is_some() {
+            self.mover.on_api_answer(Err(ApiError::Refused("there is none".to_owned())), now);
+            self.is_woken = true;
+        }
         io.replies
     }
 }
