@@ -4,7 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 use amq_protocol::protocol::AMQPHardError;
-use amq_protocol::types::AMQPValue;
 use damper_codec::Close;
 use damper_policy::QueueType;
 
@@ -87,26 +86,6 @@ pub fn authenticated_user(refusal: &str) -> Option<&str> {
     refusal.split_once("but authenticated user was '")?.1.strip_suffix('\'')
 }
 
-/// The argument that a refusal names, with the value that the queue has for it.
-pub fn difference(refusal: &str) -> Option<(&str, Option<AMQPValue>)> {
-    let (key, rest) = refusal.split_once("inequivalent arg '")?.1.split_once('\'')?;
-    let current = rest.rsplit_once(" but current is ")?.1;
-    if current == "none" {
-        return Some((key, None));
-    }
-    let (value, kind) = match current.strip_prefix("the value ") {
-        Some(typed) => typed.rsplit_once(" of type ")?,
-        None => (current, ""),
-    };
-    let value = value.strip_prefix('\'')?.strip_suffix('\'')?;
-    let value = match (kind, value.parse(), value.parse()) {
-        ("'longstr'", ..) | (_, Err(_), Err(_)) => AMQPValue::LongString(value.into()),
-        (_, Ok(number), _) => AMQPValue::LongLongInt(number),
-        (_, _, Ok(flag)) => AMQPValue::Boolean(flag),
-    };
-    Some((key, Some(value)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -122,19 +101,6 @@ mod tests {
         ] {
             assert_eq!(Refusal { code: 404, text: format!("NOT_FOUND - {text}") }.is_absence(), is_absence, "{text}");
         }
-    }
-
-    #[test]
-    fn a_refusal_gives_away_an_argument() {
-        let current = |ending: &str| {
-            let text =
-                format!("inequivalent arg 'x-a' for queue 'q' in vhost '/': received '5' but current is {ending}");
-            difference(&text).map(|(key, value)| (key == "x-a", value))
-        };
-        assert_eq!(current("none"), Some((true, None)));
-        assert_eq!(current("'-1'"), Some((true, Some(AMQPValue::LongLongInt(-1)))));
-        assert_eq!(current("the value '7' of type 'longstr'"), Some((true, Some(AMQPValue::LongString("7".into())))));
-        assert_eq!(current("'10..."), None);
     }
 
     #[test]
