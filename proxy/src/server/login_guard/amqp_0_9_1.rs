@@ -6,7 +6,8 @@ use amq_protocol::protocol::AMQPSoftError;
 use damper_codec::{FRAME_OVERHEAD, Frame, Method, put};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Exchange, LoginGuard, MAX_FRAME_BYTES, Refusal, Stopped, read_to_size, send};
+use super::exchange::{Exchange, MAX_FRAME_BYTES, Stopped, read_to_size, send};
+use super::rules::{LoginGuard, Refusal};
 
 pub async fn check_login(
     guard: LoginGuard,

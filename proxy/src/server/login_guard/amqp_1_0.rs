@@ -10,7 +10,8 @@ use std::io;
 use bytes::{Buf, BufMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{Exchange, LoginGuard, MAX_FRAME_BYTES, Refusal, Stopped, read_to_size, send};
+use super::exchange::{Exchange, MAX_FRAME_BYTES, Stopped, read_to_size, send};
+use super::rules::{LoginGuard, Refusal};
 
 pub const SASL_HEADER: &[u8; 8] = b"AMQP\x03\x01\x00\x00";
 const AMQP_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";
