@@ -3,7 +3,7 @@
 use damper_tests::{Args, Damper, Raw, Vhost, eventually, stays};
 
 use crate::publishers::{
-    BULKY, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, arrived, assert_all_arrive, assert_logs_one_episode,
+    BULKY, OVER_THE_BUFFER, WELL_PAST_SHEDDING, accept_refusal, assert_all_arrive, assert_logs_one_episode,
     flood_in_background, flood_until_refused, numbered, shed,
 };
 use crate::shedding::stallable;
@@ -154,14 +154,21 @@ fn buffered_publishes_outlive_their_upstream_connection() {
     let mut raw = Raw::connect(&damper.endpoint);
     hop.signal("STOP");
     let sent = flood_until_refused(&mut raw, "q");
+    // The answer shows that damper has read the last publish.
+    let answer = raw.call(Args::method(20, 10).short(""));
+    accept_refusal(&mut raw, &answer, "buffer is full");
     hop.kill();
     raw.until_end();
     damper.await_log("publishes still buffered; they go by another one");
 
     hop.restart();
-    eventually("the buffer is empty", || damper.metric("damper_buffered_bytes", &[]) == 0.0);
+    let mut reader = Raw::connect(&vhost.direct);
+    reader.consume("q");
+    let mut next_number = || u64::from_be_bytes(*reader.delivery().data().first_chunk().unwrap());
     // The first ones were in the socket, and went with it.
-    let saved = (BUFFER_BYTES / BULKY - 2) as u64;
-    eventually("they are in the queue", || vhost.depth("q") as u64 >= saved);
-    assert!(arrived(&vhost, "q").ends_with(&Vec::from_iter(sent - saved..sent)));
+    let first = next_number();
+    assert!(sent - first >= (BUFFER_BYTES / BULKY - 2) as u64, "{first} of {sent} are lost");
+    for number in first + 1..sent {
+        assert_eq!(next_number(), number);
+    }
 }
