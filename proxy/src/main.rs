@@ -1,3 +1,10 @@
+//! The `damper` binary: the command line, the sockets that drive the engine, and the admin port.
+
+mod admin;
+mod cli;
+mod server;
+mod trace;
+
 fn main() -> std::process::ExitCode {
-    damper::run()
+    cli::run()
 }

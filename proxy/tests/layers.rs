@@ -1,5 +1,6 @@
-//! Calls go downward: no two modules of one folder of `src` import each other, however indirectly. A folder's `mod.rs`
-//! counts as one of them. Unit tests may import what they like.
+//! The compiler keeps the crates apart. This does the same within each: no two modules of one folder import each other,
+//! however indirectly. A folder's `mod.rs` counts as one of them.
+//! Unit tests may import what they like.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -11,10 +12,13 @@ type Modules = BTreeMap<Name, Vec<Name>>;
 
 #[test]
 fn no_modules_import_each_other_in_a_circle() {
-    let mut modules = Modules::new();
-    read_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
-    assert!(modules.len() > 50, "the sources were not found");
-    let circles = circles(&modules);
+    let circles_in = |sources: &str| {
+        let mut modules = Modules::new();
+        read_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join(sources), &[], &mut modules);
+        assert!(modules.len() > 10, "the sources in {sources} were not found");
+        circles(&modules)
+    };
+    let circles = ["src", "broker/src", "engine/src", "host/src", "operator/src"].map(circles_in).concat();
     assert!(
         circles.is_empty(),
         "these imports lie on a circle; move what is shared to a leaf:\n{}",
@@ -38,7 +42,11 @@ fn read_folder(folder: &Path, parent: &[String], modules: &mut Modules) {
     let entries = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
     for path in entries.filter(|path| path.file_stem().is_some_and(|stem| stem != "tests")) {
         let stem = path.file_stem().unwrap().to_str().unwrap();
-        let name = if ["mod", "lib"].contains(&stem) { parent.to_vec() } else { [parent, &[stem.to_owned()]].concat() };
+        let name = if ["mod", "lib", "main"].contains(&stem) {
+            parent.to_vec()
+        } else {
+            [parent, &[stem.to_owned()]].concat()
+        };
         if path.is_dir() {
             read_folder(&path, &name, modules);
         } else if path.extension().is_some_and(|extension| extension == "rs") {

@@ -1,9 +1,8 @@
 //! The state of a broker node, as the metrics and the status report it.
 
+use damper_engine::shared::Node;
 use damper_policy::{Condition, Time};
 use serde::{Deserialize, Serialize};
-
-use crate::shared::Node;
 
 pub const STATES: [&str; 5] = ["ok", "slow", "stalled", "alarm", "unreachable"];
 /// The state of a queue that would be healthy, but for its app's publishes.

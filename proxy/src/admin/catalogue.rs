@@ -1,9 +1,8 @@
 //! The counters and histograms that the rest of damper records: their help, their buckets and their zeros.
 
+use damper_policy::ShedReason;
 use metrics::{counter, describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
-
-use damper_policy::ShedReason;
 
 /// Each counter's name and help, and the label and values that it has from the start.
 type Counter = (&'static str, &'static str, Zeros);

@@ -3,9 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use damper_engine::shared::Queue;
 use damper_policy::{Health, Time};
-
-use crate::shared::Queue;
 
 const SECONDS: u64 = 120;
 /// How far back a sample looks. More than the time between samples, and within what `Health` keeps.
@@ -69,11 +68,11 @@ impl Charts {
 
 #[cfg(test)]
 mod tests {
+    use damper_engine::Settings;
+    use damper_engine::shared::Shared;
     use damper_policy::Event;
 
     use super::*;
-    use crate::config::Config;
-    use crate::shared::Shared;
 
     fn at(second: u64) -> Time {
         Time::from_millis((1000 + second) * 1000)
@@ -81,7 +80,7 @@ mod tests {
 
     #[test]
     fn overlapping_samples_count_each_second_once_until_it_is_too_old() {
-        let (shared, mut charts) = (Shared::new(&Config::default()), Charts::default());
+        let (shared, mut charts) = (Shared::new(&Settings::default()), Charts::default());
         let queue = shared.queue("/", "q", at(0)).unwrap();
         for second in 0..30 {
             (0..2).for_each(|_| queue.pretend(Event::Acked, at(second)));
@@ -95,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_failing_queue_gets_a_chart_among_thousands_of_busy_ones() {
-        let (shared, mut charts) = (Shared::new(&Config::default()), Charts::default());
+        let (shared, mut charts) = (Shared::new(&Settings::default()), Charts::default());
         for number in 0..3000 {
             shared.queue("/", &number.to_string(), at(0)).unwrap().pretend(Event::Acked, at(0));
         }

@@ -5,10 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
+use damper_host::net::http::exchange;
 use hyper::{Request, StatusCode, header};
 use tokio::net::TcpStream;
-
-use crate::net::http::exchange;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use damper_engine::shared::Queue;
 use damper_policy::{Condition, Time};
 use metrics::Label;
 use metrics_exporter_prometheus::PrometheusBuilder;
 
 use super::broker::{BLOCKED, Broker, STATES, queue_state};
 use super::sidecar::Sidecar;
-use crate::shared::Queue;
 
 pub fn render(sidecar: &dyn Sidecar, brokers: &[Broker], now: Time) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();

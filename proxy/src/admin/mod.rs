@@ -13,6 +13,7 @@ pub mod status;
 use std::sync::Arc;
 use std::time::Duration;
 
+use damper_host::clock;
 use hyper::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
@@ -24,7 +25,6 @@ use self::http::{Page, Pages};
 use self::reachability::Reachability;
 pub use self::sidecar::Sidecar;
 use self::status::{Filter, Status};
-use crate::system::clock;
 
 /// Under the one second that Kubernetes gives a probe by default.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(800);

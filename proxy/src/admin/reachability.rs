@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use amq_protocol::protocol::constants;
 use damper_codec::PROTOCOL_HEADER;
+use damper_engine::shared::Node;
+use damper_host::clock;
 use damper_policy::Time;
 use tokio::sync::watch;
 
 use super::broker::Broker;
 use super::sidecar::Sidecar;
-use crate::shared::Node;
-use crate::system::clock;
 
 /// However many ask, a node is dialled no more often than this.
 const REDIAL_AFTER: Duration = Duration::from_secs(1);

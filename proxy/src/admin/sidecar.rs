@@ -1,7 +1,7 @@
 //! All that the admin port may know of the running proxy.
 
-use crate::net::Dialer;
-use crate::shared::Shared;
+use damper_engine::shared::Shared;
+use damper_host::net::Dialer;
 
 pub trait Sidecar: Send + Sync {
     fn shared(&self) -> &Shared;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use damper_engine::shared;
+use damper_host::clock;
 use damper_policy::{Condition, Time, timestamp};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -13,8 +15,6 @@ pub use super::broker::Broker;
 use super::broker::queue_state;
 use super::charts::{self, Charts};
 use super::sidecar::Sidecar;
-use crate::shared;
-use crate::system::clock;
 
 pub const VERSION: u64 = 1;
 const MAX_QUEUES: usize = 200;
@@ -286,12 +286,13 @@ impl Message {
 
 #[cfg(test)]
 mod tests {
+    use damper_engine::Settings;
+
     use super::*;
-    use crate::config::Config;
 
     #[test]
     fn the_worst_of_ten_thousand_queues_come_first() {
-        let (shared, now) = (shared::Shared::new(&Config::default()), Time::from_millis(1_000_000));
+        let (shared, now) = (shared::Shared::new(&Settings::default()), Time::from_millis(1_000_000));
         let queue = |number: usize| shared.queue("/", &number.to_string(), now).unwrap();
         for number in 0..shared::MAX_QUEUES {
             queue(number).metrics();

@@ -6,6 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use damper_broker::amqp::login::Login;
+use damper_engine::mover::SessionId;
+use damper_engine::mover::request::{Request, SharedUserId};
+use damper_engine::relay::{Peer, SessionDriver, SessionTransport};
+use damper_engine::session::Session;
+use damper_host::clock;
+use damper_host::net::Stream;
 use damper_policy::Time;
 use tokio::io::AsyncWriteExt;
 
@@ -15,13 +22,6 @@ use super::movers::MoverHandle;
 use super::slot::ConnectionSlot;
 use super::state::{Phase, Server};
 use super::timer::WakeTimer;
-use crate::amqp::login::Login;
-use crate::mover::SessionId;
-use crate::mover::request::{Request, SharedUserId};
-use crate::net::Stream;
-use crate::relay::{Peer, SessionDriver, SessionTransport};
-use crate::session::Session;
-use crate::system::clock;
 use crate::trace::ConnectionTrace;
 
 /// How long a finished session's last frames get to leave.
@@ -85,7 +85,7 @@ impl Connection {
         let mailbox = Arc::new(Mailbox::new(waker));
         server.sessions.insert(id, mailbox.clone());
         let mut driver = SessionDriver::new(session);
-        driver.trace = ConnectionTrace::new(id);
+        driver.trace = ConnectionTrace::begin(id);
         opening.replay(&mut driver, now);
         let handshake_deadline = now + server.config.limits.handshake;
         let peers = Peers { id, client: Some(client), slot: Some(slot), broker, node, mover: None, server };
@@ -150,7 +150,8 @@ impl Connection {
             if client.is_some() {
                 trace.sent_to_app(for_client, clock::now());
             }
-            trace.end().await;
+            trace.end();
+            crate::trace::flush().await;
         }
         client.take().into_iter().for_each(linger);
     }

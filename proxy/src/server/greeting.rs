@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use amq_protocol::protocol::AMQPHardError;
 use damper_codec::{PROTOCOL_HEADER, put};
+use damper_host::net::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, split};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -14,7 +15,6 @@ use super::connection::{Connection, Opening, linger};
 use super::login_guard::{LoginGuard, Stopped};
 use super::slot::ConnectionSlot;
 use super::state::Server;
-use crate::net::Stream;
 
 /// Older clients spell 0-9-1 like this, and RabbitMQ takes it.
 const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
@@ -61,7 +61,7 @@ async fn open(socket: TcpStream, slot: ConnectionSlot) -> Option<Box<Connection>
     let is_understood = [PROTOCOL_HEADER, OLD_PROTOCOL_HEADER].contains(&&greeting);
     let dialer = server.reloadable.read().dialer.clone();
     let dialled = dialer.dial_and_greet(None, if is_understood { &greeting } else { &[] }).await;
-    server.shared.dialled(None, dialled.as_ref().map(|(_, node, _)| *node), crate::system::clock::now());
+    server.shared.dialled(None, dialled.as_ref().map(|(_, node, _)| *node), damper_host::clock::now());
     let (mut broker, node, answer) = match dialled {
         Ok(dialled) => dialled,
         Err(cause) => {

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
+use damper_host::config::Config;
 use damper_policy::Mode;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio::time::sleep;
 
 use super::greeting;
 use super::state::Server;
-use crate::config::Config;
 
 const ACCEPT_BACKLOG: u32 = 4096;
 const AFTER_A_FAILED_ACCEPT: Duration = Duration::from_millis(20);

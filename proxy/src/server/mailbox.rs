@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 
+use damper_engine::mover::SessionId;
+use damper_engine::mover::request::Reply;
 use dashmap::DashMap;
 use parking_lot::Mutex;
-
-use crate::mover::SessionId;
-use crate::mover::request::Reply;
 
 pub type Mailboxes = DashMap<SessionId, Arc<Mailbox>>;
 

@@ -4,11 +4,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Context;
 
-use crate::amqp::login::Login;
-use crate::broker::{ApiError, ManagementApi};
-use crate::config::Config;
-use crate::mover::{ApiAnswer, ApiQuestion, Mover};
-use crate::system::clock;
+use damper_broker::amqp::login::Login;
+use damper_broker::queue::ApiError;
+use damper_engine::mover::{ApiAnswer, ApiQuestion, Mover};
+use damper_host::clock;
+use damper_host::config::Config;
+use damper_host::management::ManagementApi;
 
 /// A queue's statistics are slow for the broker to gather, and a sidecar needs none.
 const WITHOUT_STATISTICS: &str = "?columns=type,arguments&disable_stats=true";

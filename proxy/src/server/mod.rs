@@ -18,6 +18,8 @@ mod timer;
 use std::sync::Arc;
 use std::time::Duration;
 
+use damper_host::clock;
+use damper_host::config::{Config, Sources};
 use tokio::time::sleep;
 
 use self::drain::drain;
@@ -25,8 +27,6 @@ use self::listen::{accept, announce, bind};
 use self::signals::Signals;
 use self::state::Server;
 use crate::admin;
-use crate::config::{Config, Sources};
-use crate::system::clock;
 
 const TIDY_EVERY: Duration = Duration::from_secs(1);
 

@@ -5,6 +5,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use damper_broker::amqp::login::Login;
+use damper_engine::mover::request::{Reply, Request, SharedUserId};
+use damper_engine::mover::{Mover, SessionId};
+use damper_engine::relay::{MoverDriver, MoverTransport};
+use damper_engine::shared::Shared;
+use damper_host::clock;
+use damper_host::net::Stream;
 use damper_policy::Time;
 use dashmap::DashMap;
 use parking_lot::{Mutex, RwLock};
@@ -14,13 +21,6 @@ use super::mailbox::Mailboxes;
 use super::management::ApiAsker;
 use super::reloadable::Reloadable;
 use super::timer::WakeTimer;
-use crate::amqp::login::Login;
-use crate::mover::request::{Reply, Request, SharedUserId};
-use crate::mover::{Mover, SessionId};
-use crate::net::Stream;
-use crate::relay::{MoverDriver, MoverTransport};
-use crate::shared::Shared;
-use crate::system::clock;
 
 /// It holds the secret as well as the user, and a session has one only after the broker has accepted both. So no
 /// client can reach another login's side connection. `None` stands for `[login]`.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::amqp::login::Login;
-use crate::config::Config;
-use crate::net::{Acceptor, Dialer};
+use damper_broker::amqp::login::Login;
+use damper_host::config::Config;
+use damper_host::net::{Acceptor, Dialer};
 
 pub struct Reloadable {
     pub dialer: Dialer,

@@ -1,9 +1,9 @@
 //! Waiting for the signal to stop, and reloading at each SIGHUP meanwhile.
 
+use damper_host::config::Sources;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::state::Server;
-use crate::config::Sources;
 
 pub struct Signals {
     terminate: Signal,

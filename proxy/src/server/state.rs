@@ -2,6 +2,10 @@
 
 use std::sync::Arc;
 
+use damper_engine::shared::Shared;
+use damper_host::clock;
+use damper_host::config::Config;
+use damper_host::net::Dialer;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
@@ -10,10 +14,6 @@ use super::mailbox::Mailboxes;
 use super::movers::Movers;
 use super::reloadable::Reloadable;
 use crate::admin;
-use crate::config::Config;
-use crate::net::Dialer;
-use crate::shared::Shared;
-use crate::system::clock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -38,7 +38,8 @@ pub struct Server {
 
 impl Server {
     pub fn new(config: Config) -> Result<Self, String> {
-        let (shared, reloadable) = (Arc::new(Shared::new(&config)), Arc::new(RwLock::new(Reloadable::new(&config)?)));
+        let (shared, reloadable) =
+            (Arc::new(Shared::new(&engine_settings(&config))), Arc::new(RwLock::new(Reloadable::new(&config)?)));
         let (sessions, drain_progress) = (Arc::new(Mailboxes::with_shard_amount(4)), Arc::<Notify>::default());
         let movers = Movers::new(shared.clone(), reloadable.clone(), sessions.clone(), drain_progress.clone());
         let (phase, batching) = (RwLock::new(Phase::Serving), Batching::new(config.batch_when_busy));
@@ -76,6 +77,17 @@ impl Server {
         metrics::counter!("damper_limit_reached_total", "limit" => "handshake").increment(1);
         let limit = humantime::format_duration(self.config.limits.handshake);
         self.warn("ended a connection", &format!("its handshake timed out after {limit} (limits.handshake)"));
+    }
+}
+
+fn engine_settings(config: &Config) -> damper_engine::Settings {
+    damper_engine::Settings {
+        service: config.service.clone(),
+        observe: config.observe,
+        rules: config.rules.clone(),
+        shed: config.shed,
+        upstreams: config.upstreams.iter().map(ToString::to_string).collect(),
+        body_memory_bytes: config.limits.body_memory_bytes,
     }
 }
 

@@ -3,10 +3,9 @@
 use std::pin::Pin;
 use std::task::Context;
 
+use damper_host::clock;
 use damper_policy::Time;
 use tokio::time::{Sleep, sleep_until};
-
-use crate::system::clock;
 
 /// Owns no timer until one is needed.
 #[derive(Default)]

@@ -1,13 +1,13 @@
 //! What a line says of each method. Only what is named here is shown, so no secret is.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, exchange, queue};
+use damper_broker::stored::{ATTEMPTS, DELIVERY_COUNT};
 use damper_codec::{Header, Method, Outcome, Property, Table, Via, decode_method};
+use damper_engine::shared::message_id;
 use serde_json::Value;
 
 use super::follow::{Name, Subject};
 use super::line::{Direction, Line};
-use crate::shared::message_id;
-use crate::stored::{ATTEMPTS, DELIVERY_COUNT};
 
 const MAX_DEPTH: usize = 4;
 const MAX_QUEUES_SHOWN: usize = 10;

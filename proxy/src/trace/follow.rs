@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use damper_codec::{Method, Settle, Via, decode_method};
+use damper_engine::session::Label;
+use damper_engine::shared::{Lease, Pool};
 
 use super::line::Direction;
-use crate::session::Label;
-use crate::shared::{Lease, Pool};
 
 /// Calls that a client has sent ahead of their answers.
 const MAX_CALLS: usize = 256;

@@ -1,10 +1,9 @@
 //! One line of the trace, as text or JSON.
 
 use damper_codec::text::escape_controls;
+use damper_host::clock;
 use damper_policy::{Time, timestamp};
 use serde_json::{Map, Value};
-
-use crate::system::clock;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Direction {

@@ -10,16 +10,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use damper_codec::{Deframer, Error, Flow, Frame, Header, Kind, Method, method_names};
+use damper_engine::session::{Label, Session};
+use damper_engine::shared::{Pool, message_id};
+use damper_host::clock;
+use damper_host::config::{Config, Trace};
 use damper_policy::Time;
 use wildmatch::WildMatch;
 
 use self::follow::{Channel, Subject};
 use self::line::{Direction, Line};
 use self::output::Output;
-use crate::config::{Config, Trace};
-use crate::session::{Label, Session};
-use crate::shared::{Pool, message_id};
-use crate::system::clock;
 
 /// Above the session's own limit, so that the trace never gives up on a connection that goes on.
 const MAX_FRAME_BYTES: usize = 16 << 20;
@@ -52,6 +52,13 @@ pub fn start(config: &Config) -> Result<(), String> {
     Ok(())
 }
 
+/// Gives the last lines a moment to get out, since the process may be about to exit.
+pub async fn flush() {
+    if let Some(tracer) = TRACER.get() {
+        tracer.output.flush().await;
+    }
+}
+
 /// Listens to one client connection.
 pub struct ConnectionTrace {
     /// By `Direction`. `None` once that stream has stopped making sense.
@@ -79,25 +86,10 @@ struct Unfinished {
 
 impl ConnectionTrace {
     /// `None` unless tracing is on.
-    pub fn new(connection: u64) -> Option<Box<Self>> {
+    pub fn begin(connection: u64) -> Option<Box<dyn damper_engine::relay::Trace>> {
         let (channels, messages, labels) = Default::default();
         let listener = Listener { tracer: TRACER.get()?, connection, channels, messages, labels };
         Some(Box::new(Self { deframers: [(); 2].map(|()| Some(Deframer::default())), listener }))
-    }
-
-    /// Call before the session gets these bytes, while it still has the deliveries that they settle.
-    pub fn came_from_app(&mut self, bytes: &[u8], session: &mut Session, now: Time) {
-        self.hear(Direction::FromApp, bytes, Some(session), now);
-    }
-
-    pub fn sent_to_app(&mut self, bytes: &[u8], now: Time) {
-        self.hear(Direction::ToApp, bytes, None, now);
-    }
-
-    /// Call after `sent_to_app`.
-    pub fn label_deliveries(&mut self, session: &mut Session) {
-        let keep = |(channel, tag, label)| Some((channel, tag, session.label(channel, tag, label)?));
-        self.listener.labels = self.listener.labels.drain(..).filter_map(keep).collect();
     }
 
     #[cold]
@@ -118,12 +110,25 @@ impl ConnectionTrace {
             listener.tracer.output.print(&Line::note(&note, now));
         }
     }
+}
 
-    /// Gives the last lines a moment to get out, since the process may be about to exit.
-    pub async fn end(self: Box<Self>) {
+impl damper_engine::relay::Trace for ConnectionTrace {
+    fn came_from_app(&mut self, bytes: &[u8], session: &mut Session, now: Time) {
+        self.hear(Direction::FromApp, bytes, Some(session), now);
+    }
+
+    fn sent_to_app(&mut self, bytes: &[u8], now: Time) {
+        self.hear(Direction::ToApp, bytes, None, now);
+    }
+
+    fn label_deliveries(&mut self, session: &mut Session) {
+        let keep = |(channel, tag, label)| Some((channel, tag, session.label(channel, tag, label)?));
+        self.listener.labels = self.listener.labels.drain(..).filter_map(keep).collect();
+    }
+
+    fn end(self: Box<Self>) {
         let output = &self.listener.tracer.output;
         self.listener.messages.into_values().filter_map(|message| message.line).for_each(|line| output.print(&line));
-        output.flush().await;
     }
 }
 

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use damper_engine::shared::{Lease, Pool};
+use damper_host::clock;
 use tokio::sync::Notify;
 
 use super::line::Line;
-use crate::shared::{Lease, Pool};
-use crate::system::clock;
 
 const BACKLOG_BYTES: u64 = 4 << 20;
 const BATCH_LINES: usize = 512;

@@ -2,7 +2,7 @@
 #![no_main]
 
 use arbitrary::Arbitrary;
-use damper::stored::{Envelope, Names, Route, deaths, is_ours, is_queue_count};
+use damper_broker::stored::{Envelope, Names, Route, deaths, is_ours, is_queue_count};
 use damper_codec::{Field, Frame, Header, Table, TableBuilder, Value};
 use damper_policy::Time;
 

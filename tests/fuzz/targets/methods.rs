@@ -35,7 +35,7 @@ fn check_edits(method: Method<'_>, frame: Frame<'_>) {
         }
         Method::StartOk { properties, mechanism, response } => {
             reads_as(method, |out| put::start_ok(out, properties, mechanism, response));
-            let login = damper::amqp::login::Login::new(mechanism, response);
+            let login = damper_broker::amqp::login::Login::new(mechanism, response);
             assert!(login.user().contains(&0) || login.with_secret(b"new").user() == login.user());
         }
         Method::ChannelClose(close) | Method::ConnectionClose(close) => {

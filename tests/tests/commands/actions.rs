@@ -2,14 +2,14 @@
 
 use std::sync::mpsc;
 
-use damper::actions::caller::{Caller, Update};
-use damper::actions::failed::filter::Filter;
-use damper::actions::failed::import::{Import, import};
-use damper::actions::failed::look;
-use damper::actions::failed::purge;
-use damper::actions::failed::queue::FailedQueue;
-use damper::actions::job::Job;
-use damper::config::Config;
+use damper_host::config::Config;
+use damper_operator::actions::caller::{Caller, Update};
+use damper_operator::actions::failed::filter::Filter;
+use damper_operator::actions::failed::import::{Import, import};
+use damper_operator::actions::failed::look;
+use damper_operator::actions::failed::purge;
+use damper_operator::actions::failed::queue::FailedQueue;
+use damper_operator::actions::job::Job;
 use damper_tests::{Vhost, bodies};
 use serde_json::json;
 

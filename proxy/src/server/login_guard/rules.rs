@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::amqp::login::Login;
-use crate::config::ExternalFor;
+use damper_broker::amqp::login::Login;
+use damper_host::config::ExternalFor;
 
 /// The broker's default `loopback_users`. AMQP does not show that setting.
 const GUEST: &[u8] = b"guest";

@@ -2,11 +2,11 @@
 
 use amq_protocol::protocol::{AMQPClass, connection};
 use damper_codec::{Frame, Method, PROTOCOL_HEADER, Table, TableBuilder, Value, put};
+use damper_host::config::ExternalFor;
 
 use super::amqp_1_0::SASL_HEADER;
 use super::rules::Refusal;
 use super::*;
-use crate::config::ExternalFor;
 
 const AMQP_1_0_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";
 const AMQP_0_8_HEADER: &[u8; 8] = b"AMQP\x01\x01\x08\x00";

@@ -1,7 +1,7 @@
 //! Messages with the properties that damper reads.
 
 use arbitrary::Arbitrary;
-use damper::stored::{Envelope, Names, Route};
+use damper_broker::stored::{Envelope, Names, Route};
 use damper_codec::{FRAME_OVERHEAD, Header, Kind, Property, TableBuilder, Value, put};
 use damper_policy::{Diagnosis, Time};
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use damper::shared::Shared;
+use damper_engine::shared::Shared;
 use damper_policy::Time;
 
 use self::relay::Relay;

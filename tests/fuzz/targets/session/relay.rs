@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
-use damper::amqp::login::Login;
-use damper::mover::Mover;
-use damper::mover::request::{Reply, Request, SharedUserId};
-use damper::relay::{Peer, SessionDriver, SessionTransport};
-use damper::session::Session;
-use damper::shared::Shared;
+use damper_broker::amqp::login::Login;
+use damper_engine::mover::Mover;
+use damper_engine::mover::request::{Reply, Request, SharedUserId};
+use damper_engine::relay::{Peer, SessionDriver, SessionTransport};
+use damper_engine::session::Session;
+use damper_engine::shared::Shared;
 use damper_policy::Time;
 
 use crate::broker::Broker;

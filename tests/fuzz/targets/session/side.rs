@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
-use damper::amqp::login::Login;
-use damper::mover::request::Reply;
-use damper::mover::{Mover, SessionId};
-use damper::relay::{MoverDriver, MoverTransport};
-use damper::shared::Shared;
+use damper_broker::amqp::login::Login;
 use damper_codec::PROTOCOL_HEADER;
+use damper_engine::mover::request::Reply;
+use damper_engine::mover::{Mover, SessionId};
+use damper_engine::relay::{MoverDriver, MoverTransport};
+use damper_engine::shared::Shared;
 use damper_policy::Time;
 
 use crate::broker::Broker;

@@ -6,11 +6,11 @@ mod side;
 
 use std::sync::Arc;
 
-use damper::config::Config;
-use damper::mover::SessionId;
-use damper::session::Session;
-use damper::shared::Shared;
 use damper_codec::PROTOCOL_HEADER;
+use damper_engine::Settings;
+use damper_engine::mover::SessionId;
+use damper_engine::session::Session;
+use damper_engine::shared::Shared;
 use damper_policy::{Mode, Rules, Time};
 
 use self::relay::{Process, Relay};
@@ -41,19 +41,19 @@ pub struct Sidecar {
 impl Sidecar {
     pub fn new(number: usize, scenario: &Scenario) -> Self {
         let (service, observe) = (format!("mover{number}"), scenario.proxy == Proxy::Observing);
-        let mut config = Config { service, observe, shed: scenario.shed, ..Config::default() };
+        let mut settings = Settings { service, observe, shed: scenario.shed, ..Settings::default() };
         let (mut defaults, mut off) = (scenario.rules.clone(), scenario.rules.clone());
         defaults.retry.mode = if observe { Mode::Observe } else { defaults.retry.mode };
         defaults.retry.max_outage *= u32::from(!scenario.gives_up_at_once);
         off.retry.mode = Mode::Off;
-        config.rules = Rules { defaults, queues: vec![(LOG.to_owned(), off)] };
-        config.limits.body_memory_bytes = scenario.body_memory_bytes;
+        settings.rules = Rules { defaults, queues: vec![(LOG.to_owned(), off)] };
+        settings.body_memory_bytes = scenario.body_memory_bytes;
         Self {
             number,
             is_stopping: false,
             relays: Vec::new(),
             side: None,
-            shared: Arc::new(Shared::new(&config)),
+            shared: Arc::new(Shared::new(&settings)),
             last_id: 0,
             network: scenario.network,
             forges_confirms: scenario.forges_confirms,

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::task::Poll;
 
-use damper::amqp::login::Login;
-use damper::mover::request::{Reply, Request, SharedUserId};
-use damper::mover::{Mover, SessionId};
-use damper::relay::{Peer, SessionDriver, SessionTransport};
-use damper::session::Session;
-use damper::shared::Shared;
+use damper_broker::amqp::login::Login;
+use damper_engine::mover::request::{Reply, Request, SharedUserId};
+use damper_engine::mover::{Mover, SessionId};
+use damper_engine::relay::{Peer, SessionDriver, SessionTransport};
+use damper_engine::session::Session;
+use damper_engine::shared::Shared;
 
 use super::side::Side;
 use crate::audit::{Stream, Transcript};

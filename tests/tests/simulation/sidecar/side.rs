@@ -3,11 +3,11 @@
 use std::io;
 use std::task::Poll;
 
-use damper::broker::ApiError;
-use damper::mover::request::Reply;
-use damper::mover::{Mover, SessionId};
-use damper::relay::{MoverDriver, MoverTransport};
+use damper_broker::queue::ApiError;
 use damper_codec::PROTOCOL_HEADER;
+use damper_engine::mover::request::Reply;
+use damper_engine::mover::{Mover, SessionId};
+use damper_engine::relay::{MoverDriver, MoverTransport};
 
 use crate::audit::Pace;
 use crate::broker::Broker;

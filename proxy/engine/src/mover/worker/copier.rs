@@ -1,0 +1,496 @@
+//! Publishes copies into queues that have room. A copy is stored only once it is confirmed and not returned.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use damper_broker::queue::QueueKind;
+use damper_broker::stored::{Route, readdress};
+use damper_codec::{Header, Message, Outcome, Settle, put};
+use damper_policy::Time;
+
+use super::capacity::{FailedCapacity, Verdict};
+use super::confirms::{Confirms, SentCopy};
+use super::job::{Job, JobResult, Origin};
+use super::plan::Plan;
+use super::step::{Routes, Status, Step, TROUBLE_SHOWS_FOR};
+use crate::mover::connection::SideConnection;
+use crate::mover::timers::{Timer, Wake};
+use crate::shared::Trouble;
+
+const MAX_UNCONFIRMED: usize = 256;
+/// A quorum queue overshoots its bound by the publishes in flight.
+const MAX_UNCONFIRMED_PARKING: usize = 8;
+/// A copy that was returned, or was in flight on a channel that closed, goes out this often in all.
+pub const MAX_TRIES: u32 = 3;
+const FULL_FOR: Duration = Duration::from_millis(500);
+const APP_WORKS_FOR: Duration = Duration::from_secs(30);
+const REFUSED_BYTES_A_SECOND: f64 = 10e6;
+/// With no copy confirmed for this long, those that wait their turn are refused, whatever holds them up.
+const JOBS_WAIT_FOR: Duration = Duration::from_secs(30);
+const HEADER_TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(600);
+
+/// A channel that may publish now, and where it leads.
+pub struct PublishChannel<'a> {
+    pub connection: &'a mut SideConnection,
+    pub channel: u16,
+    pub plan: &'a Plan,
+    pub routes: Routes,
+    pub wake: &'a mut Wake,
+    pub now: Time,
+}
+
+impl PublishChannel<'_> {
+    /// Whether a message can return to the app's queue without pushing another out. If not, a count is due or will be.
+    pub fn has_room_for_retry(&mut self) -> bool {
+        let room = self.plan.queue.headroom().room_for_retry(self.now);
+        if let Some(count_at) = room.err().filter(|count_at| *count_at > self.now) {
+            self.wake.set(Timer::FullQueue, count_at);
+        }
+        room.is_ok()
+    }
+}
+
+#[derive(Default)]
+pub struct Copier {
+    jobs: VecDeque<Job>,
+    /// When a job was last taken up, or there was none.
+    moved_at: Time,
+    confirms: Confirms,
+    /// For each route that has refused a copy and taken none since, when to try it again.
+    full_until: [Option<Time>; 3],
+    capacity: FailedCapacity,
+    /// When the broker last left something unanswered.
+    unanswered_at: Option<Time>,
+    header_too_large_at: Time,
+}
+
+impl Copier {
+    pub fn add(&mut self, job: Job, now: Time) {
+        if self.jobs.is_empty() {
+            self.moved_at = now;
+        }
+        self.jobs.push_back(job);
+    }
+
+    /// Even with no job, the others wait for something that is moving.
+    pub fn add_first(&mut self, job: Option<Job>, now: Time) {
+        job.into_iter().for_each(|job| self.jobs.push_front(job));
+        self.moved_at = now;
+    }
+
+    /// Those that have not been sent.
+    pub fn jobs(&self) -> &VecDeque<Job> {
+        &self.jobs
+    }
+
+    pub fn confirms(&self) -> &Confirms {
+        &self.confirms
+    }
+
+    pub fn capacity(&mut self) -> &mut FailedCapacity {
+        &mut self.capacity
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.jobs.is_empty() && self.confirms.is_empty()
+    }
+
+    pub fn has_refused(&self, route: Route) -> bool {
+        self.full_until[route as usize].is_some()
+    }
+
+    /// It is too soon to try again.
+    pub fn is_full(&self, route: Route, now: Time) -> bool {
+        self.full_until[route as usize].is_some_and(|until| now < until)
+    }
+
+    pub fn close_until(&mut self, route: Route, until: Time) {
+        self.full_until[route as usize] = Some(until);
+    }
+
+    pub fn cannot_park(&self, routes: &Routes) -> bool {
+        routes.status(Route::Failed).is_hopeless()
+            || self.has_refused(Route::Failed)
+            || self.confirms.is_dead(Route::Failed)
+    }
+
+    /// Whether the next job calls for this route. One that replays is left out.
+    pub fn needs(&self, route: Route, routes: &Routes) -> bool {
+        self.jobs.front().filter(|job| job.is_wanted()).is_some_and(|job| match route {
+            Route::Failed => job.is_to_park() || job.is_renewal(),
+            Route::Wait => !job.is_from_failed_queue() && (!job.is_to_park() || self.cannot_park(routes)),
+            Route::Back => false,
+        })
+    }
+
+    pub fn has_parked_message_to_copy(&self, routes: &Routes, plan: &Plan) -> bool {
+        let is_known = |route: &Route| !matches!(routes.status(*route), Status::Needs(_));
+        self.jobs.front().is_some_and(|job| job.is_from_failed_queue() && routes_for(job, plan).iter().all(is_known))
+    }
+
+    /// Sends jobs until the next must wait, or until one turns out never to be sendable, which is returned.
+    /// `also_to_park` is the window's next message for the failed queue, here and below.
+    #[must_use]
+    pub fn send_queued(&mut self, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> Option<Job> {
+        while let Some(next) = self.jobs.front() {
+            self.review_length_limit(out.plan);
+            // A renewal takes the room of the message that it replaces.
+            let is_renewal = next.is_renewal();
+            let is_open = |route: &Route| {
+                (is_renewal || !self.is_full(*route, out.now))
+                    && !out.routes.status(*route).is_hopeless()
+                    && !self.confirms.is_dead(*route)
+            };
+            let route = routes_for(next, out.plan).iter().copied().find(is_open).filter(|_| next.is_wanted());
+            if route.is_some_and(|route| out.routes.status(route) != Status::Ready) {
+                break;
+            }
+            if route.is_some_and(|route| !is_renewal && !self.may_publish(route, also_to_park, out)) {
+                break;
+            }
+            if route == Some(Route::Back) && !out.has_room_for_retry() {
+                break;
+            }
+            self.moved_at = out.now;
+            let unsent = match (self.jobs.pop_front(), route) {
+                (Some(job), Some(route)) if job.tries < MAX_TRIES => self.publish(job, route, out),
+                (job, _) => job,
+            };
+            if unsent.is_some() {
+                return unsent;
+            }
+        }
+        None
+    }
+
+    /// The queue's failures are held while its length limit is near.
+    pub fn review_length_limit(&self, plan: &Plan) {
+        let has_limit = plan.queue.headroom().limit().is_some();
+        plan.queue.review_length_limit(if has_limit { self.confirms.count_new_waiting() as u64 } else { 0 });
+    }
+
+    /// If not, a confirm, an answer, the socket or a timer will bring the worker back.
+    pub fn may_publish(&self, route: Route, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> bool {
+        if let Some(until) = self.full_until[route as usize].filter(|until| out.now < *until) {
+            out.wake.set(Timer::FullQueue, until);
+            return false;
+        }
+        let most = match route {
+            // One tries whether there is room again.
+            _ if self.has_refused(route) => 1,
+            Route::Failed => MAX_UNCONFIRMED_PARKING,
+            Route::Back | Route::Wait => MAX_UNCONFIRMED,
+        };
+        let is_ready = out.routes.status(route) == Status::Ready && self.confirms.has_room(route, most);
+        if !out.connection.may_publish(out.plan.key()) || !is_ready {
+            return false;
+        }
+        match route {
+            Route::Wait => true,
+            Route::Failed => self.verdict(also_to_park, &out.routes, out.now) == Verdict::Fits,
+            Route::Back if out.now < out.routes.retries_wait_until => {
+                out.wake.set(Timer::RetryDue, out.routes.retries_wait_until);
+                false
+            }
+            Route::Back => true,
+        }
+    }
+
+    /// Gives the job back if it can never be sent.
+    #[must_use]
+    pub fn publish(&mut self, mut job: Job, route: Route, out: &mut PublishChannel<'_>) -> Option<Job> {
+        let names = &out.plan.names;
+        let now = out.now;
+        let kind = out.plan.queue.kind();
+        if let Some(ttl) = out.plan.message_ttl {
+            job.envelope.apply_queue_ttl(ttl);
+        }
+        // A policy may send a waiting copy back without the worker.
+        let may_go_back = route == Route::Back || (route == Route::Wait && kind.is_some());
+        if kind == Some(QueueKind::Quorum) {
+            job.envelope.forget_lookalike_counts();
+        } else if may_go_back {
+            job.envelope.forget_counts();
+        }
+        let (message, signer) = (&job.body.message, out.connection.signer().read().clone());
+        let routing_key = if job.is_renewal() { message.delivery().routing_key } else { &job.envelope.routing_key };
+        let frame_max = out.connection.client().tune().frame_max as usize;
+        let write = |header: Header<'_>| {
+            // The broker would close the whole connection over it.
+            if header.frame_size() > frame_max {
+                return Some(header.frame_size());
+            }
+            let publish = put::Publish { exchange: names.exchange.as_bytes(), routing_key, mandatory: true, header };
+            out.connection.client().publish(out.channel, &publish, message.body());
+            None
+        };
+        let too_large = if job.is_renewal() {
+            readdress(message.header(), &names.route(route), &signer, write)
+        } else {
+            job.envelope.seal(message.header(), route, names, &signer, now, write)
+        };
+        if let Some(size) = too_large {
+            let detail = format!("its header frame would have {size} bytes, and frame_max is {frame_max}");
+            job.queue.report(Trouble::HeaderTooLarge, &detail, now);
+            self.header_too_large_at = now;
+            return Some(job);
+        }
+        if route == Route::Failed && !job.is_renewal() {
+            self.capacity.sent(message.header().body_size);
+        }
+        if route == Route::Back {
+            out.plan.queue.headroom().retry_returned();
+        }
+        job.tries += 1;
+        self.confirms.push(job, route, now);
+        None
+    }
+
+    /// A return does not say which publish it is, so all that it could be count as returned. Says what is amiss.
+    #[must_use]
+    pub fn on_return(&mut self, message: &Message, plan: &Plan) -> String {
+        let route = message.header().headers().text(Route::HEADER);
+        for copy in self.confirms.iter_mut() {
+            copy.returned |= route == Some(plan.names.route(copy.route).as_bytes())
+                && copy.job.body.message.body().flatten().eq(message.body().flatten());
+        }
+        let route = String::from_utf8_lossy(route.unwrap_or_default());
+        format!("{} routed a copy bound for `{route}` nowhere", plan.names.exchange)
+    }
+
+    #[must_use]
+    pub fn on_confirm(
+        &mut self,
+        answer: Settle,
+        plan: &Plan,
+        connection: &mut SideConnection,
+        now: Time,
+    ) -> Vec<JobResult> {
+        let answered = self.confirms.take_answered(answer, now);
+        let result_of = |SentCopy { job, route, returned, deadline, .. }| {
+            connection.progress().answered(&deadline, now);
+            let trouble = match route {
+                Route::Back => Trouble::QueueFull,
+                Route::Wait => Trouble::WaitQueueFull,
+                Route::Failed => Trouble::FailedQueueFull,
+            };
+            if answer.outcome != Outcome::Ack {
+                job.queue.report(trouble, &format!("{} refused a copy", plan.names.queue_on(route)), now);
+                if route == Route::Back && matches!(job.origin, Origin::Window(..)) {
+                    self.close_until(route, now + pause_after_refusal(&job, now));
+                    return JobResult::Refused(job);
+                }
+                self.close_until(route, now + FULL_FOR);
+            }
+            if answer.outcome != Outcome::Ack || returned {
+                return JobResult::Repeat(job);
+            }
+            if !self.is_full(route, now) {
+                self.full_until[route as usize] = None;
+                job.queue.recovered(trouble);
+            }
+            job.record_stored(route, connection.shared(), now);
+            JobResult::Stored(job, route)
+        };
+        answered.into_iter().map(result_of).collect()
+    }
+
+    /// Deals with confirms that are overdue.
+    #[must_use]
+    pub fn review_confirms(&mut self, plan: &Plan, connection: &SideConnection, now: Time) -> Vec<JobResult> {
+        let (late, results) = self.confirms.review(|deadline| connection.is_past(deadline, now), now);
+        if let Some(route) = late.filter(|_| !connection.in_alarm()) {
+            self.unanswered_at = Some(now);
+            let detail = format!("a copy for {} was not confirmed", plan.names.queue_on(route));
+            plan.queue.report(Trouble::NoAnswer, &detail, now);
+        }
+        results
+    }
+
+    pub fn review_troubles(&mut self, plan: &Plan, now: Time) {
+        let has_shown = |at: &mut Time| now - *at >= TROUBLE_SHOWS_FOR && !self.confirms.has_silent_route();
+        if self.unanswered_at.take_if(has_shown).is_some() {
+            plan.queue.recovered(Trouble::NoAnswer);
+        }
+        if now - self.header_too_large_at >= HEADER_TROUBLE_SHOWS_FOR {
+            plan.queue.recovered(Trouble::HeaderTooLarge);
+        }
+    }
+
+    /// True once for each wait that has been too long.
+    pub fn has_stalled(&mut self, now: Time) -> bool {
+        let has_stalled = !self.jobs.is_empty() && now - self.moved_at >= JOBS_WAIT_FOR;
+        self.moved_at = if has_stalled { now } else { self.moved_at };
+        has_stalled
+    }
+
+    /// Giving up on a renewal could delete its message, so jobs from the failed queue stay.
+    #[must_use]
+    pub fn refuse_jobs(&mut self, trouble: Trouble, now: Time) -> Vec<JobResult> {
+        self.unanswered_at = (trouble == Trouble::NoAnswer).then_some(now).or(self.unanswered_at);
+        let refused: VecDeque<_>;
+        (self.jobs, refused) = std::mem::take(&mut self.jobs).into_iter().partition(Job::is_from_failed_queue);
+        refused.into_iter().map(JobResult::GiveUp).collect()
+    }
+
+    /// With the channel go the tags of all originals but the sessions'.
+    #[must_use]
+    pub fn on_channel_gone(&mut self, now: Time) -> Vec<JobResult> {
+        self.moved_at = if self.confirms.is_empty() { self.moved_at } else { now };
+        self.jobs.retain(Job::is_from_session);
+        let is_sessions = |(JobResult::Stored(job, _)
+                           | JobResult::Repeat(job)
+                           | JobResult::Refused(job)
+                           | JobResult::GiveUp(job)): &JobResult| { job.is_from_session() };
+        self.confirms.take_all().filter(is_sessions).collect()
+    }
+
+    /// Whether a message is on its way to the failed queue, or about to be.
+    pub fn is_parking(&self, also_to_park: Option<&Job>, routes: &Routes, now: Time) -> bool {
+        let is_next_to_go = self.has_message_to_park(also_to_park, routes, now)
+            && self.verdict(also_to_park, routes, now) == Verdict::Fits;
+        is_next_to_go
+            || self.jobs.front().is_some_and(Job::is_from_failed_queue)
+            || self.confirms.count_on(Route::Failed) > 0
+    }
+
+    /// The call that must come before the next message is parked: for the failed queue's bounds, its count, and near
+    /// them its lock.
+    pub fn parking_step(
+        &mut self,
+        also_to_park: Option<&Job>,
+        needs_lock: bool,
+        out: &mut PublishChannel<'_>,
+    ) -> Option<Step> {
+        if !self.has_message_to_park(also_to_park, &out.routes, out.now) {
+            return None;
+        }
+        match self.verdict(also_to_park, &out.routes, out.now) {
+            _ if out.routes.failed_bounds.is_none() => return Some(Step::DeclareFailed),
+            Verdict::Fits => {}
+            Verdict::CountUnderLock if needs_lock => return Some(Step::Lock),
+            Verdict::CountExactly if self.confirms.count_on(Route::Failed) > 0 => {}
+            Verdict::Count | Verdict::CountExactly | Verdict::CountUnderLock => return Some(Step::FailedDepth),
+            Verdict::Full => {
+                let detail = format!("{} is at its bound", out.plan.names.failed);
+                out.plan.queue.report(Trouble::FailedQueueFull, &detail, out.now);
+                self.close_until(Route::Failed, out.now + FULL_FOR);
+            }
+        }
+        None
+    }
+
+    pub fn failed_count_was_asked(&mut self) {
+        self.capacity.count_was_asked(self.confirms.count_on(Route::Failed) as u64);
+    }
+
+    fn next_to_park<'a>(&'a self, also_to_park: Option<&'a Job>) -> Option<&'a Job> {
+        self.jobs.front().filter(|job| job.is_to_park()).or(also_to_park)
+    }
+
+    fn has_message_to_park(&self, also_to_park: Option<&Job>, routes: &Routes, now: Time) -> bool {
+        self.next_to_park(also_to_park).is_some()
+            && routes.status(Route::Failed) == Status::Ready
+            && !self.is_full(Route::Failed, now)
+            && !self.confirms.is_dead(Route::Failed)
+    }
+
+    fn verdict(&self, also_to_park: Option<&Job>, routes: &Routes, now: Time) -> Verdict {
+        let bytes = self.next_to_park(also_to_park).map_or(0, |job| job.body.message.header().body_size);
+        routes.failed_bounds.map_or(Verdict::Count, |bounds| self.capacity.verdict(bounds, bytes, now))
+    }
+}
+
+/// A requeue always finds room, but a retry competes with the queue's publishers for each place that the app frees.
+fn pause_after_refusal(job: &Job, now: Time) -> Duration {
+    let is_app_working = job.queue.retries().health().last_outcome().is_some_and(|at| now - at < APP_WORKS_FOR);
+    let to_send = Duration::from_secs_f64(job.body.lease.amount() as f64 / REFUSED_BYTES_A_SECOND);
+    to_send + if is_app_working { Duration::from_millis(1) } else { FULL_FOR }
+}
+
+/// The first that is open is taken.
+fn routes_for(job: &Job, plan: &Plan) -> &'static [Route] {
+    match job.origin {
+        Origin::Renewal(_) => &[Route::Failed],
+        Origin::Replay(_) if plan.replay_route() == Route::Back => &[Route::Back],
+        // What cannot be parked waits for room in the wait queue.
+        _ if job.is_to_park() => &[Route::Failed, Route::Wait],
+        _ => &[Route::Wait],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mover::fixtures::{at, at_millis, sent};
+    use crate::mover::worker::capacity::{Bounds, Count};
+    use crate::mover::worker::fixtures::{Bench, awaited_by, job, of_session, of_window};
+
+    fn describe(results: Vec<JobResult>) -> Vec<String> {
+        let describe = |result: &JobResult| match result {
+            JobResult::Stored(_, route) => format!("stored in {route:?}"),
+            JobResult::Repeat(_) => "repeat".to_owned(),
+            JobResult::Refused(_) => "refused".to_owned(),
+            JobResult::GiveUp(_) => "give up".to_owned(),
+        };
+        results.iter().map(describe).collect()
+    }
+
+    fn confirm(copier: &mut Copier, bench: &mut Bench, tag: u64, outcome: Outcome, now: Time) -> Vec<String> {
+        describe(copier.on_confirm(Settle::one(tag, outcome), &bench.plan, &mut bench.connection, now))
+    }
+
+    #[test]
+    fn a_copy_is_stored_only_if_it_is_confirmed_and_not_returned() {
+        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        for route in [Route::Wait, Route::Back, Route::Back] {
+            assert!(copier.publish(of_window(), route, &mut bench.outlet(at(0))).is_none());
+        }
+        assert!(copier.on_return(&bench.stored(0, Route::Wait, |_| {}), &bench.plan).contains("`wait`"));
+        assert_eq!(confirm(&mut copier, &mut bench, 1, Outcome::Ack, at(0)), ["repeat"]);
+        assert_eq!(confirm(&mut copier, &mut bench, 2, Outcome::Ack, at(0)), ["stored in Back"]);
+        assert_eq!(confirm(&mut copier, &mut bench, 3, Outcome::Discard, at(0)), ["refused"]);
+        assert!(!copier.may_publish(Route::Back, None, &mut bench.outlet(at(0))));
+        assert_eq!(bench.wake, Wake { at: at_millis(500), timer: Timer::FullQueue });
+    }
+
+    #[test]
+    fn a_message_is_parked_only_after_a_count_and_waits_if_that_shows_no_room() {
+        for (messages, stored) in [(9, "stored in Failed"), (10, "stored in Wait")] {
+            let (mut copier, mut bench, session) = (Copier::default(), Bench::new(), std::sync::Arc::new(()));
+            bench.routes.failed_bounds = Some(Bounds { messages: 10, bytes: u64::MAX });
+            let mut job = awaited_by(std::sync::Arc::downgrade(&session));
+            job.envelope.diagnosis = Some(damper_policy::Diagnosis::Outage);
+            copier.add(job, at(0));
+            assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_none());
+            assert!(sent(&mut bench.connection).is_empty());
+            assert_eq!(copier.parking_step(None, true, &mut bench.outlet(at(0))), Some(Step::FailedDepth));
+            copier.capacity().counted(Count { messages, has_consumers: false, is_under_lock: true }, at(0));
+            assert_eq!(copier.parking_step(None, false, &mut bench.outlet(at(0))), None);
+            assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_none());
+            assert_eq!(confirm(&mut copier, &mut bench, 1, Outcome::Ack, at(0)), [stored]);
+        }
+    }
+
+    #[test]
+    fn a_copy_that_nobody_awaits_is_not_made() {
+        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        copier.add(of_session(), at(0));
+        assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_some());
+        assert!(sent(&mut bench.connection).is_empty());
+    }
+
+    #[test]
+    fn a_renewal_outlasts_a_refusal_and_only_a_sessions_job_outlasts_the_channel() {
+        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        for job in [of_session(), of_window()] {
+            assert!(copier.publish(job, Route::Wait, &mut bench.outlet(at(0))).is_none());
+        }
+        [of_session(), job(Origin::Renewal(1))].into_iter().for_each(|job| copier.add(job, at(0)));
+        assert!(!copier.has_stalled(at(29)) && copier.has_stalled(at(30)));
+        assert_eq!(describe(copier.refuse_jobs(Trouble::NoAnswer, at(30))), ["give up"]);
+        assert!(copier.jobs()[0].is_renewal());
+        assert_eq!(describe(copier.on_channel_gone(at(30))), ["repeat"]);
+        assert!(copier.is_idle());
+    }
+}

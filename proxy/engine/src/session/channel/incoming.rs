@@ -1,0 +1,234 @@
+//! A message from the broker as its frames come in. A healthy delivery streams through; one with a history is taken whole.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use damper_broker::frameworks::facts::MessageHead;
+use damper_codec::{Frame, Header, Message, Method, Table, put};
+
+use super::consumers::Get;
+use crate::session::context::Consuming;
+use crate::session::delivered_message::{has_history, republishes};
+use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
+use crate::session::fault::Fault;
+use crate::shared::Body;
+
+/// RabbitMQ's own ceiling on `max_message_size`.
+const MAX_MESSAGE_BYTES: u64 = 512 << 20;
+/// What keeping a message costs beyond its frames.
+const BODY_OVERHEAD_BYTES: u64 = 128;
+
+#[derive(Default)]
+pub struct Incoming {
+    stage: Stage,
+    /// The method frame of the delivery that is arriving. It waits for the header, which decides its fate.
+    method: Vec<u8>,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Idle,
+    Announced,
+    Returned(Sink),
+    Body {
+        missing: u64,
+        sink: Sink,
+    },
+}
+
+/// Where a message's body goes.
+pub enum Sink {
+    Forward,
+    Drop,
+    /// Forwards it. At its end the app has it to settle, under this tag.
+    Track {
+        tag: u64,
+        delivery: Delivery,
+        keeping: Keeping,
+    },
+    /// Forwards nothing until the message is whole.
+    Whole {
+        source: Arc<Source>,
+        body: Body,
+        get: Option<Box<Get>>,
+    },
+}
+
+pub enum Keeping {
+    Nothing,
+    Whole(Body),
+    Fingerprint(Box<Fingerprinter>),
+}
+
+/// A delivery's method and header.
+pub struct Head<'a> {
+    pub announced: damper_codec::Delivery<'a>,
+    pub body_size: u64,
+    method: &'a [u8],
+    header: Frame<'a>,
+    headers: Table<'a>,
+}
+
+impl Incoming {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        matches!(self.stage, Stage::Idle)
+    }
+
+    #[inline]
+    pub fn begin_delivery(&mut self, method: Frame<'_>) {
+        self.method.clear();
+        self.method.extend_from_slice(method.bytes);
+        self.stage = Stage::Announced;
+    }
+
+    pub fn begin_return(&mut self, method: Frame<'_>, mut sink: Sink, to_client: &mut Vec<u8>) {
+        sink.take(method, to_client);
+        self.stage = Stage::Returned(sink);
+    }
+
+    fn announced(&self) -> Option<damper_codec::Delivery<'_>> {
+        let Method::Delivery(announced) = Frame::all(&self.method).next()?.method()? else { return None };
+        Some(announced)
+    }
+
+    /// The delivery that is arriving, if the client has seen none of it.
+    pub fn unseen(&self) -> Option<damper_codec::Delivery<'_>> {
+        self.announced()
+            .filter(|_| matches!(self.stage, Stage::Announced | Stage::Body { sink: Sink::Whole { .. }, .. }))
+    }
+
+    /// A delivery's header must be followed by `begin_body`. That of a return is seen to here.
+    #[inline]
+    pub fn on_header<'a>(&'a mut self, header: Frame<'a>, to_client: &mut Vec<u8>) -> Result<Option<Head<'a>>, Fault> {
+        if let Stage::Returned(sink) = &mut self.stage {
+            sink.take(header, to_client);
+            let (missing, sink) = (Header::body_size(header.payload)?, std::mem::replace(sink, Sink::Drop));
+            self.stage = Stage::Body { missing, sink };
+            return Ok(None);
+        }
+        let announced =
+            self.announced().filter(|_| matches!(self.stage, Stage::Announced)).ok_or(Fault::CONTENT_ORDER)?;
+        let (body_size, headers) = Header::skim(header.payload)?;
+        if body_size > MAX_MESSAGE_BYTES {
+            return Err(Fault::Limit("a message is over 512 MiB"));
+        }
+        Ok(Some(Head { announced, body_size, method: &self.method, header, headers }))
+    }
+
+    #[inline]
+    pub fn begin_body(&mut self, size: u64, sink: Sink) {
+        self.stage = Stage::Body { missing: size, sink };
+    }
+
+    #[inline]
+    pub fn on_body(&mut self, frame: Frame<'_>, to_client: &mut Vec<u8>) -> Result<(), Fault> {
+        let Stage::Body { missing, sink } = &mut self.stage else { return Err(Fault::CONTENT_ORDER) };
+        *missing = missing.checked_sub(frame.payload.len() as u64).ok_or(Fault::CONTENT_ORDER)?;
+        sink.take(frame, to_client);
+        Ok(())
+    }
+
+    /// The sink of a message whose last frame has come.
+    #[inline]
+    pub fn take_complete(&mut self) -> Option<Sink> {
+        let Stage::Body { missing: 0, .. } = self.stage else { return None };
+        let Stage::Body { sink, .. } = std::mem::take(&mut self.stage) else { return None };
+        Some(sink)
+    }
+
+    /// Takes a delivery that is half sent to a client which will not settle it.
+    pub fn take_half_sent(&mut self) -> Option<Delivery> {
+        let Stage::Body { sink: sink @ Sink::Track { .. }, .. } = &mut self.stage else { return None };
+        let Sink::Track { delivery, .. } = std::mem::replace(sink, Sink::Forward) else { return None };
+        Some(delivery)
+    }
+}
+
+impl Head<'_> {
+    /// Decides the delivery's fate. If it streams through, it goes to the client under the tag that `next_tag` gives.
+    /// One that `is_void` goes back to its queue whatever the app does.
+    #[inline]
+    pub fn open_sink(
+        &self,
+        (source, get): (Arc<Source>, Option<Get>),
+        is_void: bool,
+        next_tag: impl FnOnce(u64) -> u64,
+        to_client: &mut Vec<u8>,
+        cx: &Consuming<'_>,
+    ) -> Result<Sink, Fault> {
+        let (announced, bodies, is_settled_by_app) =
+            (self.announced, &cx.info.shared.bodies, !source.no_ack && !is_void);
+        let cost = self.body_size + (self.method.len() + self.header.bytes.len()) as u64 + BODY_OVERHEAD_BYTES;
+        let message = || Message::begin(self.method, self.header.bytes, self.body_size);
+        let (mut keeping, mut facts) = (Keeping::Nothing, OnceCell::new());
+        if let Some((queue, screening)) = source.queue.as_ref().and_then(|queue| Some((queue, queue.screening()?))) {
+            let may_be_withheld = || {
+                screening.is_braking
+                    || (screening.caps_republishes && republishes(self.headers, &queue.name).is_some())
+                    || cx.gate.is_isolating()
+                    || (announced.redelivered && !queue.attempt_cache().is_empty())
+            };
+            if has_history(self.headers, &queue.name) || (is_settled_by_app && may_be_withheld()) {
+                let body = Body { message: message(), lease: bodies.lease(cost) };
+                return Ok(Sink::Whole { source, body, get: get.map(Box::new) });
+            }
+            if is_settled_by_app {
+                queue.count_delivery();
+                // A third of the budget is reserved for redeliveries, which are the likeliest to fail.
+                keeping = match bodies.lease_within(cost, bodies.limit / 3 * (2 + u64::from(announced.redelivered))) {
+                    Some(lease) => Keeping::Whole(Body { message: message(), lease }),
+                    None => {
+                        let header = Header::parse(self.header.payload)?;
+                        let head = MessageHead { queue: &queue.name, routing_key: announced.routing_key, header };
+                        facts = queue.facts(&head, &queue.retries()).into();
+                        Keeping::Fingerprint(Box::new(Fingerprinter::new(&announced, &header)))
+                    }
+                };
+            }
+        }
+        let tag = next_tag(announced.tag);
+        if tag == announced.tag {
+            to_client.extend_from_slice(self.method);
+        } else {
+            put::delivery(to_client, self.header.channel, &damper_codec::Delivery { tag, ..announced });
+        }
+        to_client.extend_from_slice(self.header.bytes);
+        if !is_settled_by_app {
+            return Ok(Sink::Forward);
+        }
+        let mut delivery = Delivery::new(announced.tag, source, Content::Passive, cx.timers.now());
+        delivery.attempt.facts = facts;
+        Ok(Sink::Track { tag, delivery, keeping })
+    }
+}
+
+impl Sink {
+    pub fn forwards(&self) -> bool {
+        matches!(self, Self::Forward | Self::Track { .. })
+    }
+
+    #[inline]
+    fn take(&mut self, frame: Frame<'_>, to_client: &mut Vec<u8>) {
+        match self {
+            Self::Drop => return,
+            Self::Whole { body, .. } => return body.message.push_body(frame),
+            Self::Track { keeping: Keeping::Whole(body), .. } => body.message.push_body(frame),
+            Self::Track { keeping: Keeping::Fingerprint(fingerprinter), .. } => fingerprinter.update(frame.payload),
+            Self::Track { keeping: Keeping::Nothing, .. } | Self::Forward => {}
+        }
+        to_client.extend_from_slice(frame.bytes);
+    }
+}
+
+impl Keeping {
+    #[inline]
+    pub fn finish(self) -> Content {
+        match self {
+            Self::Nothing => Content::Passive,
+            Self::Whole(body) => Content::Whole(Arc::new(body)),
+            Self::Fingerprint(fingerprinter) => Content::Fingerprint(fingerprinter.finish()),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Reads along in a connection's handshake, and keeps its login.
+
+use std::time::Duration;
+
+use damper_broker::amqp::login::{Login, broker_version};
+use damper_codec::Method;
+
+use crate::session::info::{Client, ConnectionInfo};
+use crate::session::wire::Wire;
+
+#[derive(Default)]
+pub struct Handshake {
+    login: Option<Login>,
+    is_accepted: bool,
+    channel_max: u16,
+}
+
+impl Handshake {
+    /// Once the broker has accepted it.
+    pub fn login(&self) -> Option<&Login> {
+        self.login.as_ref().filter(|_| self.is_accepted)
+    }
+
+    pub fn allows_channel(&self, number: u16) -> bool {
+        self.channel_max == 0 || number <= self.channel_max
+    }
+
+    pub fn on_client_method(&mut self, method: Method<'_>, info: &mut ConnectionInfo, wire: &mut Wire) {
+        match method {
+            // The broker judges only the first, so the side connection must not log in with a later one.
+            Method::StartOk { properties, mechanism, response } if self.login.is_none() => {
+                self.login = Some(Login::new(mechanism, response));
+                info.client = Client::from_properties(properties);
+            }
+            Method::TuneOk(tune) => {
+                (self.channel_max, info.frame_max) = (tune.channel_max, tune.frame_max as usize);
+                wire.heartbeats.agree(Duration::from_secs(tune.heartbeat_seconds.into()));
+            }
+            Method::Open { vhost } if info.vhost.is_empty() => info.vhost = String::from_utf8_lossy(vhost).into_owned(),
+            _ => {}
+        }
+    }
+
+    /// Returns whether the broker has accepted the connection.
+    pub fn on_broker_method(&mut self, method: Method<'_>, info: &mut ConnectionInfo) -> bool {
+        if let Method::Start { properties, .. } = method {
+            info.broker_counts_acquisitions = broker_version(properties) >= (4, 3);
+        }
+        if method == Method::OpenOk {
+            self.is_accepted = true;
+            self.login.get_or_insert_default();
+        }
+        self.is_accepted
+    }
+}

@@ -1,0 +1,83 @@
+//! The parts that a connection's channels have in common. Only the routers see them all, and lend each part what it needs.
+
+use std::sync::Arc;
+
+use damper_policy::{DeliveryGate, Time};
+
+use super::delivery::Delivery;
+use super::info::ConnectionInfo;
+use super::mover_handle::MoverHandle;
+use super::shedder::Shedder;
+use super::timers::Timers;
+use super::wire::Wire;
+use crate::shared::Shared;
+
+/// A delivery's owner is its channel's number.
+pub type Gate = DeliveryGate<u16, Delivery>;
+
+pub struct Context {
+    pub info: ConnectionInfo,
+    pub timers: Timers,
+    pub wire: Wire,
+    pub shedder: Shedder,
+    pub mover: MoverHandle,
+    pub gate: Gate,
+}
+
+/// For the parts that follow deliveries. They write to no socket.
+pub struct Consuming<'a> {
+    pub info: &'a ConnectionInfo,
+    pub timers: &'a mut Timers,
+    pub mover: &'a mut MoverHandle,
+    pub gate: &'a mut Gate,
+}
+
+/// For the parts that follow publishes.
+pub struct Publishing<'a> {
+    pub timers: &'a mut Timers,
+    pub wire: &'a mut Wire,
+    pub shedder: &'a mut Shedder,
+}
+
+impl Context {
+    pub fn new(shared: Arc<Shared>, node: usize) -> Self {
+        let (info, (timers, mover, gate)) = (ConnectionInfo::new(shared, node), Default::default());
+        let (wire, shedder) = (Wire::new(&info.shared.backlog), Shedder::new(info.shared.clone(), info.node.clone()));
+        Self { info, timers, wire, shedder, mover, gate }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.timers.now()
+    }
+
+    #[inline]
+    pub fn consuming(&mut self) -> Consuming<'_> {
+        self.consuming_and_wire().0
+    }
+
+    #[inline]
+    pub fn consuming_and_wire(&mut self) -> (Consuming<'_>, &mut Wire) {
+        let Self { info, timers, wire, mover, gate, .. } = self;
+        (Consuming { info, timers, mover, gate }, wire)
+    }
+
+    #[inline]
+    pub fn publishing(&mut self) -> Publishing<'_> {
+        self.info_and_publishing().1
+    }
+
+    #[inline]
+    pub fn info_and_publishing(&mut self) -> (&ConnectionInfo, Publishing<'_>) {
+        (&self.info, Publishing { timers: &mut self.timers, wire: &mut self.wire, shedder: &mut self.shedder })
+    }
+}
+
+#[cfg(test)]
+impl Default for Context {
+    fn default() -> Self {
+        let mut context = Self::new(Arc::new(Shared::new(&crate::settings::Settings::default())), 0);
+        context.timers.advance_to(Time::from_millis(1_000_000));
+        context
+    }
+}

@@ -1,0 +1,117 @@
+//! The bytes on their way to a connection's two sockets.
+
+mod broker_outbox;
+mod closing_channels;
+mod heartbeats;
+mod owed_publishes;
+
+use std::sync::Arc;
+
+use damper_broker::amqp::outbox::Outbox;
+use damper_codec::put;
+use damper_policy::Time;
+
+pub use self::broker_outbox::{AlarmFence, BrokerOutbox, Fence};
+pub use self::closing_channels::{ClosingChannel, ClosingChannels};
+use self::heartbeats::Heartbeats;
+pub use self::heartbeats::Peer;
+use self::owed_publishes::{IN_DOUBT_FOR, OwedPublishes};
+use super::timers::{Timer, Timers};
+use crate::shared::{Lease, Pool};
+
+/// The broker is not read while this much waits for the client.
+const CLIENT_SLACK_BYTES: usize = 256 << 10;
+/// Damper's own answers to a client that does not read them. Past this the client is not read either.
+const MAX_UNREAD_ANSWERS: u32 = 100_000;
+/// Channels that were reopened while the broker was stuck. Past this the client is not read.
+const MAX_FENCES: usize = 10_000;
+
+pub struct Wire {
+    pub to_client: Outbox,
+    pub to_broker: BrokerOutbox,
+    pub closing: ClosingChannels,
+    pub owed: OwedPublishes,
+    pub heartbeats: Heartbeats,
+    unread_answers: u32,
+    messages: u32,
+    /// What `to_broker` takes of the buffer that all connections share.
+    lease: Lease,
+}
+
+impl Wire {
+    pub fn new(buffer: &Arc<Pool>) -> Self {
+        let (to_client, to_broker, closing, owed, heartbeats) = Default::default();
+        Self { to_client, to_broker, closing, owed, heartbeats, unread_answers: 0, messages: 0, lease: buffer.lease(0) }
+    }
+
+    #[inline]
+    pub fn count_message(&mut self) {
+        self.messages = self.messages.saturating_add(1);
+    }
+
+    pub fn take_message_count(&mut self) -> u32 {
+        std::mem::take(&mut self.messages)
+    }
+
+    pub fn count_own_answer(&mut self) {
+        self.unread_answers = self.unread_answers.saturating_add(1);
+    }
+
+    pub fn client_lags(&self) -> bool {
+        self.to_client.unsent().len() >= CLIENT_SLACK_BYTES
+    }
+
+    pub fn has_room_for_client_frames(&self) -> bool {
+        self.unread_answers < MAX_UNREAD_ANSWERS && self.to_broker.fences() < MAX_FENCES
+    }
+
+    #[inline]
+    pub fn sent_to_client(&mut self, count: usize, now: Time) {
+        self.to_client.advance(count);
+        if count > 0 {
+            self.heartbeats.told(Peer::Client, now);
+        }
+        if self.to_client.unsent().is_empty() {
+            self.unread_answers = 0;
+        }
+    }
+
+    /// `at_risk_at` is the time of the last publish that a cut could lose.
+    #[inline]
+    pub fn sent_to_broker(&mut self, count: usize, at_risk_at: Option<Time>, is_blocked: bool, timers: &mut Timers) {
+        let (now, is_unread) = (timers.now(), is_blocked || count < self.to_broker.unsent().len());
+        let remembers = at_risk_at.is_some_and(|at| is_unread || now - at < IN_DOUBT_FOR);
+        self.to_broker.advance(count, |frames| {
+            if remembers {
+                self.owed.remember(frames, now);
+            }
+        });
+        let read_until = if remembers { Time::EPOCH + (now - (Time::EPOCH + IN_DOUBT_FOR)) } else { Time::NEVER };
+        if !(remembers && is_unread) && self.owed.forget_until(read_until) {
+            timers.set(Timer::InDoubt, now + IN_DOUBT_FOR);
+        }
+        if self.to_broker.backlog() == 0 {
+            self.owed.all_sent();
+        }
+        if count > 0 {
+            self.heartbeats.told(Peer::Broker, now);
+        }
+        self.lease.resize(self.to_broker.backlog() as u64);
+    }
+
+    /// A peer with bytes still to take needs none.
+    #[inline]
+    pub fn heartbeat_due_to(&self, peer: Peer) -> Time {
+        let unsent = if let Peer::Client = peer { self.to_client.unsent() } else { self.to_broker.unsent() };
+        self.heartbeats.due_to(peer).filter(|_| unsent.is_empty()).unwrap_or(Time::NEVER)
+    }
+
+    pub fn send_heartbeats(&mut self, now: Time) {
+        if self.heartbeat_due_to(Peer::Broker) <= now {
+            put::heartbeat(self.to_broker.ahead_of_fences());
+        }
+        if self.heartbeat_due_to(Peer::Client) <= now {
+            put::heartbeat(self.to_client.tail());
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! The bodies that the app holds or has just acked, by hash, to see one published again.
+//!
+//! Every delivery and every publish asks here, so the usual answer takes no lock. Unless a queue caps republishes, only
+//! the first deliveries of each second are noted, and those whose body has gone round before. A loop repeats, so it is
+//! among them soon.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use damper_policy::{Kind, Time};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::queue::Queue;
+
+const SAMPLES_A_SECOND: u32 = 200;
+const MAX_NOTES: usize = 32_768;
+const MAX_NOTES_OF_A_BODY: usize = 64;
+const MAX_ADDRESSES: usize = 1024;
+const JUST_ACKED: Duration = Duration::from_millis(500);
+/// For a body that has gone round.
+const LOOP_KEPT_FOR: Duration = Duration::from_secs(60);
+/// A body's first frame has at least so many, whoever framed it.
+const START_BYTES: usize = 128;
+
+const FILTER_SLOTS: usize = 8192;
+const HAS_SIZE: u8 = 1;
+const HAS_START: u8 = 2;
+const IS_LOOPING: u8 = 4;
+const HAS_CAPPED_SIZE: u8 = 8;
+
+/// A body's size, and the hashes of its start and of all of it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BodyHash {
+    pub size: u64,
+    pub start: u64,
+    pub whole: u64,
+}
+
+#[inline]
+pub fn start_hash(size: u64, first_part: &[u8]) -> u64 {
+    xxh3_64_with_seed(&first_part[..first_part.len().min(START_BYTES)], size)
+}
+
+pub fn address_hash(vhost: &str, exchange: &[u8], routing_key: &[u8]) -> u64 {
+    [vhost.as_bytes(), exchange, routing_key].into_iter().fold(0, |seed, part| xxh3_64_with_seed(part, seed))
+}
+
+/// Kept with a delivery that has been noted, for as long as the app holds it.
+#[derive(Clone, Default)]
+pub struct Noted(Arc<OnceLock<Time>>);
+
+impl Noted {
+    pub fn settled(&self, now: Time) {
+        self.0.get_or_init(|| now);
+    }
+
+    fn is_recent(&self, now: Time) -> bool {
+        self.0.get().map_or(Arc::strong_count(&self.0) > 1, |settled_at| now - *settled_at <= JUST_ACKED)
+    }
+}
+
+/// One delivery.
+pub struct Note {
+    pub queue: Arc<Queue>,
+    /// Those by which a publish reaches its queue again.
+    pub addresses: [u64; 2],
+    pub sender: Sender,
+    pub kind: Kind,
+    pub failures: u32,
+    pub first_failed_at: Option<Time>,
+    pub is_capped: bool,
+    pub noted: Noted,
+}
+
+/// What tells a new message with an equal body from the same one.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    pub connection: u64,
+    pub id_hash: Option<u64>,
+    pub type_hash: Option<u64>,
+}
+
+impl Sender {
+    fn may_be(self, other: Self) -> bool {
+        let agree = |own: Option<u64>, its: Option<u64>| own.zip(its).is_none_or(|(own, its)| own == its);
+        agree(self.type_hash, other.type_hash)
+            && (self.connection == other.connection || agree(self.id_hash, other.id_hash))
+    }
+}
+
+#[derive(Default)]
+struct Seen {
+    notes: Vec<Note>,
+    rounds: u32,
+    /// It has been published more often than delivered, so some producer sends equal bodies.
+    is_common: bool,
+    published_at: Time,
+}
+
+#[derive(Default)]
+struct State {
+    bodies: BTreeMap<BodyHash, Seen>,
+    notes: usize,
+    queues_by_address: BTreeMap<u64, Weak<Queue>>,
+    /// A delivery went unnoted in the last second.
+    has_missed: bool,
+}
+
+pub struct RecentBodies {
+    /// Flags for each size and start that is in `state`.
+    filter: Box<[AtomicU8]>,
+    samples_left: AtomicU32,
+    is_active: AtomicBool,
+    has_loops: AtomicBool,
+    notes_all: AtomicBool,
+    state: Mutex<State>,
+}
+
+impl Default for RecentBodies {
+    fn default() -> Self {
+        let (is_active, has_loops, notes_all, state) = Default::default();
+        let filter = (0..FILTER_SLOTS).map(|_| AtomicU8::new(0)).collect();
+        Self { filter, samples_left: SAMPLES_A_SECOND.into(), is_active, has_loops, notes_all, state }
+    }
+}
+
+impl RecentBodies {
+    pub(super) fn set_notes_all(&self, notes_all: bool) {
+        self.notes_all.store(notes_all, Relaxed);
+    }
+
+    /// False in a sidecar whose app only publishes.
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.is_active.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn wants_note(&self, start: impl FnOnce() -> u64) -> bool {
+        self.notes_all.load(Relaxed)
+            || (self.has_loops.load(Relaxed) && self.has(start(), IS_LOOPING))
+            || self.samples_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+    }
+
+    #[inline]
+    pub fn has_size(&self, size: u64) -> bool {
+        self.has(size, HAS_SIZE)
+    }
+
+    pub fn has_capped_size(&self, size: u64) -> bool {
+        self.has(size, HAS_CAPPED_SIZE)
+    }
+
+    #[inline]
+    pub fn has_start(&self, start: u64) -> bool {
+        self.has(start, HAS_START)
+    }
+
+    #[inline]
+    fn has(&self, key: u64, flag: u8) -> bool {
+        self.filter[key as usize % FILTER_SLOTS].load(Relaxed) & flag != 0
+    }
+
+    fn flag(&self, body: BodyHash, seen: &Seen) {
+        let set = |key: u64, flags| self.filter[key as usize % FILTER_SLOTS].fetch_or(flags, Relaxed);
+        if !seen.is_common {
+            let is_capped = seen.notes.iter().any(|note| note.is_capped);
+            set(body.size, HAS_SIZE | if is_capped { HAS_CAPPED_SIZE } else { 0 });
+            set(body.start, HAS_START | if seen.rounds > 0 { IS_LOOPING } else { 0 });
+            self.has_loops.fetch_or(seen.rounds > 0, Relaxed);
+        }
+    }
+
+    pub fn add(&self, body: BodyHash, note: Note, now: Time) {
+        let state = &mut *self.state.lock();
+        self.is_active.store(true, Relaxed);
+        if state.queues_by_address.len() >= MAX_ADDRESSES && !state.queues_by_address.contains_key(&note.addresses[0]) {
+            state.queues_by_address.pop_first();
+        }
+        state.queues_by_address.insert(note.addresses[0], Arc::downgrade(&note.queue));
+        if state.notes >= MAX_NOTES {
+            return metrics::counter!("damper_limit_reached_total", "limit" => "bodies").increment(1);
+        }
+        let seen = state.bodies.entry(body).or_default();
+        state.notes -= seen.notes.extract_if(.., |note| !note.noted.is_recent(now)).count();
+        if !seen.is_common && seen.notes.len() < MAX_NOTES_OF_A_BODY {
+            seen.notes.reserve_exact(1);
+            seen.notes.push(note);
+            state.notes += 1;
+            self.flag(body, seen);
+        }
+    }
+
+    pub fn queue_at(&self, address: u64) -> Option<Arc<Queue>> {
+        self.state.lock().queues_by_address.get(&address)?.upgrade()
+    }
+
+    /// The delivery that this publish sends round again, and how often its body has gone round.
+    pub fn published(&self, body: BodyHash, address: u64, sender: Sender, now: Time) -> Option<(Note, u32)> {
+        let state = &mut *self.state.lock();
+        let seen = state.bodies.get_mut(&body)?;
+        state.notes -= seen.notes.extract_if(.., |note| !note.noted.is_recent(now)).count();
+        // The app may be passing it on from another queue.
+        let is_held_elsewhere = |note: &Note| !note.addresses.contains(&address) && note.noted.0.get().is_none();
+        // Through a fanout, several queues have had it from that address.
+        let fitting =
+            seen.notes.iter().enumerate().filter(|(_, it)| it.addresses.contains(&address) && it.sender.may_be(sender));
+        let doubt = |note: &Note| (note.sender.connection != sender.connection, note.noted.0.get().is_some());
+        let original = fitting.min_by_key(|(_, note)| doubt(note)).map(|(place, _)| place);
+        let is_forwarded = seen.notes.iter().enumerate().any(|(place, note)| {
+            is_held_elsewhere(note) || (!note.addresses.contains(&address) && Some(place) > original)
+        });
+        let Some(original) = original.filter(|_| !is_forwarded) else {
+            seen.is_common |= seen.rounds > 0 && seen.notes.is_empty() && now - seen.published_at <= JUST_ACKED;
+            return None;
+        };
+        let note = seen.notes.remove(original);
+        (seen.rounds, seen.published_at) = (seen.rounds.saturating_add(1), now);
+        state.notes -= 1;
+        self.flag(body, seen);
+        // Until now, the same body from another queue may have gone unnoted.
+        let is_sure = seen.rounds > 1 || !(state.has_missed || self.samples_left.load(Relaxed) == 0);
+        (!seen.is_common && (is_sure || self.notes_all.load(Relaxed))).then_some((note, seen.rounds))
+    }
+
+    /// Call once a second.
+    pub(super) fn tidy(&self, now: Time) {
+        let state = &mut *self.state.lock();
+        state.has_missed = self.samples_left.swap(SAMPLES_A_SECOND, Relaxed) == 0;
+        // A weak pointer keeps the memory of a queue that has gone, and the place of one that has not.
+        state.queues_by_address.retain(|_, queue| queue.strong_count() > 0);
+        if state.bodies.is_empty() {
+            return;
+        }
+        self.filter.iter().for_each(|slot| slot.store(0, Relaxed));
+        self.has_loops.store(false, Relaxed);
+        state.notes = 0;
+        state.bodies.retain(|body, seen| {
+            seen.notes.retain(|note| note.noted.is_recent(now));
+            let is_loop = seen.rounds > 0 && now - seen.published_at < LOOP_KEPT_FOR && state.notes < MAX_NOTES / 2;
+            let is_kept = is_loop || !seen.notes.is_empty();
+            if is_kept {
+                state.notes += seen.notes.len() + usize::from(is_loop);
+                self.flag(*body, seen);
+            }
+            is_kept
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Settings;
+    use crate::shared::Shared;
+
+    const BODY: BodyHash = BodyHash { size: 1, start: 2, whole: 3 };
+    const APP: Sender = Sender { connection: 1, id_hash: Some(1), type_hash: None };
+
+    fn note(queue: &Arc<Queue>, address: u64) -> Note {
+        Note {
+            queue: queue.clone(),
+            addresses: [address; 2],
+            sender: APP,
+            kind: Kind::new(0),
+            failures: 0,
+            first_failed_at: None,
+            is_capped: false,
+            noted: Noted::default(),
+        }
+    }
+
+    /// `1` and `2` deliver the body from that queue, `a` acks all, `.` takes a second, and `p` publishes it to the first
+    /// queue. `n` does so with a new id from another connection. Returns the publishes that are republishes.
+    fn republishes(steps: &str) -> usize {
+        let (shared, recent, mut now) =
+            (Shared::new(&Settings::default()), RecentBodies::default(), Time::from_millis(1));
+        let (mut held, mut found) = (Vec::<Noted>::new(), 0);
+        for step in steps.chars() {
+            match step {
+                'a' => held.drain(..).for_each(|noted| noted.settled(now)),
+                '.' => now = now + Duration::from_secs(1),
+                'p' => found += usize::from(recent.published(BODY, 1, APP, now).is_some()),
+                'n' => {
+                    found += usize::from(
+                        recent.published(BODY, 1, Sender { connection: 2, id_hash: Some(2), ..APP }, now).is_some(),
+                    )
+                }
+                queue => {
+                    let note = note(&shared.queue("/", "q", now).unwrap(), queue.to_digit(10).unwrap().into());
+                    held.push(note.noted.clone());
+                    recent.add(BODY, note, now);
+                }
+            }
+        }
+        found
+    }
+
+    #[test]
+    fn a_body_that_is_held_or_just_acked_goes_round() {
+        assert_eq!(["1pa1pa", "1ap1ap", "1..pa", "1a.p"].map(republishes), [2, 2, 1, 0]);
+    }
+
+    #[test]
+    fn a_pipeline_a_new_id_and_a_producer_of_equal_bodies_are_no_loop() {
+        assert_eq!(["2pa", "1a2pa", "1a2ap", "21p", "1n", "1ppa1pa1pa"].map(republishes), [0, 0, 0, 0, 0, 1]);
+        assert_eq!(republishes("2a1pa"), 1);
+    }
+
+    #[test]
+    fn an_address_gives_way_only_to_a_new_one_and_is_forgotten_with_its_queue() {
+        let (shared, recent, now) = (Shared::new(&Settings::default()), RecentBodies::default(), Time::from_millis(1));
+        let queue = shared.queue("/", "q", now).unwrap();
+        (1..=MAX_ADDRESSES as u64).chain([7]).for_each(|address| recent.add(BODY, note(&queue, address), now));
+        recent.tidy(now);
+        assert!(recent.queue_at(1).is_some());
+
+        drop((shared, queue));
+        recent.tidy(now);
+        assert!(recent.state.lock().queues_by_address.is_empty());
+    }
+}

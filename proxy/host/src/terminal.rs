@@ -1,0 +1,40 @@
+//! What the operator sees. Every line goes through here, so no control character gets out.
+
+use std::io::{self, IsTerminal, Write};
+
+use damper_codec::text::escape_controls;
+
+const MAX_COLUMN_WIDTH: usize = 255;
+pub const CLEAR_LINE: &str = "\r\x1b[K";
+
+/// One line of the result. A reader that has left, such as `head`, is no failure.
+pub fn say(line: impl AsRef<str>) {
+    let _ = writeln!(io::stdout(), "{}", escape_controls(line.as_ref()));
+}
+
+/// One line beside the result.
+pub fn note(line: impl AsRef<str>) {
+    let clear = if io::stderr().is_terminal() { CLEAR_LINE } else { "" };
+    let _ = writeln!(io::stderr(), "{clear}{}", escape_controls(line.as_ref()));
+}
+
+/// In at most two units.
+pub fn age(seconds: u64) -> String {
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        3600..86_400 => format!("{}h{}m", seconds / 3600, seconds % 3600 / 60),
+        _ => format!("{}d{}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+/// Columns are as wide as their widest cell, within reason.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| escape_controls(&cell))).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MAX_COLUMN_WIDTH);
+    let widths: [usize; N] = std::array::from_fn(|column| if column + 1 == N { 0 } else { width(column) });
+    for row in &rows {
+        say(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());
+    }
+}

@@ -1,0 +1,123 @@
+//! Mandatory, confirmed publishes, a batch at a time.
+
+use damper_broker::amqp::calls;
+use damper_broker::stored::Names;
+use damper_codec::{Header, Outcome, put};
+
+use super::capacity::Capacity;
+use super::{Broker, Client};
+use crate::actions::error::Result;
+
+const CHANNEL: u16 = 2;
+const BATCH_MESSAGES: usize = 500;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// Has a connection of its own: in an alarm the broker would not read the acks on a shared one.
+/// Each publish carries a token, which comes back with the confirms.
+pub struct Publisher<T> {
+    client: Client,
+    exchange: String,
+    queue: String,
+    capacity: Option<Capacity>,
+    batch: Vec<T>,
+    first_tag: u64,
+}
+
+pub struct Confirms<T> {
+    pub accepted: Vec<T>,
+    /// Refused, or not known to be safe.
+    pub failed: Vec<T>,
+    /// An error if any failed. The publisher is of no more use then.
+    pub outcome: Result,
+}
+
+impl<T> Publisher<T> {
+    /// `queue` is where `exchange` leads, and is named in errors.
+    pub fn open(broker: &Broker, exchange: &str, queue: &str) -> Result<Self> {
+        let mut client = Client::connect(broker)?;
+        // Messages sent into an alarm could arrive long after the command has given up on them.
+        if let Some(refusal) = client.probe(exchange, None)? {
+            return Err(refusal.into());
+        }
+        let capacity = Capacity::of(&mut client, broker, queue)?;
+        client.call_on(CHANNEL, &calls::open_channel())??;
+        client.call_on(CHANNEL, &calls::select_confirms())??;
+        Ok(Self {
+            client,
+            exchange: exchange.to_owned(),
+            queue: queue.to_owned(),
+            capacity,
+            batch: Vec::new(),
+            first_tag: 1,
+        })
+    }
+
+    /// For copies sealed with `Route::Back`.
+    pub fn open_way_back(client: &mut Client, broker: &Broker, names: &Names) -> Result<Self> {
+        client.bind_way_back(names)?;
+        Self::open(broker, &names.exchange, &names.queue)
+    }
+
+    /// Adds a message to the batch, unless that would close the connection or cost another message. `track` must follow.
+    pub fn write<'a>(
+        &mut self,
+        routing_key: &[u8],
+        header: Header<'_>,
+        body: impl Iterator<Item = &'a [u8]>,
+    ) -> Result {
+        self.write_through(None, routing_key, header, body)
+    }
+
+    /// As `write`, through another exchange that leads to the same queue.
+    pub fn write_through<'a>(
+        &mut self,
+        exchange: Option<&str>,
+        routing_key: &[u8],
+        header: Header<'_>,
+        body: impl Iterator<Item = &'a [u8]>,
+    ) -> Result {
+        let exchange = exchange.unwrap_or(&self.exchange).as_bytes();
+        let (size, frame_max) = (header.frame_size(), self.client.tune.frame_max as usize);
+        if size > frame_max {
+            return Err(format!("the headers take {size} bytes, and the broker's frame_max is {frame_max}"));
+        }
+        if let Some(capacity) = &mut self.capacity {
+            // From 4.3, a quorum queue counts the headers too.
+            let headers = if self.client.version >= (4, 3) { size as u64 } else { 0 };
+            capacity.take(header.body_size + headers, &self.queue)?;
+        }
+        let publish = put::Publish { exchange, routing_key, mandatory: true, header };
+        self.client.publish(CHANNEL, &publish, body);
+        Ok(())
+    }
+
+    pub fn has_batch(&self) -> bool {
+        !self.batch.is_empty()
+    }
+
+    /// Names the message just written. Returns whether the batch is full.
+    pub fn track(&mut self, token: T) -> bool {
+        self.batch.push(token);
+        self.batch.len() >= BATCH_MESSAGES
+            || self.client.out().len() >= BATCH_BYTES
+            || self.capacity.as_ref().is_some_and(Capacity::is_full)
+    }
+
+    /// Sends the batch and waits for the broker's answers.
+    pub fn confirm(&mut self) -> Confirms<T> {
+        let mut answers = vec![None; self.batch.len()];
+        let mut outcome = self.client.await_confirms(self.first_tag, &mut answers, &self.queue);
+        self.first_tag += answers.len() as u64;
+        let (mut accepted, mut failed) = (Vec::new(), Vec::new());
+        for (token, answer) in self.batch.drain(..).zip(answers) {
+            if answer == Some(Outcome::Ack) { accepted.push(token) } else { failed.push(token) }
+        }
+        if outcome.is_ok() && !failed.is_empty() {
+            outcome = Err(format!("'{}' is full or unavailable: the broker refused a message for it", self.queue));
+        }
+        if let Some(capacity) = &mut self.capacity {
+            outcome = outcome.and_then(|()| capacity.recount(&mut self.client, &self.queue));
+        }
+        Confirms { accepted, failed, outcome }
+    }
+}

@@ -1,0 +1,155 @@
+//! The ways back from a failed queue. Each leads to one queue, and to no other.
+
+use std::collections::BTreeMap;
+
+use damper_broker::frameworks::dead_letters::tells_of_a_failure;
+use damper_broker::stored::{Names, REPLAYED, Route, USER_ID, is_ours, readdress};
+use damper_codec::{Header, Message, TableBuilder};
+use damper_host::clock;
+
+use super::queue::FailedQueue;
+use crate::actions::client::{Capacity, Client, Confirms, Publisher};
+use crate::actions::error::Result;
+use crate::actions::job::queue_name;
+use crate::actions::message::parked::Parked;
+use crate::actions::message::stamp::stamped;
+use crate::actions::scan::Unacked;
+
+/// Each has a connection.
+const MAX_QUEUES: usize = 64;
+
+pub struct Destinations<'a> {
+    failed: &'a FailedQueue,
+    client: Client,
+    by_queue: BTreeMap<String, Result<Destination>>,
+}
+
+struct Destination {
+    publisher: Publisher<Unacked>,
+    names: Option<Names>,
+    /// The publisher's own exchange is the default one.
+    goes_by_name: bool,
+    /// Whether the private exchange leads there, once that has been needed.
+    private_way: Option<Result>,
+}
+
+impl<'a> Destinations<'a> {
+    /// Fails at once if the way to the queue that is named is shut.
+    pub fn open(failed: &'a FailedQueue) -> Result<Self> {
+        let mut client = connect(failed)?;
+        let named = (!failed.whole).then(|| Destination::open(&mut client, failed, &failed.job.queue)).transpose()?;
+        Ok(Self { failed, client, by_queue: named.map(|it| (failed.job.queue.clone(), Ok(it))).into_iter().collect() })
+    }
+
+    /// Returns whether a batch is full, or else the message and why it cannot be sent.
+    pub fn send(&mut self, unacked: Unacked) -> Result<bool, (Unacked, String)> {
+        match self.write(&unacked.message) {
+            Ok(publisher) => Ok(publisher.track(unacked)),
+            Err(problem) => Err((unacked, problem)),
+        }
+    }
+
+    pub fn confirm(&mut self) -> Confirms<Unacked> {
+        let mut all = Confirms { accepted: Vec::new(), failed: Vec::new(), outcome: Ok(()) };
+        for destination in self.by_queue.values_mut().flatten().filter(|it| it.publisher.has_batch()) {
+            let Confirms { accepted, failed, outcome } = destination.publisher.confirm();
+            all.accepted.extend(accepted);
+            all.failed.extend(failed);
+            all.outcome = all.outcome.and(outcome);
+        }
+        all
+    }
+
+    fn write(&mut self, message: &Message) -> Result<&mut Publisher<Unacked>> {
+        let Self { failed, client, by_queue } = self;
+        let parked = failed.read(message);
+        let queue = queue_name(parked.owner().ok_or(
+            "the queue that failed it is not known; replay for the queue that you suspect, which says how to settle that",
+        )?)?;
+        if by_queue.len() >= MAX_QUEUES && !by_queue.contains_key(&queue) {
+            return Err(format!("one replay reaches {MAX_QUEUES} queues; run it again for the others"));
+        }
+        let destination = by_queue.entry(queue.clone()).or_insert_with(|| Destination::open(client, failed, &queue));
+        let destination = destination.as_mut().map_err(|problem| problem.clone())?;
+        destination.write(client, failed, parked, &queue).map(|()| &mut destination.publisher)
+    }
+}
+
+pub fn connect(failed: &FailedQueue) -> Result<Client> {
+    if failed.whole && !failed.is_foreign() {
+        return Err("replay works on one queue's messages: name the queue that failed them, without --all".into());
+    }
+    let mut client = Client::connect(&failed.job.broker)?;
+    if !failed.whole {
+        require_queue(&mut client, failed, &failed.job.queue)?;
+    }
+    Ok(client)
+}
+
+fn require_queue(client: &mut Client, failed: &FailedQueue, queue: &str) -> Result {
+    (queue != failed.names.failed && client.has_queue(queue)?).then_some(()).ok_or(format!(
+        "there is no queue '{queue}' in vhost '{}' to replay into; declare it, or export its messages and import them \
+         for another queue",
+        failed.job.broker.vhost
+    ))
+}
+
+impl Destination {
+    fn open(client: &mut Client, failed: &FailedQueue, queue: &str) -> Result<Self> {
+        require_queue(client, failed, queue)?;
+        // A temporary queue has no private exchange, and may be another connection's to bind.
+        let names = Names::of(queue, &failed.job.rules.failed).filter(|_| !failed.is_shared());
+        let broker = &failed.job.broker;
+        if failed.is_foreign() {
+            // This would stop either way there, and the second leaves an exchange behind.
+            Capacity::of(client, broker, queue)?;
+        }
+        // A team with no sidecar gets no exchange of damper's unless a message needs it.
+        let by_name = (names.is_none() || failed.is_foreign()).then(|| Publisher::open(broker, "", queue));
+        match (by_name, &names) {
+            (Some(Ok(publisher)), _) => Ok(Self { publisher, names, goes_by_name: true, private_way: None }),
+            (_, Some(own)) => {
+                let publisher = Publisher::open_way_back(client, broker, own)?;
+                Ok(Self { publisher, names, goes_by_name: false, private_way: Some(Ok(())) })
+            }
+            (by_name, None) => Err(by_name.and_then(Result::err).unwrap_or_default()),
+        }
+    }
+
+    fn write(&mut self, client: &mut Client, failed: &FailedQueue, parked: Parked<'_>, queue: &str) -> Result {
+        let (message, user, now) = (parked.message, failed.job.broker.login.user(), clock::now());
+        let headers = stamped(message.header().headers(), REPLAYED, &failed.job);
+        if let Some(mut envelope) = parked.envelope {
+            envelope.reset(now);
+            let (header, key) = (message.header().with_headers(headers.table()), &envelope.routing_key);
+            let send = |copy: Header<'_>| self.publish(client, queue, Some(key), copy, message);
+            return envelope.seal(header, Route::Back, &failed.names, user, now, send);
+        }
+        let stays = |key: &[u8]| key == USER_ID.as_bytes() || !(is_ours(key) || tells_of_a_failure(key));
+        let headers = TableBuilder::keeping(headers.table(), stays);
+        // Its app may dispatch on the key, and so may the dead-letter exchange if it fails again.
+        let has_address = parked.dead_letter.as_ref().is_none_or(|letter| letter.address.is_some());
+        let key = Some(parked.routing_key()).filter(|key| has_address && *key != queue.as_bytes());
+        let (header, route) = (message.header().with_headers(headers.table()), failed.names.route(Route::Back));
+        readdress(header, &route, user, |copy| self.publish(client, queue, key, copy, message))
+    }
+
+    /// Only the private exchange can keep a `key`.
+    fn publish(
+        &mut self,
+        client: &mut Client,
+        queue: &str,
+        key: Option<&[u8]>,
+        header: Header<'_>,
+        message: &Message,
+    ) -> Result {
+        let Some(names) = self.names.as_ref().filter(|_| key.is_some() || !self.goes_by_name) else {
+            // The default exchange would send it to the queues that these name too.
+            let stays = |key: &[u8]| ![&b"CC"[..], b"BCC", Route::HEADER.as_bytes()].contains(&key);
+            let headers = TableBuilder::keeping(header.headers(), stays);
+            return self.publisher.write(queue.as_bytes(), header.with_headers(headers.table()), message.body());
+        };
+        self.private_way.get_or_insert_with(|| client.bind_way_back(names)).clone()?;
+        self.publisher.write_through(Some(&names.exchange), key.unwrap_or(queue.as_bytes()), header, message.body())
+    }
+}

@@ -1,0 +1,170 @@
+//! `import`: parks the messages of an export.
+
+use std::ops::RangeInclusive;
+use std::sync::mpsc::Receiver;
+
+use damper_broker::stored::{Envelope, QUEUE};
+use damper_codec::{Header, Property, TableBuilder};
+
+use super::filter::{Content, Filter, Verdict};
+use super::queue::FailedQueue;
+use crate::actions::caller::Update;
+use crate::actions::client::Client;
+use crate::actions::error::Result;
+use crate::actions::message::json::Record;
+use crate::actions::queue_publisher::{QueuePublisher, opened};
+use crate::actions::receipts::Recorder;
+use crate::actions::text::messages;
+
+/// Ends when its sender is dropped.
+pub type Lines = Receiver<Result<Vec<u8>>>;
+
+#[derive(Default)]
+pub struct Import {
+    /// The lines before this one are skipped. The first is 1.
+    pub from_line: u64,
+    pub dry_run: bool,
+    /// So are the messages that lack this.
+    pub content: Content,
+}
+
+struct Line {
+    number: u64,
+    id: Option<Vec<u8>>,
+}
+
+#[derive(Default)]
+struct Importer<'a> {
+    /// Absent in a dry run, and until a line is good.
+    publisher: Option<QueuePublisher<Line>>,
+    recorder: Option<Recorder<'a>>,
+    /// The first line that has not been handed to the publisher.
+    next_line: u64,
+    first_failed_line: Option<u64>,
+    imported: u64,
+    imported_past_failure: u64,
+    /// Of the messages that have been sent.
+    largest_body: usize,
+}
+
+/// Returns how many it parked. The inner error ended an import that had begun, and says where to resume. A failure
+/// before `open` leaves the input for another try.
+pub fn import(failed: &FailedQueue, options: &Import, open: impl FnOnce() -> Lines) -> Result<(u64, Result)> {
+    let mut client = Client::connect(&failed.job.broker)?;
+    let is_new = !client.has_queue(&failed.names.failed)? && !failed.whole;
+    if is_new {
+        failed.refuse_a_failed_queue(&mut client)?;
+        failed.job.require_queue(&mut client)?;
+    }
+    let filter = Filter { content: options.content.clone(), ..Filter::default() };
+    let recorder = (!options.dry_run).then(|| failed.begin_receipt("import", &filter));
+    let mut importer = Importer { next_line: 1, recorder, ..Importer::default() };
+    let read = importer.read(&mut client, failed, options, &open());
+    failed.job.caller.tell(Update::Finished);
+    let outcome = importer.confirm().and(read).map_err(|problem| {
+        let line = importer.first_failed_line.unwrap_or(importer.next_line).max(options.from_line);
+        if options.dry_run || (line == 1 && importer.imported == 0) {
+            return problem;
+        }
+        let twice = match importer.imported_past_failure {
+            0 => String::new(),
+            count => format!(" The broker took {} after it, which that will import again.", messages(count)),
+        };
+        format!("{problem}\nEverything before line {line} is imported. Resume with --from-line {line}.{twice}")
+    });
+    importer.recorder.into_iter().for_each(|recorder| recorder.finish(importer.imported, &outcome));
+    if is_new && !options.dry_run {
+        client.send_news(&failed.job.queue);
+    }
+    Ok((importer.imported, outcome))
+}
+
+/// It becomes this queue's, wherever it was exported: by its envelope, or else by the exchange that it comes through.
+fn write(to: &mut QueuePublisher<Line>, record: &Record, failed: &FailedQueue) -> Result {
+    let header = record.header();
+    let envelope = Envelope::read(&header, b"");
+    let mut headers = TableBuilder::default();
+    for field in header.headers().fields() {
+        if field.key == QUEUE.as_bytes() && envelope.is_some() && !failed.whole {
+            headers.text(QUEUE, &failed.job.queue);
+        } else {
+            headers.value(field.key, field.value);
+        }
+    }
+    to.write(&record.routing_key, header.with_headers(headers.table()), std::iter::once(record.body.as_slice()))
+}
+
+impl Importer<'_> {
+    fn read(&mut self, client: &mut Client, failed: &FailedQueue, options: &Import, lines: &Lines) -> Result {
+        let caller = &failed.job.caller;
+        loop {
+            caller.check_cancelled()?;
+            let Some(line) = caller.receive(lines, || self.confirm())? else { return Ok(()) };
+            let number = self.next_line;
+            let is_skipped = number < options.from_line;
+            let record = line.and_then(|line| if is_skipped { Ok(None) } else { Record::parse(&line) });
+            let record = record.map_err(|problem| format!("line {number}: {problem}"))?;
+            let mut must_confirm = false;
+            match record.filter(|it| options.content.judge(&it.header(), || it.body.clone()) == Verdict::Match) {
+                None => {}
+                Some(_) if options.dry_run => self.imported += 1,
+                Some(record) => must_confirm = self.send(client, failed, &record)?,
+            }
+            self.next_line += 1;
+            caller.tell(Update::Line(number));
+            if must_confirm {
+                self.confirm()?;
+            }
+        }
+    }
+
+    /// Returns whether its batch must be confirmed before the next line.
+    fn send(&mut self, client: &mut Client, failed: &FailedQueue, record: &Record) -> Result<bool> {
+        // A refusal closes the channel without naming the message, and the confirms of its batch are lost. So one that
+        // the broker may refuse is a batch of its own.
+        let header = record.header();
+        let goes_alone = record.body.len() > self.largest_body || has_doubtful_property(&header);
+        if goes_alone {
+            self.confirm()?;
+        }
+        self.largest_body = self.largest_body.max(record.body.len());
+        let number = self.next_line;
+        let publisher =
+            opened(&mut self.publisher, || QueuePublisher::open_failed(client, &failed.job, &failed.names))?;
+        write(publisher, record, failed).map_err(|problem| format!("line {number}: {problem}"))?;
+        let id = header.get(Property::MessageId).or(header.get(Property::CorrelationId));
+        let is_full = publisher.batch().track(Line { number, id: id.map(Vec::from) });
+        Ok(is_full || goes_alone)
+    }
+
+    fn confirm(&mut self) -> Result {
+        let publisher = self.publisher.as_mut().map(QueuePublisher::batch);
+        let Some(publisher) = publisher.filter(|publisher| publisher.has_batch()) else { return Ok(()) };
+        let confirms = publisher.confirm();
+        self.imported += confirms.accepted.len() as u64;
+        if let Some(recorder) = &mut self.recorder {
+            confirms.accepted.iter().for_each(|line| recorder.add(line.id.as_deref()));
+        }
+        let (Some(first), Some(last)) = (confirms.failed.first(), confirms.failed.last()) else {
+            return confirms.outcome;
+        };
+        self.first_failed_line = Some(first.number);
+        self.imported_past_failure = confirms.accepted.iter().filter(|line| line.number > first.number).count() as u64;
+        confirms.outcome.map_err(|problem| match confirms.failed.len() {
+            1 => format!("line {}: {problem}", first.number),
+            _ => format!("line {} to line {}: {problem}", first.number, last.number),
+        })
+    }
+}
+
+/// Whether RabbitMQ's checks of a publish, other than that of its size, may fail.
+fn has_doubtful_property(header: &Header<'_>) -> bool {
+    /// Any expiration of so many digits is under the broker's limit of ten years.
+    const SAFE_DIGITS: RangeInclusive<usize> = 1..=11;
+    let is_safe = |millis: &[u8]| SAFE_DIGITS.contains(&millis.len()) && millis.iter().all(u8::is_ascii_digit);
+    let is_no_list = |key: &str| header.headers().get(key).is_some_and(|keys| keys.array().is_none());
+    header.get(Property::Expiration).is_some_and(|millis| !is_safe(millis))
+        || header.get(Property::ReplyTo) == Some(b"amq.rabbitmq.reply-to")
+        || is_no_list("CC")
+        || is_no_list("BCC")
+}

@@ -1,0 +1,187 @@
+//! Where a queue's messages are parked.
+
+use damper_broker::frameworks::dead_letters::{DeadLetter, is_named_like_an_error_queue};
+use damper_broker::stored::{Names, SHARED_FAILED_QUEUE};
+use damper_codec::Message;
+
+use super::dead_letter_queue;
+use super::filter::Filter;
+use super::owners::{Doubt, Owners};
+use crate::actions::caller::Update;
+use crate::actions::client::{Client, Presence};
+use crate::actions::error::Result;
+use crate::actions::job::{Job, queue_name};
+use crate::actions::message::parked::Parked;
+use crate::actions::receipts::Recorder;
+use crate::actions::scan::may_hide;
+use crate::actions::text::shell_word;
+
+pub struct FailedQueue {
+    pub job: Job,
+    pub names: Names,
+    /// Every message in the failed queue counts, whichever queue failed it.
+    pub whole: bool,
+    /// Set where other people's dead letters are read too.
+    pub(super) owners: Option<Owners>,
+    /// The queue was guessed, and may hold an app's live work or other teams' failures.
+    is_guess: bool,
+    /// Messages with no record of a failure are left out.
+    needs_record: bool,
+}
+
+impl FailedQueue {
+    /// Where `name` or else the settings say, without asking the broker.
+    pub fn resolve(mut job: Job, name: Option<&str>) -> Result<Self> {
+        if let Some(name) = name {
+            job.rules.failed.queue = queue_name(name)?;
+        }
+        let names = Names::of(&job.queue, &job.rules.failed)
+            .filter(|names| names.failed != SHARED_FAILED_QUEUE && job.queue != SHARED_FAILED_QUEUE)
+            .unwrap_or_else(Names::shared);
+        Ok(Self { whole: job.queue == names.failed, job, names, owners: None, is_guess: false, needs_record: false })
+    }
+
+    /// A mistyped name is an error, so that it does not pass for a queue with nothing parked.
+    pub fn locate(job: Job, name: Option<&str>, whole: bool) -> Result<Self> {
+        let mut found = Self::resolve(job, name)?;
+        found.whole |= whole;
+        let (job, failed) = (&found.job, &found.names.failed);
+        let mut client = Client::connect(&job.broker)?;
+        if !client.has_queue(failed)? {
+            if name.is_some() {
+                return Err(format!("there is no queue '{failed}' in vhost '{}'", job.broker.vhost));
+            }
+            found.refuse_a_failed_queue(&mut client)?;
+            if found.whole || !has_shared_failed_queue(&mut client, job)? {
+                job.require_queue(&mut client)?;
+                job.note(format!(
+                    "There is no '{failed}', so nothing is parked there. For dead letters, add --foreign. If the \
+                     sidecars park elsewhere, add --failed-queue or --config."
+                ));
+                return Ok(found);
+            }
+            job.note(format!(
+                "There is no '{failed}'. Looking in '{SHARED_FAILED_QUEUE}', where temporary queues park."
+            ));
+            found.names = Names::shared();
+        }
+        if let Some(reason) = may_hide(&mut client, &job.broker, &found.names.failed)? {
+            job.note(format!("warning: there may be more messages than this command can see: {reason}"));
+        }
+        Ok(found)
+    }
+
+    /// As `locate`, for dead letters that the broker or a framework wrote.
+    pub fn locate_foreign(job: Job, name: Option<&str>, whole: bool) -> Result<Self> {
+        let mut client = Client::connect(&job.broker)?;
+        let guess =
+            || dead_letter_queue::guess(&mut client, &job, &job.rules.failed.queue.replace("{queue}", &job.queue));
+        let queue = name.map(str::to_owned).map_or_else(guess, Ok)?;
+        let is_telling = is_named_like_an_error_queue(&queue) || queue == format!("{}.failed", job.queue);
+        let is_guess = name.is_none() && (!is_telling || (whole && queue != job.queue));
+        let needs_record = name.is_none() && !whole;
+        let found = Self::locate(job, Some(&queue), whole)?;
+        if name.is_none() {
+            found.job.note(format!("Reading the dead letters in '{queue}'. --failed-queue names another queue."));
+        }
+        let named = Some(found.job.queue.as_str()).filter(|named| *named != queue);
+        Ok(Self { owners: Some(Owners::new(&client.cluster_name, named)), is_guess, needs_record, ..found })
+    }
+
+    /// With `--force`, dead letters of no known queue that have this routing key count as the job's.
+    pub fn vouch_for(&mut self, routing_key: Option<&str>) {
+        self.owners.iter_mut().for_each(|owners| owners.vouch_for(routing_key));
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.owners.is_some()
+    }
+
+    /// Only a look may rest on a guess.
+    pub(super) fn require_certainty(&self) -> Result {
+        let queue = shell_word(&self.names.failed);
+        let advice =
+            format!("{queue} is only a guess, so nothing was changed; if it is meant, add --failed-queue {queue}");
+        if self.is_guess { Err(advice) } else { Ok(()) }
+    }
+
+    /// Whether the job is about this message.
+    pub(super) fn covers(&self, parked: &Parked<'_>) -> bool {
+        if self.whole {
+            !self.needs_record || parked.reason().is_some()
+        } else {
+            parked.owner() == Some(&self.job.queue)
+        }
+    }
+
+    /// What names this place on the command line, after the queue.
+    fn flags(&self) -> String {
+        let is_own = self.names.failed == format!("{}.failed", self.job.queue);
+        let place = format!(" --foreign --failed-queue {}", shell_word(&self.names.failed));
+        if self.is_foreign() && !is_own { place } else { String::new() }
+    }
+
+    /// For the receipt.
+    pub(super) fn describe(&self, filter: &Filter) -> String {
+        let is_all = self.whole && self.job.queue != self.names.failed && filter.chosen.is_none();
+        format!("{} {filter}", if is_all { "--all" } else { "" }).trim().to_owned()
+    }
+
+    pub(super) fn begin_receipt(&self, action: &str, filter: &Filter) -> Recorder<'_> {
+        Recorder::begin(&self.job, action, format!("{} {}", self.describe(filter), self.flags().trim()).trim())
+    }
+
+    pub(super) fn note_removed(&self, message: &Message, recorder: &mut Recorder<'_>) {
+        let parked = Parked { message, envelope: None, dead_letter: None };
+        recorder.add(parked.id());
+        self.job.caller.tell(Update::Removed(parked.identity()));
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.names.failed == SHARED_FAILED_QUEUE
+    }
+
+    /// Catches `orders.failed` typed for `orders`.
+    pub(super) fn refuse_a_failed_queue(&self, client: &mut Client) -> Result {
+        match Names::of_possible_owner(&self.job.queue, &self.job.rules.failed) {
+            Some(Names { queue, failed, .. }) if !self.whole && client.has_queue(&queue)? => {
+                Err(format!("'{failed}' is the failed queue of '{queue}'; name the app's queue, '{queue}'"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn read<'a>(&self, message: &'a Message) -> Parked<'a> {
+        self.read_with_doubt(message).0
+    }
+
+    /// Also why its owner is not known, if that may be the job's queue.
+    pub(super) fn read_with_doubt<'a>(&self, message: &'a Message) -> (Parked<'a>, Option<Doubt>) {
+        let parked = Parked::read(message, self.job.broker.login.user());
+        // A retry that its app has dead-lettered has an envelope too, but damper did not park it.
+        let Some(owners) = self.owners.as_ref().filter(|_| parked.diagnosis().is_none()) else { return (parked, None) };
+        let headers = message.header().headers();
+        let Some(mut letter) = DeadLetter::read(headers, &self.names.failed) else { return (parked, None) };
+        let mut doubt = None;
+        if let (None, Some(address)) = (&letter.queue, &letter.address) {
+            match owners.find(&self.job, address, headers) {
+                Ok(owner) => letter.queue = owner,
+                Err(why) => doubt = Some(why),
+            }
+        }
+        (Parked { message, envelope: None, dead_letter: Some(letter) }, doubt)
+    }
+}
+
+fn has_shared_failed_queue(client: &mut Client, job: &Job) -> Result<bool> {
+    Ok(match client.find(SHARED_FAILED_QUEUE)? {
+        Presence::Present(_) | Presence::OutOfReach(_) => true,
+        Presence::Absent => false,
+        Presence::Forbidden => {
+            job.note(format!(
+                "warning: this login may not look in '{SHARED_FAILED_QUEUE}', where temporary queues park"
+            ));
+            false
+        }
+    })
+}

@@ -1,0 +1,114 @@
+//! An edit that is cut off can leave a message beside its mended twin.
+//!
+//! So an edit marks the queue while it runs, and the twin names its original. While the mark is there, a look leaves the
+//! original out, and no sidecar replays from the queue. The next action that changes the queue removes the original.
+//! Each mark is an exchange with no bindings.
+
+use std::collections::BTreeSet;
+
+use amq_protocol::types::FieldTable;
+use damper_broker::amqp::calls::{declare_exchange, delete_exchange};
+use damper_broker::stored::{Names, REPLACES, edit_mark_of, lock_of};
+
+use crate::actions::caller::Update;
+use crate::actions::client::Client;
+use crate::actions::error::Result;
+use crate::actions::job::Job;
+use crate::actions::message::parked::Parked;
+use crate::actions::receipts::Recorder;
+use crate::actions::scan::{Purpose, Scan, Source, Unacked};
+
+/// The identities of the originals.
+pub type Originals = BTreeSet<u64>;
+
+/// Whether the queue may hold a message beside its twin. Where the login may not ask, only a look goes on.
+pub fn is_marked(client: &mut Client, Source { job, queue, purpose, .. }: Source<'_>) -> Result<bool> {
+    match client.has_exchange(&edit_mark_of(queue)) {
+        Err(problem) if !client.has_failed() && (purpose == Purpose::Look || job.force) => {
+            job.note(format!("warning: an edit that was cut off would go unnoticed: {problem}"));
+            Ok(false)
+        }
+        answer => answer,
+    }
+}
+
+/// Returns whether the login may.
+pub fn mark(client: &mut Client, queue: &str, original: u64) -> Result<bool> {
+    for name in [mark_of_original(queue, original), edit_mark_of(queue)] {
+        if client.attempt(&declare_exchange(&name, "fanout", FieldTable::default()))?.is_err() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// A login that may not leaves the marks to the next.
+pub fn unmark(client: &mut Client, queue: &str, originals: impl IntoIterator<Item = u64>) -> Result {
+    let marks = originals.into_iter().map(|original| mark_of_original(queue, original));
+    for name in marks.chain([edit_mark_of(queue)]) {
+        let _refused = client.attempt(&delete_exchange(&name, false))?;
+    }
+    Ok(())
+}
+
+/// Those whose edit was cut off after their twin had reached the failed queue.
+pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
+    Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Look }, |scan| {
+        let mut originals = Originals::new();
+        while let Some(unacked) = scan.next(u64::MAX)? {
+            originals.extend(original_of(&unacked));
+            scan.keep(unacked);
+        }
+        // The original of an edit that did finish may have been imported again on purpose.
+        let mut unfinished = Originals::new();
+        for original in originals {
+            if scan.client().has_exchange(&mark_of_original(&names.failed, original))? {
+                unfinished.insert(original);
+            }
+        }
+        Ok(unfinished)
+    })
+}
+
+/// Removes the original of any edit that was cut off, and then the marks.
+pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
+    let mut client = Client::connect(&job.broker)?;
+    if !is_marked(&mut client, Source { job, names, queue: &names.failed, purpose: Purpose::Remove })? {
+        return Ok(());
+    }
+    let originals = find_originals(job, names)?;
+    if !originals.is_empty() {
+        remove(job, names, &originals)?;
+    }
+    unmark(&mut client, &names.failed, originals)
+}
+
+fn remove(job: &Job, names: &Names, originals: &Originals) -> Result {
+    let mut recorder = Recorder::new(job, "edit", "the original of an edit that was cut off");
+    let mut count = 0;
+    let outcome = Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Remove }, |scan| {
+        while let Some(unacked) = scan.next(u64::MAX)? {
+            let parked = Parked::read(&unacked.message, b"");
+            if !originals.contains(&parked.identity()) {
+                scan.keep(unacked);
+                continue;
+            }
+            job.note("warning: an earlier edit was cut off. The original is now removed, and its mended twin stays.");
+            scan.remove(&unacked);
+            recorder.add(parked.id());
+            job.caller.tell(Update::Removed(parked.identity()));
+            count += 1;
+        }
+        Ok(())
+    });
+    recorder.finish(count, &outcome);
+    outcome
+}
+
+fn mark_of_original(queue: &str, identity: u64) -> String {
+    format!("{}-{identity:016x}", lock_of(queue))
+}
+
+fn original_of(unacked: &Unacked) -> Option<u64> {
+    u64::from_str_radix(str::from_utf8(unacked.message.header().headers().text(REPLACES)?).ok()?, 16).ok()
+}

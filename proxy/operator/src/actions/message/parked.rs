@@ -1,0 +1,118 @@
+//! What is known of a message in a failed queue.
+
+use damper_broker::frameworks::dead_letters::DeadLetter;
+use damper_broker::stored::{Envelope, Names};
+use damper_codec::{Message, Property, Table, Value};
+use damper_policy::Time;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_64_with_seed};
+
+use super::body::Body;
+use super::renewed;
+
+/// The broker can be set to write these anew at each publish.
+const BROKERS_STAMPS: [&[u8]; 2] = [b"timestamp_in_ms", b"x-routed-by"];
+const MAX_HASHED_DEPTH: u32 = 8;
+
+/// A message in the failed queue. It has an envelope, or is read as a dead letter, or neither.
+pub struct Parked<'a> {
+    pub message: &'a Message,
+    pub envelope: Option<Envelope>,
+    pub dead_letter: Option<DeadLetter>,
+}
+
+impl<'a> Parked<'a> {
+    /// `user` is the login that reads it.
+    pub fn read(message: &'a Message, user: &[u8]) -> Self {
+        Self { message, envelope: Envelope::read(&message.header(), user), dead_letter: None }
+    }
+
+    /// The queue that failed it, or else the one for which it was imported.
+    pub fn owner(&self) -> Option<&str> {
+        match (&self.envelope, &self.dead_letter) {
+            (Some(envelope), _) => Some(&envelope.queue),
+            (_, Some(letter)) => letter.queue.as_deref(),
+            _ => Names::owner_of_exchange(str::from_utf8(renewed::exchange(self.message)).ok()?),
+        }
+    }
+
+    pub fn reason(&self) -> Option<&'static str> {
+        self.envelope.as_ref().map(|it| it.reason.name()).or_else(|| Some(self.dead_letter.as_ref()?.reason))
+    }
+
+    pub fn diagnosis(&self) -> Option<&'static str> {
+        Some(self.envelope.as_ref()?.diagnosis?.name())
+    }
+
+    pub fn exception(&self) -> Option<&str> {
+        self.dead_letter.as_ref()?.exception.as_deref()
+    }
+
+    pub fn failed_at(&self) -> Option<Time> {
+        let at = self.envelope.as_ref().map(|it| it.last_failed_at).or_else(|| self.dead_letter.as_ref()?.at);
+        at.filter(|time| *time != Time::EPOCH)
+    }
+
+    pub fn exchange(&self) -> &[u8] {
+        self.address().map_or_else(|| renewed::exchange(self.message), |[exchange, _]| exchange)
+    }
+
+    pub fn routing_key(&self) -> &[u8] {
+        self.address().map_or_else(|| self.message.delivery().routing_key, |[_, key]| key)
+    }
+
+    fn address(&self) -> Option<[&[u8]; 2]> {
+        let own = self.envelope.as_ref().map(|it| [&it.exchange[..], &it.routing_key]);
+        own.or_else(|| Some(self.dead_letter.as_ref()?.address.as_ref()?.each_ref().map(Vec::as_slice)))
+    }
+
+    pub fn id(&self) -> Option<&[u8]> {
+        let header = self.message.header();
+        header.get(Property::MessageId).or(header.get(Property::CorrelationId))
+    }
+
+    /// As it is stored.
+    pub fn body(&self) -> Vec<u8> {
+        self.message.body().collect::<Vec<_>>().concat()
+    }
+
+    pub fn unpacked_body(&self) -> Body {
+        Body::read(&self.message.header(), self.body())
+    }
+
+    /// The same for a message and its copies, and when it fails again.
+    pub fn fingerprint(&self) -> u64 {
+        self.hash_with(self.routing_key())
+    }
+
+    /// The same only for what a look leaves of this very message, and for an exact duplicate.
+    pub fn identity(&self) -> u64 {
+        let header = self.message.header();
+        let properties = [Property::CorrelationId, Property::Type, Property::ReplyTo, Property::AppId];
+        let seed =
+            hash_table(renewed::headers(&header).table(), 0) ^ self.hash_with(self.message.delivery().routing_key);
+        properties.into_iter().fold(seed, |seed, it| xxh3_64_with_seed(header.get(it).unwrap_or_default(), seed))
+    }
+
+    fn hash_with(&self, routing_key: &[u8]) -> u64 {
+        let mut hash = Xxh3Default::new();
+        [self.id().unwrap_or_default(), b"\0", routing_key, b"\0"].iter().for_each(|part| hash.update(part));
+        self.message.body().for_each(|part| hash.update(part));
+        hash.digest()
+    }
+}
+
+/// In any order, since a quorum queue sorts the headers of what it redelivers.
+fn hash_table(table: Table<'_>, depth: u32) -> u64 {
+    let fields = table.fields().filter(|field| !BROKERS_STAMPS.contains(&field.key));
+    fields.map(|field| xxh3_64_with_seed(field.key, hash_value(field.value, depth))).fold(0, u64::wrapping_add)
+}
+
+fn hash_value(value: Value<'_>, depth: u32) -> u64 {
+    match (value.table(), value.array()) {
+        (Some(table), _) if depth < MAX_HASHED_DEPTH => hash_table(table, depth + 1),
+        (_, Some(array)) if depth < MAX_HASHED_DEPTH => {
+            array.values().fold(0, |seed, it| xxh3_64_with_seed(&hash_value(it, depth + 1).to_be_bytes(), seed))
+        }
+        _ => xxh3_64(value.data),
+    }
+}

@@ -1,0 +1,162 @@
+//! Gives out a queue's messages one by one, and at the end hands back all that were not removed.
+
+use std::time::{Duration, Instant};
+
+use damper_broker::queue::QueueKind;
+
+use super::admission::require_safe_hand_back;
+use super::lock;
+use super::reader::{Reader, Unacked};
+use super::source::{Purpose, Source};
+use crate::actions::caller::Update;
+use crate::actions::client::{Client, Confirms};
+use crate::actions::error::Result;
+use crate::actions::text::messages;
+
+/// Each commit of acks is a write to disk for a quorum queue.
+const ACK_PERIOD: Duration = Duration::from_millis(50);
+
+pub struct Scan<'a> {
+    source: Source<'a>,
+    reader: Reader,
+    /// The queue counts each hand-back, and puts the message behind those that were handed back earlier.
+    may_be_quorum: bool,
+    kept_any: bool,
+    /// The last message had been handed back before.
+    among_requeued: bool,
+    acked_at: Instant,
+    count: Count,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Count {
+    /// In the queue at the start.
+    pub total: u64,
+    /// How many have been taken from it.
+    pub seen: u64,
+}
+
+impl<'a> Scan<'a> {
+    /// Runs `work`, and then hands back what it left, however it ended.
+    pub fn run<T>(source: Source<'a>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut client = Client::connect(&source.job.broker)?;
+        let may_be_quorum = may_be_quorum(source, &mut client)?;
+        let start = lock::acquire(source, &mut client)?;
+        let mut reader = Reader::new(client, source.queue, start);
+        let doubts_count = start.ready == 0 && source.purpose == Purpose::Empty;
+        let total = if doubts_count { reader.ask_for_one()? } else { start.ready };
+        if may_be_quorum && total > 0 {
+            require_safe_hand_back(source.job, reader.client(), source.queue)?;
+        }
+        let mut scan = Self {
+            source,
+            reader,
+            may_be_quorum,
+            kept_any: false,
+            among_requeued: false,
+            acked_at: Instant::now(),
+            count: Count { total, seen: 0 },
+        };
+        let outcome = work(&mut scan);
+        let finished = scan.finish();
+        outcome.and_then(|result| finished.map(|()| result))
+    }
+
+    /// Each message must go on to `keep`, `remove` or a publisher. `wanted` is the most that the caller will
+    /// remove soon, so that no more are taken.
+    pub fn next(&mut self, wanted: u64) -> Result<Option<Unacked>> {
+        self.source.job.caller.check_cancelled()?;
+        self.take(if self.kept_any { u64::MAX } else { wanted })
+    }
+
+    pub fn count(&self) -> Count {
+        self.count
+    }
+
+    /// For a question that must be asked while no other command has the queue.
+    pub fn client(&mut self) -> &mut Client {
+        self.reader.client()
+    }
+
+    pub fn remove(&mut self, unacked: &Unacked) {
+        self.reader.remove(unacked);
+    }
+
+    /// The message stays unacked until the scan ends.
+    pub fn keep(&mut self, _: Unacked) {
+        self.kept_any = true;
+    }
+
+    /// Removes the originals of what a publisher's broker accepted, and keeps the others.
+    pub fn settle(&mut self, Confirms { accepted, failed, outcome }: Confirms<Unacked>, moved: &mut u64) -> Result {
+        *moved += accepted.len() as u64;
+        accepted.iter().for_each(|unacked| self.remove(unacked));
+        failed.into_iter().for_each(|unacked| self.keep(unacked));
+        if self.acked_at.elapsed() < ACK_PERIOD {
+            return outcome;
+        }
+        self.acked_at = Instant::now();
+        outcome.and(self.reader.send_acks())
+    }
+
+    fn take(&mut self, wanted: u64) -> Result<Option<Unacked>> {
+        let Some(unacked) = self.reader.next(wanted)? else { return Ok(None) };
+        self.among_requeued = self.may_be_quorum && unacked.was_requeued();
+        self.count.seen += 1;
+        self.source.job.caller.tell(Update::Scanned(self.count.seen, self.count.total));
+        Ok(Some(unacked))
+    }
+
+    fn finish(mut self) -> Result {
+        let kept = self.keep_the_rest();
+        let handed_back = self.reader.hand_back().and_then(|()| self.report_vanished());
+        self.source.job.caller.tell(Update::Finished);
+        kept.and(handed_back)
+    }
+
+    /// A quorum queue puts a returned message behind those returned earlier, so order survives only if those
+    /// are taken and returned too.
+    fn keep_the_rest(&mut self) -> Result {
+        let Source { job, queue, .. } = self.source;
+        while self.reader.has_more_in_window() || (self.would_reorder() && !job.caller.is_hurried()) {
+            let Some(unacked) = self.take(u64::MAX)? else { break };
+            self.keep(unacked);
+        }
+        if self.reader.unread() > 0 && self.would_reorder() {
+            job.note(format!("warning: stopped part of the way through '{queue}', so its order changes"));
+        }
+        Ok(())
+    }
+
+    fn would_reorder(&self) -> bool {
+        self.among_requeued && self.kept_any
+    }
+
+    fn report_vanished(&mut self) -> Result {
+        let Source { job, queue, .. } = self.source;
+        if self.reader.vanished() == 0 {
+            return Ok(());
+        }
+        let missed = messages(self.reader.vanished());
+        if self.reader.depth()?.consumers > 0 && !job.force {
+            return Err(format!("another consumer took {missed} from '{queue}' meanwhile; run this again after it"));
+        }
+        job.note(format!("warning: {missed} left '{queue}' meanwhile, by expiry, a purge or another consumer"));
+        Ok(())
+    }
+}
+
+/// Refuses a stream, whatever its count says: an ack removes nothing from one, and a consumer gets only what comes later.
+fn may_be_quorum(Source { job, queue, .. }: Source<'_>, client: &mut Client) -> Result<bool> {
+    if client.sure_depth(&job.broker, queue)?.is_none() {
+        return Ok(false);
+    }
+    match client.queue_kind(&job.broker, queue)? {
+        Ok(QueueKind::Classic) => Ok(false),
+        Ok(QueueKind::Quorum) | Err(_) => Ok(true),
+        Ok(QueueKind::Stream) => Err(format!(
+            "'{queue}' is a stream, and damper reads only queues. Read it with a consumer that sets x-stream-offset to \
+             'first', or shovel it into a queue."
+        )),
+    }
+}

@@ -1,0 +1,300 @@
+//! Holds a queue's messages unacked, and hands them back in order.
+//!
+//! Messages come in windows: a channel each, with one consumer whose prefetch is the window's size.
+//! - One consumer cannot hold more than 65,535, and the broker's cost for an ack grows with what its channel holds.
+//! - A quorum queue keeps the order of what a closing channel returns. So windows close one by one.
+//! - Nothing is acked until a window is whole and its consumer cancelled, so no message is taken unasked.
+//! - Acks go in a few commits for each window, so that the broker never holds any back. See `FREE_COMMITS`.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use amq_protocol::protocol::AMQPHardError;
+use amq_protocol::types::FieldTable;
+use damper_broker::amqp::calls;
+use damper_codec::{Message, Method, Outcome, Settle, put};
+
+use crate::actions::client::{CONTROL, Client, Depth, Event, PATIENCE};
+use crate::actions::error::Result;
+
+const TAG: &str = "damper-command";
+const WINDOW_MESSAGES: u64 = 2000;
+const WINDOW_BYTES: u64 = 4 << 20;
+const WINDOW_GROWTH: u64 = 32;
+/// A whole window fits, unless its messages are much larger than those before. The broker closes a
+/// connection that is not read, so a slow pipe must not hold up the socket.
+const READ_AHEAD_BYTES: usize = 12 << 20;
+/// After this long without a delivery, the queue is asked whether any is left.
+const QUIET: Duration = Duration::from_millis(500);
+const REQUEUE_PATIENCE: Duration = Duration::from_secs(10);
+/// A channel that has 32 commands waiting at a busy quorum queue keeps further acks to itself, and drops them if it
+/// closes, which leaves moved messages in the queue. A commit is one command. So a window makes this many at will, as
+/// many again of a fair share each, and a last one: 25 at most.
+const FREE_COMMITS: u64 = 12;
+
+pub struct Unacked {
+    pub message: Message,
+    pub(super) channel: u16,
+}
+
+impl Unacked {
+    /// Whether it has been handed back before, and so has a count in a quorum queue.
+    pub(super) fn was_requeued(&self) -> bool {
+        self.message.delivery().redelivered
+    }
+}
+
+#[derive(Default)]
+struct Window {
+    channel: u16,
+    size: u64,
+    received: u64,
+    bytes: u64,
+    removed: u64,
+    unsent_acks: Vec<u64>,
+    commits: u64,
+    cancelled: bool,
+}
+
+pub struct Reader {
+    client: Client,
+    queue: String,
+    /// Oldest first, and at most one for each channel that the broker allows.
+    open: Vec<Window>,
+    ahead: VecDeque<Unacked>,
+    ahead_bytes: usize,
+    /// Of the messages that were there at the start.
+    unrequested: u64,
+    /// Other consumers at the start.
+    rivals: u64,
+    next_size: u64,
+    /// Messages that were there at the start, and expired or went to another consumer.
+    vanished: u64,
+}
+
+impl Reader {
+    pub fn new(client: Client, queue: &str, start: Depth) -> Self {
+        Self {
+            client,
+            queue: queue.to_owned(),
+            open: Vec::new(),
+            ahead: VecDeque::new(),
+            ahead_bytes: 0,
+            unrequested: start.ready,
+            rivals: start.consumers,
+            next_size: 1,
+            vanished: 0,
+        }
+    }
+
+    pub fn client(&mut self) -> &mut Client {
+        &mut self.client
+    }
+
+    pub fn vanished(&self) -> u64 {
+        self.vanished
+    }
+
+    /// `wanted` limits a new window. Between two windows, the acks are sent.
+    pub fn next(&mut self, wanted: u64) -> Result<Option<Unacked>> {
+        if !self.has_more_in_window() {
+            self.send_acks()?;
+        }
+        self.fill(wanted).map_err(|problem| self.explained(problem))?;
+        Ok(self.ahead.pop_front().inspect(|unacked| self.ahead_bytes -= unacked.message.frames().len()))
+    }
+
+    /// Adds the likely cause to an error with which the broker has ended the connection during a delivery.
+    fn explained(&self, problem: String) -> String {
+        if !problem.contains(&format!("closed the connection: {}", AMQPHardError::INTERNALERROR.get_id())) {
+            return problem;
+        }
+        format!(
+            "{problem}\nThe likely cause is an AMQP 1.0 message in '{}' that RabbitMQ cannot convert to 0-9-1, such as \
+             one with an application property of the type uuid or char. Take it out with an AMQP 1.0 client. Each try \
+             counts as a delivery, so do not repeat this with --force.",
+            self.queue
+        )
+    }
+
+    fn fill(&mut self, wanted: u64) -> Result {
+        if !self.has_more_in_window() && self.unrequested > 0 {
+            self.open_window(wanted)?;
+        }
+        while self.is_filling() && self.ahead_bytes < READ_AHEAD_BYTES {
+            self.await_delivery()?;
+        }
+        Ok(())
+    }
+
+    /// How many more `next` should give.
+    pub fn unread(&self) -> u64 {
+        let on_the_way = self.open.last().map_or(0, |window| window.size - window.received);
+        self.unrequested + on_the_way + self.ahead.len() as u64
+    }
+
+    /// Makes a first window with `basic.get`, which is surer than a count. Returns how many it holds.
+    pub fn ask_for_one(&mut self) -> Result<u64> {
+        let channel = CONTROL + 1;
+        self.client.call_on(channel, &calls::open_channel())??;
+        self.client.call_on(channel, &calls::select_transactions())??;
+        if Method::parse(&self.client.call_on(channel, &calls::get(&self.queue))??) == Ok(Method::GetEmpty) {
+            return self.client.close_channel(channel).map(|()| 0);
+        }
+        self.open.push(Window { channel, size: 1, cancelled: true, ..Window::default() });
+        Ok(1)
+    }
+
+    /// Whether `next` would open no window.
+    pub fn has_more_in_window(&self) -> bool {
+        !self.ahead.is_empty() || self.is_filling()
+    }
+
+    fn is_filling(&self) -> bool {
+        self.open.last().is_some_and(|window| window.received < window.size)
+    }
+
+    fn open_window(&mut self, wanted: u64) -> Result {
+        let mut free = (CONTROL + 1..=self.client.tune.channel_max)
+            .filter(|channel| self.open.iter().all(|window| window.channel != *channel));
+        let channel = free.next().ok_or("the broker's channel_max is too low to hold this many messages")?;
+        let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
+        let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
+        let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
+        let select = calls::select_transactions();
+        let consume = calls::consume(&self.queue, TAG, FieldTable::default());
+        for call in [calls::open_channel(), calls::prefetch(size as u16), select, consume] {
+            self.client.call_on(channel, &call)??;
+        }
+        self.unrequested -= size;
+        self.open.push(Window { channel, size, ..Window::default() });
+        Ok(())
+    }
+
+    /// Waits for one delivery, or ends the window if the queue has run out.
+    fn await_delivery(&mut self) -> Result {
+        let (start, mut seen_empty) = (Instant::now(), 0);
+        let message = loop {
+            match self.client.event(QUIET)? {
+                Some(Event::Delivery(message)) => break message,
+                Some(Event::Cancelled) => return Err(format!("'{}' was deleted meanwhile", self.queue)),
+                Some(_) => {}
+                None if start.elapsed() > PATIENCE => {
+                    return Err(format!("'{}' delivers nothing; does it have a single active consumer?", self.queue));
+                }
+                // Deliveries may still be on their way when the queue is first seen empty.
+                None if seen_empty == 4 => return self.cut_short(),
+                None if self.depth()?.ready == 0 => seen_empty += 1,
+                None => seen_empty = 0,
+            }
+        };
+        let Some(window) = self.open.last_mut() else { return Ok(()) };
+        window.received += 1;
+        window.bytes += message.frames().len() as u64;
+        let fitting = WINDOW_BYTES * window.received / window.bytes;
+        self.next_size = fitting.min(window.size * WINDOW_GROWTH).clamp(1, WINDOW_MESSAGES);
+        self.ahead_bytes += message.frames().len();
+        self.ahead.push_back(Unacked { message, channel: window.channel });
+        self.send_acks()
+    }
+
+    fn cut_short(&mut self) -> Result {
+        let Some(window) = self.open.last_mut() else { return Ok(()) };
+        self.vanished += window.size - window.received + std::mem::take(&mut self.unrequested);
+        window.size = window.received;
+        window.cancel(&mut self.client)?;
+        self.send_acks()
+    }
+
+    pub fn depth(&mut self) -> Result<Depth> {
+        Ok(self.client.depth(&self.queue)?.unwrap_or_default())
+    }
+
+    /// Deletes a message from the queue, once its ack is sent.
+    pub fn remove(&mut self, unacked: &Unacked) {
+        if let Some(window) = self.open.iter_mut().rfind(|window| window.channel == unacked.channel) {
+            window.unsent_acks.push(unacked.message.delivery().tag);
+        }
+    }
+
+    /// Sends those that are worth a commit. The rest follow at the latest in `hand_back`.
+    pub fn send_acks(&mut self) -> Result {
+        self.commit_where(Window::is_worth_a_commit)
+    }
+
+    fn commit_where(&mut self, is_due: fn(&Window) -> bool) -> Result {
+        // The answer to a commit would come behind the rest of the window, however large that is.
+        if self.is_filling() {
+            return Ok(());
+        }
+        for window in self.open.iter_mut().filter(|window| !window.unsent_acks.is_empty() && is_due(window)) {
+            window.send_acks(&mut self.client)?;
+        }
+        while let Some(index) = self.open.iter().position(|window| window.removed == window.size) {
+            self.client.close_channel(self.open.remove(index).channel)?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the queue has its messages again, so that the next command finds them all.
+    pub fn hand_back(&mut self) -> Result {
+        while self.is_filling() {
+            self.ahead.clear();
+            self.await_delivery()?;
+        }
+        self.commit_where(|_| true)?;
+        let mut patience = REQUEUE_PATIENCE;
+        while !self.open.is_empty() {
+            // A window that was emptied counts as a consumer until the queue has written its acks.
+            let consumers = self.rivals + self.open.len() as u64;
+            let before = self.await_depth(&mut patience, |now| now.consumers <= consumers)?;
+            let window = self.open.remove(0);
+            self.client.close_channel(window.channel)?;
+            // A window comes back all at once, some time after its channel's close is answered.
+            let ready = before.ready + window.size - window.removed;
+            self.await_depth(&mut patience, |now| now.ready >= ready || now.consumers < before.consumers)?;
+        }
+        let rivals = self.rivals;
+        self.await_depth(&mut patience, |now| now.consumers <= rivals).map(drop)
+    }
+
+    /// Waits in vain at most once: if messages expire or another consumer has come, the counts tell nothing.
+    fn await_depth(&mut self, patience: &mut Duration, reached: impl Fn(Depth) -> bool) -> Result<Depth> {
+        let start = Instant::now();
+        let mut depth = self.depth()?;
+        while !reached(depth) {
+            if start.elapsed() >= *patience {
+                *patience = Duration::ZERO;
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+            depth = self.depth()?;
+        }
+        Ok(depth)
+    }
+}
+
+impl Window {
+    fn is_worth_a_commit(&self) -> bool {
+        let unsent = self.unsent_acks.len() as u64;
+        self.commits < FREE_COMMITS || unsent * FREE_COMMITS >= self.size || self.removed + unsent == self.size
+    }
+
+    fn cancel(&mut self, client: &mut Client) -> Result {
+        if !std::mem::replace(&mut self.cancelled, true) {
+            client.call_on(self.channel, &calls::cancel(TAG))??;
+        }
+        Ok(())
+    }
+
+    fn send_acks(&mut self, client: &mut Client) -> Result {
+        self.cancel(client)?;
+        self.removed += self.unsent_acks.len() as u64;
+        self.commits += 1;
+        for tag in self.unsent_acks.drain(..) {
+            put::settle(client.out(), self.channel, Settle::one(tag, Outcome::Ack));
+        }
+        client.call_on(self.channel, &calls::commit())??;
+        Ok(())
+    }
+}

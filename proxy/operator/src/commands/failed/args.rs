@@ -1,0 +1,242 @@
+//! The arguments of `damper failed`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use damper_broker::frameworks::dead_letters::DeadLetter;
+use damper_policy::{Diagnosis, Reason};
+
+use crate::actions::error::Result;
+use crate::actions::failed::filter::{Content, Filter};
+use crate::actions::failed::queue::FailedQueue;
+use crate::actions::failed::replay::Rate;
+use crate::actions::job::queue_name;
+use crate::commands::args::{Context, Target};
+use crate::commands::question::LiftLimit;
+
+pub const EXAMPLES: &str = "\
+Examples, with AMQP_URL=amqp://ops:secret@rabbit/shop:
+  damper failed list orders                                   What is parked, and why
+  damper failed show orders --id 42                           One message
+  damper failed edit orders --contains '\"order\":42'          Mend one in $EDITOR
+  damper failed export orders > orders.jsonl                  Keep a copy
+  damper failed replay orders --limit 100 --watch 1m          Try a hundred against the fixed consumer
+  damper failed replay orders --diagnosis outage --rate 200   Bring back what an outage parked
+  damper failed purge orders --save purged.jsonl              Delete, and keep a copy
+  damper failed import orders < orders.jsonl                  Park the copy again
+  damper failed list orders --foreign --failed-queue dlq      Dead letters that damper did not park";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Count parked messages by reason, diagnosis, routing key and consumer
+    #[command(after_help = EXAMPLES)]
+    List(Selection),
+    /// Print the first parked message that matches
+    #[command(after_help = EXAMPLES)]
+    Show {
+        /// Pass over this many matches first
+        #[arg(long, value_name = "COUNT", default_value_t = 0)]
+        skip: u64,
+        #[command(flatten)]
+        selection: Selection,
+    },
+    /// Write parked messages to standard output as JSON Lines; they stay parked
+    #[command(after_help = EXAMPLES)]
+    Export(Selection),
+    /// Park the messages of an export, read from standard input
+    #[command(after_help = EXAMPLES)]
+    Import {
+        #[command(flatten)]
+        location: Location,
+        /// Skip the lines before this one, to resume an import that stopped
+        #[arg(long, value_name = "NUMBER", default_value_t = 1)]
+        from_line: u64,
+        /// Stop at a longer line. The default holds a message of 128 MiB.
+        #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+        max_line: bytesize::ByteSize,
+        /// Check every line, and import nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Go on although the failed queue's policies are unknown, and may make it drop its oldest messages
+        #[arg(long)]
+        force: bool,
+        /// Changes nothing here: an export holds dead letters as they are
+        #[arg(long, hide = true, requires = "failed_queue")]
+        foreign: bool,
+        #[command(flatten)]
+        content: ContentFilters,
+    },
+    /// Mend the one parked message that matches, in $EDITOR unless the change is given
+    #[command(after_help = EXAMPLES)]
+    Edit {
+        #[command(flatten)]
+        change: Change,
+        #[command(flatten)]
+        selection: Selection,
+    },
+    /// Move parked messages back to their queue, with a fresh count
+    #[command(after_help = EXAMPLES)]
+    Replay {
+        /// The most messages a second [default: as fast as the broker takes them]
+        #[arg(long)]
+        rate: Option<Rate>,
+        /// Say what would be replayed, and move nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Then wait this long, such as 1m, and report how many were parked again
+        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, conflicts_with = "dry_run")]
+        watch: Option<Duration>,
+        #[command(flatten)]
+        selection: Selection,
+    },
+    /// Delete parked messages
+    #[command(after_help = EXAMPLES)]
+    Purge {
+        /// Delete without asking
+        #[arg(long, short)]
+        yes: bool,
+        /// First export each message that is deleted to this new file
+        #[arg(long, value_name = "FILE")]
+        save: Option<PathBuf>,
+        /// Say what would be deleted, and delete nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        selection: Selection,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Change {
+    /// The new body, or - for standard input
+    #[arg(long, value_name = "FILE")]
+    pub body: Option<PathBuf>,
+    /// Add or replace a header; repeat it for several
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    pub set_header: Vec<(String, String)>,
+    /// Remove a header; repeat it for several
+    #[arg(long, value_name = "KEY")]
+    pub remove_header: Vec<String>,
+    /// Open the headers in $EDITOR, in place of the body
+    #[arg(long)]
+    pub edit_headers: bool,
+    /// Replace the message without asking
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Location {
+    #[command(flatten)]
+    pub target: Target,
+    /// The queue that holds the messages: a dead-letter queue, or one that failed.queue names
+    #[arg(long, value_name = "NAME", value_parser = queue_name)]
+    pub failed_queue: Option<String>,
+}
+
+/// Which parked messages a command works on.
+#[derive(clap::Args)]
+pub struct Selection {
+    #[command(flatten)]
+    location: Location,
+    /// Go on beside another consumer, or at the risk that a delivery limit or an unknown policy deletes messages
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    lift_limit: LiftLimit,
+    /// Also read dead letters that the broker or a framework wrote
+    #[arg(long)]
+    foreign: bool,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+struct Filters {
+    /// poison: other messages succeeded meanwhile; outage: nothing did
+    #[arg(long, value_parser = PossibleValuesParser::new(Diagnosis::ALL.map(Diagnosis::name)))]
+    diagnosis: Option<String>,
+    /// How the message last failed
+    #[arg(long, value_parser = PossibleValuesParser::new(Reason::ALL.map(Reason::name).into_iter().chain(DeadLetter::reasons())))]
+    reason: Option<String>,
+    /// Last failed at least this long ago, such as 7d
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    older_than: Option<Duration>,
+    /// Last failed less than this long ago, such as 30m
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    newer_than: Option<Duration>,
+    /// Has this message_id or, lacking one, this correlation_id; repeat it for several
+    #[arg(long)]
+    id: Vec<String>,
+    /// With --foreign: has this text in its exception, as that was written or as list shows it
+    #[arg(long, value_name = "TEXT", value_parser = some_text, requires = "foreign")]
+    exception: Option<String>,
+    /// Was published with this routing key
+    #[arg(long, value_name = "KEY")]
+    routing_key: Option<String>,
+    #[command(flatten)]
+    content: ContentFilters,
+    /// Stop after this many matches
+    #[arg(long, value_name = "COUNT")]
+    limit: Option<u64>,
+    /// Include all that the failed queue holds, even messages of other queues or not parked by damper
+    #[arg(long)]
+    all: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct ContentFilters {
+    /// Has this text in its body, which may be gzip or deflate; repeat it to require several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = some_text)]
+    contains: Vec<String>,
+    /// Has this header; repeat it to require several
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    header: Vec<(String, String)>,
+}
+
+impl From<ContentFilters> for Content {
+    fn from(ContentFilters { contains, header }: ContentFilters) -> Self {
+        Self { texts: contains, headers: header }
+    }
+}
+
+/// An unset shell variable must not select everything for a purge.
+fn some_text(text: &str) -> Result<String> {
+    (!text.is_empty()).then(|| text.to_owned()).ok_or("it is empty, and so would match every message".to_owned())
+}
+
+fn key_and_value(text: &str) -> Result<(String, String)> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=VALUE, such as tenant=7")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+impl Selection {
+    pub fn locate(self, context: &Context) -> Result<(FailedQueue, Filter)> {
+        let Filters { diagnosis, reason, older_than, newer_than, id, exception, routing_key, content, limit, all } =
+            self.filters;
+        let job = self.lift_limit.applied_to(self.location.target.job(context)?.forced(self.force));
+        let locate = if self.foreign { FailedQueue::locate_foreign } else { FailedQueue::locate };
+        let mut failed = locate(job, self.location.failed_queue.as_deref(), all)?;
+        failed.vouch_for(routing_key.as_deref());
+        let content = content.into();
+        Ok((
+            failed,
+            Filter {
+                diagnosis,
+                reason,
+                older_than,
+                newer_than,
+                id,
+                exception,
+                routing_key,
+                content,
+                limit,
+                chosen: None,
+            },
+        ))
+    }
+}

@@ -1,0 +1,71 @@
+//! `damper queues`.
+
+use damper_host::terminal::{note, say, table};
+
+use super::args::{Context, Url};
+use crate::actions::error::Result;
+use crate::actions::overview::{Overview, Role, Row, overview};
+
+pub const EXAMPLES: &str = "\
+It lists queues with waiting, parked or dead-lettered messages, a pause, or work and no consumer, and
+those that are out of reach.
+
+Examples:
+  damper queues --url amqp://ops:secret@rabbit/shop
+  damper queues 'payments.*' --json";
+
+#[derive(clap::Args)]
+pub struct Queues {
+    /// Only queues whose whole name matches; * and ? are wildcards. Without the management API, name each queue.
+    #[arg(value_name = "PATTERN")]
+    patterns: Vec<String>,
+    /// Print one JSON object for each queue, on a line of its own
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    url: Url,
+}
+
+pub fn run(Queues { patterns, json, url }: Queues, context: &Context) -> Result {
+    let Overview { vhost, mut rows, unlisted_because, gaps, .. } =
+        overview(&patterns, url.required()?, url.management.as_deref(), &context.config)?;
+    if let Some(problem) = unlisted_because {
+        if patterns.is_empty() || patterns.iter().any(|pattern| pattern.contains(['*', '?'])) {
+            return Err(format!("cannot list the queues: {problem}; set --management, or name each queue in full"));
+        }
+        note(format!("warning: these counts leave out what sidecars and consumers hold: {problem}"));
+    }
+    gaps.iter().for_each(|gap| note(format!("warning: {gap}")));
+    if rows.is_empty() && !patterns.is_empty() {
+        return Err(format!("no queue in vhost '{vhost}' matches; a pattern is for the whole name, as in 'orders*'"));
+    }
+    rows.retain(Row::is_in_trouble);
+    if json {
+        rows.iter().for_each(|row| say(serde_json::to_string(row).expect("its keys are all text")));
+    } else if rows.is_empty() {
+        let which = if patterns.is_empty() { "" } else { "that matches " };
+        let verdict = if gaps.is_empty() { "is" } else { "is known to be" };
+        say(format!("No queue {which}in vhost '{vhost}' {verdict} in trouble."));
+    } else {
+        let heading = ["QUEUE", "WAITING", "PARKED", "DEAD", "READY", "CONSUMERS", "NOTES"].map(str::to_owned);
+        table([heading].into_iter().chain(rows.into_iter().map(cells)));
+    }
+    Ok(())
+}
+
+fn cells(row: Row) -> [String; 7] {
+    let role = match row.role {
+        Role::Work => None,
+        Role::Deleted => Some("the queue is gone".to_owned()),
+        Role::Delay => Some("an app's own delay queue".to_owned()),
+        Role::DeadLetters if row.sources.is_empty() => Some("holds other queues' failures".to_owned()),
+        Role::DeadLetters => Some(format!("dead letters of {}", row.sources.join(", "))),
+    };
+    let unreachable = (!row.unreachable.is_empty()).then(|| format!("out of reach: {}", row.unreachable.join(", ")));
+    let notes =
+        [unreachable, row.paused.then(|| "paused".to_owned()), row.no_consumer.then(|| "no consumer".to_owned()), role];
+    let [waiting, parked, dead, ready] =
+        [row.waiting, row.parked, row.dead_lettered, row.ready].map(|it| it.to_string());
+    let consumers = row.consumers.map_or("-".to_owned(), |count| count.to_string());
+    [row.queue, waiting, parked, dead, ready, consumers, notes.into_iter().flatten().collect::<Vec<_>>().join("; ")]
+}

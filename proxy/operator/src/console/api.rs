@@ -1,0 +1,298 @@
+//! The calls that the page makes. Each takes JSON and gives JSON. They are the page's own, and promise nothing to others.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use damper_broker::stored::AUDIT_QUEUE;
+use damper_codec::Message;
+use hyper::StatusCode;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::access::{Access, Place};
+use super::deeds::{OnMessages, OnQueue, Work};
+use super::message;
+use super::overview::Watch;
+use super::snapshot::Selection;
+use super::snapshots::{Look, Snapshots};
+use super::tasks::{Task, Tasks};
+use crate::actions::caller::Caller;
+use crate::actions::failed::edit::Edit;
+use crate::actions::failed::filter::Filter;
+use crate::actions::failed::look;
+use crate::actions::job::queue_name;
+use crate::actions::message::parked::Parked;
+use crate::actions::receipts;
+
+const MAX_RECEIPTS: usize = 500;
+const IDS_OF_A_RECEIPT: usize = 50;
+
+pub struct Problem {
+    pub status: StatusCode,
+    pub text: String,
+}
+
+type Result<T = Value> = std::result::Result<T, Problem>;
+
+impl From<String> for Problem {
+    fn from(text: String) -> Self {
+        Self { status: StatusCode::UNPROCESSABLE_ENTITY, text }
+    }
+}
+
+fn problem<T>(status: StatusCode, text: impl Into<String>) -> Result<T> {
+    Err(Problem { status, text: text.into() })
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct OverviewRequest {
+    search: String,
+    queue: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PageRequest {
+    place: Place,
+    #[serde(default)]
+    selection: Selection,
+    #[serde(default)]
+    page: usize,
+}
+
+#[derive(Deserialize)]
+struct MessagesRequest {
+    place: Place,
+    selection: Selection,
+    /// The number of the look that the operator saw, and how many it showed for the selection.
+    look: u64,
+    count: usize,
+    #[serde(flatten)]
+    deed: OnMessages,
+}
+
+#[derive(Deserialize)]
+struct QueueRequest {
+    place: Place,
+    action: OnQueue,
+}
+
+#[derive(Deserialize)]
+struct LiftRequest {
+    place: Place,
+    /// The place's failed queue or its wait queue.
+    queue: String,
+}
+
+pub struct Api {
+    access: Arc<Access>,
+    is_read_only: bool,
+    watch: Arc<Mutex<Watch>>,
+    snapshots: Mutex<Snapshots>,
+    tasks: Mutex<Tasks>,
+}
+
+impl Api {
+    pub fn new(
+        access: Access,
+        queues: Vec<String>,
+        is_read_only: bool,
+        terminal: Caller,
+    ) -> std::result::Result<Self, String> {
+        let watch = Arc::new(Watch::begin(&access, queues)?.into());
+        let (snapshots, tasks) = (Mutex::default(), Tasks::new(terminal).into());
+        Ok(Self { access: access.into(), is_read_only, watch, snapshots, tasks })
+    }
+
+    pub fn call(&self, name: &str, body: &[u8]) -> Result {
+        match name {
+            "overview" => self.overview(parse(body)?),
+            "tasks" => Ok(self.tasks.lock().to_json()),
+            "end-task" => parse(body).map(|number| self.tasks.lock().end(number)).map(Value::from),
+            "open" => self.look(parse(body)?, false),
+            "read-again" => self.look(parse(body)?, true),
+            "page" => self.page(parse(body)?),
+            "message" => self.message(parse(body)?),
+            "act-on-messages" => self.act_on_messages(parse(body)?),
+            "act-on-queue" => self.act_on_queue(parse(body)?),
+            "lift-limit" => self.lift_limit(parse(body)?),
+            "receipts" => self.receipts(),
+            _ => problem(StatusCode::NOT_FOUND, "there is no such call"),
+        }
+    }
+
+    pub fn export(&self, ticket: &str) -> Option<Arc<File>> {
+        self.tasks.lock().export(ticket)
+    }
+
+    /// As `Tasks::stop`.
+    pub fn stop_tasks(&self, is_hurried: bool) -> bool {
+        self.tasks.lock().stop(is_hurried)
+    }
+
+    fn overview(&self, OverviewRequest { search, queue }: OverviewRequest) -> Result {
+        let mut report = self.watch.lock().report(&self.access, &search, queue.as_deref().filter(|it| it.len() < 256));
+        report["read_only"] = self.is_read_only.into();
+        Ok(report)
+    }
+
+    fn look(&self, place: Place, again: bool) -> Result {
+        let (holder, mut snapshots) = (self.access.holder(&place)?, self.snapshots.lock());
+        if snapshots.find(&place).is_some_and(|look| !again || look.task.is_running()) {
+            return Ok(Value::Null);
+        }
+        let task = self.add_task("reading", &place, Some(holder))?;
+        let (look, access) = (snapshots.begin(place, task.clone()), self.access.clone());
+        task.run(move |report| {
+            let Some(failed) = access.locate(&look.place, look.task.caller.clone())? else { return Ok(()) };
+            let others = look::each(look.queue.get_or_init(|| failed), |parked| look.snapshot.lock().add(parked))?;
+            report.others = others.count;
+            Ok(())
+        });
+        Ok(Value::Null)
+    }
+
+    /// Null if the place has not been read, or was pushed out by others.
+    fn page(&self, PageRequest { place, selection, page }: PageRequest) -> Result {
+        let Some(look) = self.snapshots.lock().find(&place) else { return Ok(Value::Null) };
+        let removed = self.tasks.lock().take_removed(&place);
+        look.snapshot.lock().remove(removed);
+        // Asked first, so that a finished look never comes with an unfinished page.
+        let task = look.task.to_json();
+        let mut page = look.snapshot.lock().page(&selection, page, &|message| read(&look, message))?;
+        (page["look"], page["read_at"]) = (task, (look.began_at.as_millis() / 1000).into());
+        page["is_changing"] = self.tasks.lock().is_running_on(&place).into();
+        page["holder"] = self.access.holder(&place)?.into();
+        Ok(page)
+    }
+
+    fn message(&self, PageRequest { place, selection, .. }: PageRequest) -> Result {
+        let Some(look) = self.snapshots.lock().find(&place) else { return Ok(Value::Null) };
+        let (task, found) = (look.task.to_json(), look.snapshot.lock().message(&selection.message).ok());
+        let message = found.map(|(message, duplicates)| message::to_json(read(&look, &message), duplicates));
+        Ok(json!({ "look": task, "message": message }))
+    }
+
+    fn act_on_messages(
+        &self,
+        MessagesRequest { place, selection, look: seen, count, deed }: MessagesRequest,
+    ) -> Result {
+        if !matches!(deed, OnMessages::Export) {
+            self.require_writable()?;
+        }
+        let changed =
+            || problem(StatusCode::CONFLICT, "the list has changed since you saw it, so nothing was done; look again");
+        let Some(look) = self.snapshots.lock().find(&place).filter(|look| look.task.number == seen) else {
+            return changed();
+        };
+        if look.task.is_running() {
+            return problem(StatusCode::CONFLICT, "busy: the queue is still being read; wait for that, or stop it");
+        }
+        // Before the count is compared: a running action changes it, and looking again would not help.
+        let holder = self.access.holder(&place)?;
+        self.tasks.lock().require_free(&holder).or_else(|busy| problem(StatusCode::CONFLICT, busy))?;
+        let (mut identities, mut words) = look.snapshot.lock().select(&selection)?;
+        if identities.len() != count || count == 0 {
+            return changed();
+        }
+        let work = match deed {
+            OnMessages::Export => Work::Export,
+            OnMessages::Purge { confirmation } if confirmation == place.queue => Work::Purge,
+            OnMessages::Purge { .. } => return Err(format!("type the queue's name, {}, to purge", place.queue).into()),
+            OnMessages::Edit { body, headers } => Work::Edit(prepare_edit(&look, &selection, body, headers)?.into()),
+            OnMessages::Replay { sample, rate, watch_seconds } => {
+                if let Some(sample) = sample.filter(|sample| (1..count).contains(sample)) {
+                    identities.truncate(sample);
+                    words = format!("the first {sample} of {words}");
+                }
+                let rate =
+                    rate.map(|rate| rate.parse()).transpose().map_err(|problem| format!("the rate: {problem}"))?;
+                Work::Replay(rate, Duration::from_secs(watch_seconds.into()))
+            }
+        };
+        let task = self.add_task(work.name(), &place, Some(holder))?;
+        let (filter, access, watch) = (Filter::exactly(identities, words), self.access.clone(), self.watch.clone());
+        let number = task.number;
+        task.clone().run(move |report| {
+            let failed = access.locate(&place, task.caller.clone())?.ok_or("the failed queue has been deleted")?;
+            let outcome = work.perform(&failed, &filter, report);
+            look.snapshot.lock().remove(task.take_removed());
+            watch.lock().expire();
+            outcome
+        });
+        Ok(number.into())
+    }
+
+    fn act_on_queue(&self, QueueRequest { place, action }: QueueRequest) -> Result {
+        self.require_writable()?;
+        let (task, access, watch) =
+            (self.add_task(action.name(), &place, None)?, self.access.clone(), self.watch.clone());
+        let (number, caller) = (task.number, task.caller.clone());
+        task.run(move |report| {
+            report.sentences = action.perform(&access.job(&place.queue, caller)?)?;
+            watch.lock().expire();
+            Ok(())
+        });
+        Ok(number.into())
+    }
+
+    fn lift_limit(&self, LiftRequest { place, queue }: LiftRequest) -> Result {
+        self.require_writable()?;
+        let queue = queue_name(&queue)?;
+        let is_holder = queue == self.access.holder(&place)?;
+        let task = self.add_task("lift", &place, None)?;
+        let number = task.number;
+        let caller = task.caller.clone();
+        let access = self.access.clone();
+        task.run(move |report| {
+            look::lift_limit(access.job(&place.queue, caller)?.taking_risks(false), &queue)?;
+            report.sentences.push(format!("'{queue}' has no delivery limit now."));
+            report.needs_look = is_holder;
+            Ok(())
+        });
+        Ok(number.into())
+    }
+
+    /// Newest first.
+    fn receipts(&self) -> Result {
+        let receipts = receipts::read(&self.access.job(AUDIT_QUEUE, Caller::new(drop))?, IDS_OF_A_RECEIPT)?;
+        Ok(json!({ "count": receipts.len(), "receipts": Vec::from_iter(receipts.iter().rev().take(MAX_RECEIPTS)) }))
+    }
+
+    fn add_task(&self, action: &'static str, place: &Place, holds: Option<String>) -> Result<Arc<Task>> {
+        self.tasks.lock().add(action, place.clone(), holds).or_else(|busy| problem(StatusCode::CONFLICT, busy))
+    }
+
+    fn require_writable(&self) -> Result<()> {
+        if self.is_read_only {
+            problem(StatusCode::FORBIDDEN, "this console was started with --read-only")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body)
+        .or_else(|error| problem(StatusCode::BAD_REQUEST, format!("the request cannot be read: {error}")))
+}
+
+fn read<'a>(look: &Look, message: &'a Message) -> Parked<'a> {
+    look.queue.get().map_or_else(|| Parked::read(message, b""), |queue| queue.read(message))
+}
+
+fn prepare_edit(look: &Look, selection: &Selection, body: Option<String>, headers: Option<String>) -> Result<Edit> {
+    let (message, duplicates) = look.snapshot.lock().message(&selection.message)?;
+    if duplicates > 0 {
+        return Err("this message has exact duplicates, and an edit takes exactly one; purge the others first"
+            .to_owned()
+            .into());
+    }
+    let mut edit = Edit::of(message);
+    headers.map(|headers| edit.set_headers_from_json(&headers)).transpose()?;
+    body.map(|body| edit.set_body(body.as_bytes())).transpose()?;
+    Ok(edit)
+}

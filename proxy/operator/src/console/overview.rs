@@ -1,0 +1,99 @@
+//! The overview as the page gets it: fresh enough, and with each queue's recent past.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use damper_host::clock;
+use serde_json::{Value, json};
+
+use super::access::Access;
+use crate::actions::error::Result;
+use crate::actions::overview::{Overview, Row, overview};
+
+/// However many tabs ask.
+const FRESH_FOR: Duration = Duration::from_secs(4);
+const MAX_SAMPLES: usize = 90;
+const MAX_ROWS: usize = 200;
+/// Each is a banner on the page.
+const MAX_GAPS: usize = 3;
+/// Without the management API, a queue joins the list once its page has been opened.
+const MAX_NAMED: usize = 200;
+
+pub struct Watch {
+    patterns: Vec<String>,
+    opened: Vec<String>,
+    latest: Overview,
+    problem: Option<String>,
+    /// `None` after an action.
+    asked_at: Option<Instant>,
+    /// For the first rows: times in Unix seconds, each with the messages that were stuck.
+    history: BTreeMap<String, VecDeque<(u64, u64)>>,
+}
+
+impl Watch {
+    pub fn begin(access: &Access, patterns: Vec<String>) -> Result<Self> {
+        let latest = overview(&patterns, &access.url, access.management.as_deref(), &access.config)?;
+        let (opened, history) = Default::default();
+        let mut watch = Self { patterns, opened, latest, problem: None, asked_at: Some(Instant::now()), history };
+        watch.sample();
+        Ok(watch)
+    }
+
+    pub fn expire(&mut self) {
+        self.asked_at = None;
+    }
+
+    /// The rows that have `search` in their name, and the one named `queue`.
+    pub fn report(&mut self, access: &Access, search: &str, queue: Option<&str>) -> Value {
+        let is_known = |name: &&str| {
+            self.latest.rows.iter().any(|row| row.queue == *name) || self.opened.iter().any(|it| it == name)
+        };
+        let is_open_to_more = !self.patterns.is_empty() || self.latest.unlisted_because.is_some();
+        if let Some(name) = queue.filter(|name| is_open_to_more && !is_known(name) && self.opened.len() < MAX_NAMED) {
+            self.opened.push(name.to_owned());
+            self.expire();
+        }
+        self.refresh(access);
+        let Overview { broker, vhost, user, rows, unlisted_because, gaps } = &self.latest;
+        let search = search.to_lowercase();
+        let found: Vec<_> = rows.iter().filter(|row| row.queue.to_lowercase().contains(&search)).collect();
+        let entry = |row: &Row| json!({ "row": row, "stuck": row.stuck(), "history": self.history.get(&row.queue) });
+        let sum = |part: fn(&Row) -> u64| rows.iter().map(part).sum::<u64>();
+        json!({
+            "broker": broker, "vhost": vhost, "user": user, "unlisted_because": unlisted_because, "problem": self.problem,
+            "gaps": &gaps[..gaps.len().min(MAX_GAPS)],
+            "totals": {
+                "queues": rows.len(), "in_trouble": sum(|row| row.is_in_trouble().into()), "waiting": sum(|row| row.waiting),
+                "parked": sum(|row| row.parked), "dead_lettered": sum(|row| row.dead_lettered),
+            },
+            "found": found.len(),
+            "entries": Vec::from_iter(found.iter().take(if queue.is_some() { 0 } else { MAX_ROWS }).map(|row| entry(row))),
+            "named": rows.iter().find(|row| Some(row.queue.as_str()) == queue).map(entry),
+        })
+    }
+
+    /// After a failure the last figures stand.
+    fn refresh(&mut self, access: &Access) {
+        if self.asked_at.is_some_and(|at| at.elapsed() < FRESH_FOR) {
+            return;
+        }
+        let lists_all = self.patterns.is_empty() && self.latest.unlisted_because.is_none();
+        let patterns = if lists_all { Vec::new() } else { [&self.patterns[..], &self.opened].concat() };
+        let asked = overview(&patterns, &access.url, access.management.as_deref(), &access.config);
+        self.problem = asked.map(|latest| self.latest = latest).err();
+        if self.problem.is_none() {
+            self.sample();
+        }
+        self.asked_at = Some(Instant::now());
+    }
+
+    fn sample(&mut self) {
+        let (mut past, now) = (std::mem::take(&mut self.history), clock::wall().as_millis() / 1000);
+        for row in self.latest.rows.iter().take(10 * MAX_ROWS) {
+            let mut samples = past.remove(&row.queue).unwrap_or_default();
+            samples.push_back((now, row.stuck()));
+            samples.drain(..samples.len().saturating_sub(MAX_SAMPLES));
+            self.history.insert(row.queue.clone(), samples);
+        }
+    }
+}

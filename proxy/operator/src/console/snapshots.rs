@@ -1,0 +1,45 @@
+//! The snapshots of the places that were opened last.
+
+use std::sync::{Arc, OnceLock};
+
+use damper_host::clock;
+use damper_policy::Time;
+use parking_lot::Mutex;
+
+use super::access::Place;
+use super::snapshot::Snapshot;
+use super::tasks::Task;
+use crate::actions::failed::queue::FailedQueue;
+
+const MAX_SNAPSHOTS: usize = 4;
+
+/// One look at a place, finished or not.
+pub struct Look {
+    pub place: Place,
+    pub began_at: Time,
+    pub task: Arc<Task>,
+    /// Reads its messages. It holds no connection, and is absent where there is no failed queue.
+    pub queue: OnceLock<FailedQueue>,
+    pub snapshot: Mutex<Snapshot>,
+}
+
+/// The one that was used last is last.
+#[derive(Default)]
+pub struct Snapshots(Vec<Arc<Look>>);
+
+impl Snapshots {
+    pub fn find(&mut self, place: &Place) -> Option<Arc<Look>> {
+        let look = self.0.remove(self.0.iter().position(|look| look.place == *place)?);
+        self.0.push(look.clone());
+        Some(look)
+    }
+
+    pub fn begin(&mut self, place: Place, task: Arc<Task>) -> Arc<Look> {
+        self.0.retain(|look| look.place != place);
+        self.0.drain(..self.0.len().saturating_sub(MAX_SNAPSHOTS - 1)).for_each(|look| look.task.cancel());
+        let look =
+            Arc::new(Look { place, began_at: clock::wall(), task, queue: OnceLock::new(), snapshot: Mutex::default() });
+        self.0.push(look.clone());
+        look
+    }
+}
