@@ -64,6 +64,28 @@ pub fn dramatiq() -> Client {
     Client::python("dramatiq_app.py")
 }
 
+pub fn nameko() -> Client {
+    Client::python("nameko_app.py")
+}
+
+pub fn faststream() -> Client {
+    Client::python("faststream_app.py")
+}
+
+pub fn taskiq() -> Client {
+    Client::python("taskiq_app.py")
+}
+
+pub fn nestjs() -> Client {
+    Client::new(&["node", &format!("{SOURCES}/node/nest.js")])
+}
+
+pub fn spring() -> Client {
+    // Several run at once, so each does without the optimising compiler and the collector's threads.
+    let classpath = prepared("TEST_SPRING_CLASSPATH");
+    Client::new(&["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &classpath, "SpringApp"])
+}
+
 pub fn amqplib() -> Client {
     Client::new(&["node", &format!("{SOURCES}/node/app.js")]).raising("message nacked", "311 (CONTENT-TOO-LARGE)")
 }

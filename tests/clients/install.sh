@@ -50,6 +50,21 @@ install_java() {
   export TEST_CLASSPATH=$tools/classes:$jars/amqp-client.jar:$jars/slf4j-api.jar:$jars/slf4j-simple.jar
 }
 
+# Maven only fetches the libraries. As above, compiling the app is its lint and type check.
+install_spring() {
+  local wanted=tests/clients/spring/pom.xml folder=$tools/spring
+  command -v javac >/dev/null || debian default-jdk-headless
+  if ! cmp -s "$wanted" "$folder/pom.xml"; then
+    command -v mvn >/dev/null || debian maven
+    echo "Installing $wanted in $folder" >&2
+    rm -rf "$folder"
+    mvn --batch-mode --quiet --file "$wanted" dependency:copy-dependencies -DoutputDirectory="$folder/jars"
+    cp "$wanted" "$folder/"
+  fi
+  javac -Xlint:all -Werror -cp "$folder/jars/*" -d "$folder/classes" tests/clients/spring/*.java
+  export TEST_SPRING_CLASSPATH="$folder/classes:$folder/jars/*"
+}
+
 install_php() {
   debian php-cli php-amqplib
 }

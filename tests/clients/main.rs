@@ -9,11 +9,21 @@
 //!   `retrying PATH`, until that file exists.
 //! - `flood confirms|plain` publishes numbered messages for ever, and opens a new channel when one is closed. It
 //!   prints `sent NUMBER`, or `publish-failed`, `open-failed` or `closed` with the client's own error.
+//!
+//! The apps that run beside a direct connection take these instead, and handle no error that their framework does not:
+//!
+//! - `relay` handles about 20 jobs a second. It prints `got BODY`, and publishes the body to `results`. For taskiq, each
+//!   job fails once, and its retry prints `done BODY`.
+//! - `emit BYTES` publishes numbered events to `results` for ever, waits for none, and prints `sent NUMBER`.
+//! - Spring's commands are described in `spring/SpringApp.java`.
 
+mod alarm;
 mod app;
+mod beside_direct;
 mod consuming;
 mod frameworks;
 mod publishing;
+mod side_by_side;
 
 macro_rules! matrix {
     ($($client:ident: $($family:ident)+;)*) => {$(
@@ -23,6 +33,7 @@ macro_rules! matrix {
     )*};
     (@consuming $client:ident) => { matrix!(@tests $client consuming: healthy_flow poison_message crash clean_shutdown); };
     (@publishing $client:ident) => { matrix!(@tests $client publishing: alarm_with_confirms alarm_without_confirms); };
+    (@buffered $client:ident) => { matrix!(@tests $client publishing: alarm_delays_confirms alarm_without_confirms); };
     (@retrying $client:ident) => { matrix!(@tests $client publishing: retries_through_an_alarm); };
     (@framework $client:ident) => { matrix!(@tests $client frameworks: hang endless_retries countdown); };
     (@tests $client:ident $family:ident: $($scenario:ident)+) => {$(
@@ -38,7 +49,7 @@ matrix! {
     aio_pika: consuming publishing;
     celery: consuming retrying framework;
     dramatiq: framework;
-    amqplib: consuming publishing;
+    amqplib: consuming buffered;
     java: consuming publishing;
     php_amqplib: consuming;
     lapin: consuming publishing;

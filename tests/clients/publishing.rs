@@ -1,17 +1,16 @@
-//! What a publisher meets in a memory alarm. The alarm lasts until it has been refused many times, so an app that
-//! hangs fails the test.
+//! What a publisher meets in a memory alarm. Where it should be refused, the alarm lasts until it has been refused many
+//! times, so an app that hangs fails the test.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use damper_tests::{PrivateBroker, eventually, eventually_eq, sorted};
+use damper_tests::{Vhost, eventually, eventually_eq, sorted, stays};
 
+use crate::alarm::broker;
 use crate::app::{App, Client, QUEUE};
 
 const REFUSALS: usize = 20;
-
-/// A broker takes longer to start than a test to run, so the tests take turns on one. It ends with this process.
-static BROKER: LazyLock<Mutex<PrivateBroker>> = LazyLock::new(|| Mutex::new(PrivateBroker::start()));
+/// Long enough for an app's next publish, and for its confirm to be overdue.
+const OVERDUE: Duration = Duration::from_secs(5);
 
 pub fn alarm_with_confirms(client: &Client) {
     let errors = through_an_alarm(client, "confirms", client.nack);
@@ -20,6 +19,22 @@ pub fn alarm_with_confirms(client: &Client) {
 
 pub fn alarm_without_confirms(client: &Client) {
     through_an_alarm(client, "plain", client.close);
+}
+
+/// A library with no threads to hang is not nacked. Its confirm comes after the alarm.
+pub fn alarm_delays_confirms(client: &Client) {
+    let broker = broker();
+    let vhost = broker.vhost();
+    let damper = vhost.damper("");
+    vhost.declare(QUEUE);
+    let app = client.start(&damper.endpoint, &["flood", "confirms"]);
+    eventually("the app publishes", || app.said("sent").len() > 10);
+
+    broker.alarm(true);
+    damper.await_log("the broker is in an alarm");
+    stays(OVERDUE, "the app sees no error", || errors(&app).is_empty());
+    broker.alarm(false);
+    assert_recovers_in_order(&app, &vhost);
 }
 
 pub fn retries_through_an_alarm(client: &Client) {
@@ -33,20 +48,10 @@ pub fn retries_through_an_alarm(client: &Client) {
 
     broker.alarm(true);
     damper.await_log("the broker is in an alarm");
-    // Long enough for each task's next retry, and for its confirm to be overdue.
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(OVERDUE);
     broker.alarm(false);
     tasks.iter().for_each(|task| std::fs::write(task, "").unwrap());
     eventually_eq("tasks that survived", tasks, || sorted(worker.said("done")));
-}
-
-fn broker() -> MutexGuard<'static, PrivateBroker> {
-    BROKER.lock().unwrap_or_else(|failed_test| {
-        BROKER.clear_poison();
-        let broker = PoisonError::into_inner(failed_test);
-        broker.alarm(false);
-        broker
-    })
 }
 
 fn errors(app: &App) -> Vec<String> {
@@ -68,6 +73,11 @@ fn through_an_alarm(client: &Client, mode: &str, refusal: &str) -> Vec<String> {
         errors(&app).iter().filter(|error| error.contains(refusal)).count() >= REFUSALS
     });
     broker.alarm(false);
+    assert_recovers_in_order(&app, &vhost);
+    errors(&app)
+}
+
+fn assert_recovers_in_order(app: &App, vhost: &Vhost) {
     let before = app.said("sent").len();
     eventually("the app publishes again", || app.said("sent").len() > before + 50);
 
@@ -79,7 +89,6 @@ fn through_an_alarm(client: &Client, mode: &str, refusal: &str) -> Vec<String> {
     });
     assert!(stored.is_sorted_by(|earlier, later| earlier < later), "out of order: {stored:?}");
     assert_eq!(accepted.iter().find(|number| !stored.contains(number)), None, "accepted, but lost");
-    errors(&app)
 }
 
 fn leading_number(text: &str) -> u64 {

@@ -1,10 +1,12 @@
 """What the Python apps have in common: their settings, and the work a message asks for."""
 
 import os
+import random
 import signal
 import time
 
 URL, QUEUE = os.environ["AMQP_URL"], os.environ["QUEUE"]
+RESULTS = "results"
 LATER_SECONDS = 30
 PADDING = "x" * 16_000
 # Taken before Celery forks, so that a crash takes the whole worker and not one child of it.
@@ -23,3 +25,8 @@ def handle(body: str) -> None:
     if body.startswith("slow"):
         time.sleep(0.2)
     print("done", body)
+
+
+def job_seconds() -> float:
+    """How long a job of `relay` takes. Ten at a time make 20 a second, and the spread keeps them out of step."""
+    return random.uniform(0, 1)
