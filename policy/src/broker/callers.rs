@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// A connection is silent once it has not published for this part of `shed.after`.
-const SILENT_SHARE: u32 = 2;
-/// A publish follows a refusal within this part of `shed.after`. An unrelated one seldom falls into so short a time.
+/// A busy thread publishes again within this part of `shed.after`. An unrelated publish seldom falls into so short a time.
 const PROMPT_SHARE: u32 = 10;
 /// A publisher with a pace of its own escapes notice one time in three, and so this often in a row once in thousands.
 const REFUSALS_TO_BE_SURE: u32 = 8;
@@ -53,36 +51,6 @@ impl Habit {
     }
 }
 
-/// Whether a whole connection publishes in step with its refusals: it fell silent until one came, and has followed each
-/// of them promptly since.
-///
-/// That is all that a client shows if it takes another channel for each publish that has no answer yet, as Spring does.
-#[derive(Default)]
-pub struct Lockstep {
-    published_at: Time,
-    refused_at: Time,
-    holds: bool,
-}
-
-impl Lockstep {
-    pub fn refused(&mut self, now: Time, after: Duration) {
-        self.holds |= now - self.published_at >= after / SILENT_SHARE;
-        self.refused_at = now;
-    }
-
-    #[inline]
-    pub fn published(&mut self, now: Time, after: Duration) {
-        self.holds = self.holds_at(now, after);
-        self.published_at = now;
-    }
-
-    /// For a publish of that time.
-    #[inline]
-    pub fn holds_at(&self, now: Time, after: Duration) -> bool {
-        self.holds && now - self.refused_at <= after / PROMPT_SHARE
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,32 +71,5 @@ mod tests {
         (0..REFUSALS_TO_BE_SURE).for_each(|_| habit.refused(at(1000)));
         let millis = [1005, 1300].map(|now| habit.time_to_show(at(now), AFTER).as_millis());
         assert_eq!(millis, [0, 600]);
-    }
-
-    #[test]
-    fn threads_that_wait_are_in_step_until_they_pause() {
-        let mut lockstep = Lockstep::default();
-        lockstep.published(at(0), AFTER);
-        lockstep.refused(at(1000), AFTER);
-        lockstep.published(at(1020), AFTER);
-        assert!(lockstep.holds_at(at(1020), AFTER));
-        lockstep.refused(at(1060), AFTER);
-        lockstep.published(at(1080), AFTER);
-        assert!(lockstep.holds_at(at(1080), AFTER));
-        lockstep.published(at(1500), AFTER);
-        lockstep.refused(at(1510), AFTER);
-        assert!(!lockstep.holds_at(at(1520), AFTER));
-    }
-
-    #[test]
-    fn a_publisher_with_a_pace_of_its_own_is_never_in_step() {
-        let mut lockstep = Lockstep::default();
-        for millis in (0..5000).step_by(100) {
-            if millis >= 1000 {
-                lockstep.refused(at(millis), AFTER);
-            }
-            lockstep.published(at(millis + 1), AFTER);
-            assert!(!lockstep.holds_at(at(millis + 1), AFTER));
-        }
     }
 }

@@ -10,7 +10,7 @@ mod node;
 mod wait_clock;
 
 pub use backlog::SLACK_BYTES;
-pub use callers::{Habit, Lockstep};
+pub use callers::Habit;
 pub use health::{BrokerHealth, InFlight, Lateness, ShedReason};
 pub use meter::patience_for;
 pub use node::{AlarmId, Destination, NodeHealth};

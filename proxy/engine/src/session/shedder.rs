@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_policy::{BrokerHealth, Destination, Lockstep, SLACK_BYTES, ShedReason, ShedWho, Time, Unconfirmed};
+use damper_policy::{BrokerHealth, Destination, SLACK_BYTES, ShedReason, ShedWho, Time, Unconfirmed};
 
 use super::timers::{Timer, Timers};
 use super::wire::{BrokerOutbox, Fence};
@@ -47,7 +47,6 @@ struct ClientHabits {
     consumes: bool,
     /// It has published a framework's retry without confirms. A closed channel could cost the next one its job.
     carries_retries: bool,
-    lockstep: Lockstep,
 }
 
 #[derive(Default)]
@@ -147,11 +146,6 @@ impl Shedder {
         self.node.begin_wait()
     }
 
-    /// Whether the client's threads have shown that they wait. A listener that does not could be publishing among them.
-    pub fn surely_waits(&self, now: Time) -> bool {
-        self.client.lockstep.holds_at(now, self.after()) && !self.had_job_lately(now)
-    }
-
     /// The buffer is full, and some of that is this connection's.
     pub fn has_filled_buffer(&self, now: Time) -> bool {
         self.shared.backlog.is_spent() && self.health.is_stuck(now)
@@ -189,7 +183,6 @@ impl Shedder {
         self.node.note_publish(now);
         if may_await_confirm {
             self.refusals.is_spared = false;
-            self.client.lockstep.published(now, self.after());
         } else {
             self.health.published_without_confirm(now);
         }
@@ -272,7 +265,6 @@ impl Shedder {
     /// Counts a refusal, and says whether to carry it out.
     pub fn refuse(&mut self, refusal: ShedReason, now: Time) -> bool {
         self.node.refused(refusal, self.shared.observe, now);
-        self.client.lockstep.refused(now, self.after());
         if refusal != ShedReason::Alarm {
             self.probe(now);
         }

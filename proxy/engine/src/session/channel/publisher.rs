@@ -112,8 +112,8 @@ impl Publisher {
     /// was nacked and kept has filled the buffer: only a closed channel is a refusal that none of its threads can overlook.
     #[inline]
     fn is_buffered(&self, shedder: &Shedder, now: Time) -> bool {
-        let may_not_wait = || self.may_switch_channels && shedder.refuses_only_callers() && !shedder.surely_waits(now);
-        !self.may_await_confirms() || (shedder.has_filled_buffer(now) && may_not_wait())
+        let may_not_wait = self.may_switch_channels && shedder.refuses_only_callers();
+        !self.may_await_confirms() || (may_not_wait && shedder.has_filled_buffer(now))
     }
 
     #[inline]

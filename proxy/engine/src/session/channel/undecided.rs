@@ -61,7 +61,7 @@ impl Undecided {
         }
         let after = shedder.sheds_after()?;
         // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
-        let outlives_nack = origin.may_switch_channels && !shedder.surely_waits(now) && reason != ShedReason::Limit;
+        let outlives_nack = origin.may_switch_channels && reason != ShedReason::Limit;
         let time_to_show = match origin.confirms {
             // Every commit is waited for.
             None => Duration::ZERO,

@@ -432,21 +432,7 @@ fn a_client_that_may_switch_channels_is_nacked_and_still_delivered() {
 }
 
 #[test]
-fn such_a_client_is_refused_like_any_other_once_its_threads_have_shown_that_they_wait() {
-    let mut script = spring_with_two_channels();
-    let alarm = script.alarm();
-    script.client(&[publish_to(1, "a"), publish_to(2, "b")].concat());
-    script.wait(1005);
-    script.client(&[publish_to(1, "c"), publish_to(2, "d")].concat());
-    script.wait(20);
-    assert_eq!(script.client_got(), ["Discard 1", "Discard 1", "Discard 2", "Discard 2"]);
-    drop(alarm);
-    script.wait(1);
-    assert_eq!(script.broker_got(), ["Publish a", "Publish b"]);
-}
-
-#[test]
-fn such_a_clients_listener_loses_nothing_among_those_threads() {
+fn such_a_clients_listener_loses_nothing_among_request_threads() {
     let mut script = spring_with_two_channels();
     let alarm = script.alarm();
     script.client(&publish_to(1, "request"));
