@@ -15,14 +15,12 @@ pub struct Broker {
     pub state: String,
     /// The alarm's reason, why the dial failed, or that an alarm would not show.
     pub detail: Option<String>,
-    #[serde(default)]
     pub alarm_unknown: bool,
     /// The lowest limit on publishes in flight that is in force on any destination.
     pub publish_limit: Option<u32>,
     /// Publishes refused since shedding began, while it lasts.
     pub shed: Option<u64>,
     /// Overdue publishes wait for it, in place of a refusal.
-    #[serde(default)]
     pub publishes_wait: bool,
 }
 

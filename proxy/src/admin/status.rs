@@ -47,21 +47,16 @@ pub struct Queue {
     pub state: String,
     pub mode: String,
     /// Why its mode is `hold`, where the setting would let failures wait.
-    #[serde(default)]
     pub hold_reason: Option<String>,
     /// Why its policies are unknown, where damper has asked in vain.
-    #[serde(default)]
     pub unknown_policies: Option<String>,
     pub paused: bool,
     pub max_attempts: u32,
     pub troubles: Vec<Trouble>,
     /// Those with most messages waiting.
-    #[serde(default)]
     pub outages: Vec<Outage>,
-    #[serde(default)]
     pub oldest_unsettled: Option<Unsettled>,
     /// Why it is stalled, where it is.
-    #[serde(default)]
     pub stall: Option<String>,
     pub ack_rate: f64,
     pub reject_rate: f64,
@@ -150,7 +145,6 @@ pub struct Message {
     pub reason: String,
     pub path: String,
     pub fate: String,
-    #[serde(default)]
     pub diagnosis: Option<String>,
 }
 

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use damper_tests::{Answer, App, QUICK, Vhost, damper_command, eventually, eventually_eq, poison_gets, run};
+use damper_tests::{Answer, App, QUICK, Vhost, eventually, eventually_eq, poison_gets};
 use serde_json::Value;
 
 use crate::scene::{damper, fed, scene};
-use crate::stand_in::http_server;
 
 const EXPORT: &str = include_str!("released/export-1.jsonl");
 const STATUS: &str = include_str!("released/status-1.json");
@@ -39,16 +38,6 @@ fn an_export_of_version_1_is_imported_exported_and_replayed() {
     let back = vhost.take("q", 2);
     assert_eq!([&back[0].data[..], &back[1].data], [&b"poison {\"order\":1}"[..], b"poison \xff\xfe"]);
     assert_eq!(back[0].properties.expiration().as_ref().unwrap().as_str(), "600000");
-}
-
-#[test]
-fn a_status_of_version_1_is_shown() {
-    let sidecar = http_server(|path| (path == "/status.json").then(|| serde_json::from_str(STATUS).unwrap()));
-    let shown = run(damper_command().args(["status", "--admin", &format!("127.0.0.1:{}", sidecar.port)])).success();
-    let row =
-        |start| shown.lines().find(|line| line.starts_with(start)).unwrap().split_whitespace().collect::<Vec<_>>();
-    assert!(shown.starts_with("damper 0.1.0 for billing"), "{shown}");
-    assert_eq!((row("q ")[1], &row("m1 ")[3..5]), ("shop", &["3", "parked"][..]));
 }
 
 #[test]

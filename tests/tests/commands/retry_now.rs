@@ -22,22 +22,31 @@ fn scene() -> (Vhost, Arc<AtomicBool>) {
 }
 
 #[test]
-fn it_reaches_a_sidecar_that_waits_one_that_holds_and_one_without_news() {
+fn it_reaches_a_sidecar_that_waits_and_one_that_holds() {
     let (vhost, is_fixed) = scene();
-    let sidecars = ["", "mode = \"hold\"", ""].map(|more| vhost.damper(&format!("{SLOW}{more}")));
-    let deaf = sidecars[2].endpoint_for(&vhost.user("^q", "^q", "^q"));
-    let apps = [&sidecars[0].endpoint, &sidecars[1].endpoint, &deaf].map(|endpoint| app(endpoint, &is_fixed));
-    eventually("all are ready", || vhost.consumers("q") == 3 && vhost.listeners_for_news() == 2);
+    let sidecars = ["", "mode = \"hold\""].map(|more| vhost.damper(&format!("{SLOW}{more}")));
+    let apps = sidecars.each_ref().map(|sidecar| app(&sidecar.endpoint, &is_fixed));
+    eventually("both are ready", || vhost.consumers("q") == 2 && vhost.listeners_for_news() == 2);
     vhost.publish("q", bodies("m", 30));
     let sum = |count: fn(&App) -> usize| apps.iter().map(count).sum::<usize>();
     let set_aside = || sidecars.iter().map(|it| it.metric("damper_rejects_total", &[("kind", "requeue")])).sum::<f64>();
-    eventually("each has failed once", || set_aside() == 30.0 && vhost.consumers("q.damper-wait") >= 2);
+    eventually("each has failed once", || set_aside() == 30.0 && vhost.consumers("q.damper-wait") >= 1);
     stays(Duration::from_secs(2), "they wait", || sum(|app| app.seen().len()) == 30);
 
     is_fixed.store(true, Relaxed);
-    assert!(damper(&vhost, "retry q").success().contains("1 of 3 sidecars did not answer"));
+    assert!(damper(&vhost, "retry q").success().contains("due now"));
     eventually_eq("successes", 30, || sum(|app| app.acked().len()));
-    eventually("the signal has gone", || !vhost.names("exchanges").contains(&"q.damper-retry".to_owned()));
+}
+
+#[test]
+fn it_says_which_grant_a_sidecar_that_does_not_answer_may_lack() {
+    let (vhost, is_fixed) = scene();
+    let sidecar = vhost.damper(SLOW);
+    let _app = app(&sidecar.endpoint_for(&vhost.user("^q", "^q", "^q")), &is_fixed);
+    vhost.publish("q", ["m"]);
+    eventually("it waits", || sidecar.metric("damper_waiting_messages", &[]) == 1.0);
+    let said = damper(&vhost, "retry q").success();
+    assert!(said.contains("1 of 1 sidecars did not answer") && said.contains("damper.news."), "{said}");
 }
 
 #[test]

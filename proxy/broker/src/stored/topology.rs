@@ -14,7 +14,6 @@ pub const AUDIT_QUEUE: &str = "damper.audit";
 const EXCHANGE_SUFFIX: &str = ".damper";
 const WAIT_SUFFIX: &str = ".damper-wait";
 const PAUSE_SUFFIX: &str = ".damper-pause";
-const RETRY_SUFFIX: &str = ".damper-retry";
 const BY_NAME: &str = "queue:";
 const MAX_NAME_BYTES: usize = 255;
 /// Never reached. RabbitMQ 3 reads -1 as "drop at the first requeue".
@@ -88,11 +87,6 @@ impl Names {
 
     pub fn owner_of_pause(exchange: &str) -> Option<&str> {
         exchange.strip_suffix(PAUSE_SUFFIX)
-    }
-
-    /// An exchange that is in use while `damper retry` runs. Its name is as long as the pause's.
-    pub fn retry_signal(&self) -> String {
-        format!("{}{RETRY_SUFFIX}", self.queue)
     }
 
     /// The names of the queue whose failed queue `queue` would be. An app may well have its own `payments.failed`.

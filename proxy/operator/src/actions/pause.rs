@@ -29,14 +29,10 @@ pub fn pause(job: &Job) -> Result<bool> {
 fn mark(client: &mut Client, name: &str) -> Result {
     let bind = exchange::Bind { destination: short_string(name), source: short_string(name), ..Default::default() };
     let bind = AMQPClass::Exchange(exchange::AMQPMethod::Bind(bind));
-    put_in_use(client, name, &calls::declare_exchange(name, "fanout", FieldTable::default()), &bind)
-}
-
-/// For an exchange that sidecars poll for by deleting it if it is unused.
-pub(super) fn put_in_use(client: &mut Client, name: &str, declare: &AMQPClass, bind: &AMQPClass) -> Result {
+    // A sidecar polls by deleting the exchange if it is unused, which may strike between the declare and the binding.
     for _ in 0..MAX_TRIES {
-        client.call(declare)?;
-        match client.attempt(bind)? {
+        client.call(&calls::declare_exchange(name, "fanout", FieldTable::default()))?;
+        match client.attempt(&bind)? {
             Ok(_) => return Ok(()),
             Err(refusal) if refusal.code == NOT_FOUND => {}
             Err(refusal) => {

@@ -28,6 +28,6 @@ pub struct Retry {
 pub fn run(Retry { targets, force, lift_limit }: Retry, context: &Context) -> Result {
     targets.each(context, false, |job| {
         let job = lift_limit.applied_to(job.forced(force));
-        retry(&job).map(|hurried| hurried.sentences(&job.queue).into_iter().for_each(say))
+        retry(&job).map(|report| report.sentences(&job.queue).into_iter().for_each(say))
     })
 }

@@ -27,8 +27,6 @@ pub enum Step {
     /// Those of the app's queue, before its first copy.
     FindArguments,
     Pause,
-    /// Whether an operator's `retry` is running, for a sidecar that hears no news.
-    RetrySignal,
     Exchange,
     FindWait,
     /// Where the queue exists already, this and `DeclareFailed` show what its arguments are.

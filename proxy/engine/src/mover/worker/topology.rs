@@ -29,7 +29,7 @@ const RETRY_WHEN_BUSY: Duration = Duration::from_secs(5);
 const RETRY_WHEN_QUIET: Duration = Duration::from_secs(60);
 const POLL_WHEN_BUSY: Duration = Duration::from_secs(2);
 const DEPTHS_WHEN_QUIET: Duration = Duration::from_secs(10);
-/// For a queue of damper's that is not there. Released sidecars send no news, and not every login may hear it.
+/// For a queue of damper's that is not there. News can be lost, and not every login may send or hear it.
 const LOOK_WITH_NEWS: Duration = Duration::from_secs(600);
 const LOOK_WITHOUT_NEWS: Duration = Duration::from_secs(60);
 /// Quiet workers share this many polls a second.
@@ -332,7 +332,6 @@ impl Topology {
             if demand.is_busy { (POLL_WHEN_BUSY, POLL_WHEN_BUSY) } else { (quiet, quiet.max(DEPTHS_WHEN_QUIET)) };
         // Asking whether a pause has begun is a write for the broker, and matters only to a retry.
         let asks_for_pause = (demand.is_serving && demand.is_busy) || plan.queue.is_paused();
-        let asks_for_retry = !demand.hears_news && self.is_done(Pause) && plan.queue.has_any_set_aside();
         let (queue, ready) = (&plan.queue, quiet.max(DEPTHS_WHEN_QUIET.min(plan.rules.retry.stalled_after / 4)));
         let may_be_stalled =
             demand.counts_queue && self.is_done(FindQueue) && now - queue.retries().settled_at() >= ready;
@@ -342,7 +341,6 @@ impl Topology {
         let headroom = if awaits_count { SHORTEST_BETWEEN_COUNTS } else { POLL_WHEN_BUSY };
         let polls = [
             (Pause, pause, self.is_done(Pause) && asks_for_pause),
-            (RetrySignal, POLL_WHEN_BUSY, asks_for_retry && self.fact(RetrySignal) != Some(Fact::Absent)),
             (WaitDepth, depths, self.is_done(Consume) || is_watched(WaitDepth)),
             (FailedDepth, depths, self.has_failed_queue()),
             (QueueDepth, ready, may_be_stalled && self.fact(QueueDepth) != Some(Fact::Absent)),
@@ -374,7 +372,6 @@ impl Topology {
             // Either call is silent while nothing changes: deleting an absent exchange succeeds, and a pause is in use.
             Pause if plan.queue.is_paused() => calls::find_exchange(&names.pause),
             Pause => calls::delete_exchange(&names.pause, true),
-            RetrySignal => calls::delete_exchange(&names.retry_signal(), true),
             Exchange => names.declare_exchange(),
             DeclareWait => {
                 let own = names.declare_wait(demand.queue_type, rules.retry.max_waiting_bytes, !self.is_wait_plain);
@@ -519,11 +516,7 @@ impl Topology {
                 Some(Fact::Absent)
             }
             (Lock | FindEditMark | Unlock, _) => None,
-            (RetrySignal, PRECONDITION_FAILED) => {
-                plan.queue.retry_now(now);
-                Some(Fact::Done)
-            }
-            (QueueDepth | CountWaiting | RetrySignal, _) => Some(Fact::Absent),
+            (QueueDepth | CountWaiting, _) => Some(Fact::Absent),
             _ if is_unavailable => Some(self.fail(refusal, plan, now)),
             (FindOwner, _) | (Purge | FindFailed | FindWait, NOT_FOUND) => Some(Fact::Absent),
             (FindQueue, NOT_FOUND) => {
