@@ -97,6 +97,11 @@ impl Retry {
     pub fn caps_republishes(&self) -> bool {
         self.republish == Republish::Cap && self.mode.intervenes()
     }
+
+    /// The time between two messages that go at `outage_rate`.
+    pub(crate) fn outage_gap(&self) -> Duration {
+        Duration::from_secs_f64(1.0 / self.outage_rate)
+    }
 }
 
 impl Default for Retry {

@@ -52,7 +52,7 @@ impl<K: Copy + Eq, T: Withheld> Brake<K, T> {
             if !has_room || now - next.attempt().began_at >= next.longest_hold() / SHARE_OF_LONGEST_HOLD {
                 return true;
             }
-            let paid = next.ask(|engine| engine.pay_for_first_delivery(now)).unwrap_or(Ok(()));
+            let paid = next.ask(|engine| engine.pass_brake(now)).unwrap_or(Ok(()));
             paid.inspect_err(|at| again_at = again_at.min(*at)).is_ok()
         };
         let next = self.lines.iter().position(may_go).and_then(|at| self.lines[at].pop_front());

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::withheld::{Turn, Withheld, batch_patience, withdraw};
-use crate::{Company, Time};
+use crate::{Separation, Time};
 
 pub struct Groups<K, T> {
     line: VecDeque<(K, T)>,
@@ -60,8 +60,8 @@ impl<K: Copy + Eq, T: Withheld> Groups<K, T> {
         let Some((_, next)) = self.line.front().filter(|(owner, _)| can_take(*owner)) else {
             return Turn::Wait(Time::NEVER);
         };
-        let (size, patience) = match next.ask(|it| (it.company(next.attempt()), it.rules().crash_window)) {
-            Some((Company::Group(size), crash_window)) if has_room && now >= self.suspended_until => {
+        let (size, patience) = match next.ask(|it| (it.separation(next.attempt()), it.rules().crash_window)) {
+            Some((Separation::Group(size), crash_window)) if has_room && now >= self.suspended_until => {
                 (size, batch_patience(crash_window))
             }
             _ => (u32::MAX, Duration::ZERO),

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::withheld::{Turn, Withheld, batch_patience, withdraw};
-use crate::{Company, Time};
+use crate::{Separation, Time};
 
 const RECALL_EVERY: Duration = Duration::from_millis(5);
 /// All the suspects of a first death together may hold the app up for this long, once in the second time.
@@ -137,13 +137,13 @@ impl<K: Copy + Eq, T: Withheld> Isolation<K, T> {
 }
 
 fn trial_of(delivery: &impl Withheld, quick_trials_end_at: &mut Time, now: Time) -> Option<Trial> {
-    let (company, crash_window) = delivery.ask(|it| (it.company(delivery.attempt()), it.rules().crash_window))?;
+    let (company, crash_window) = delivery.ask(|it| (it.separation(delivery.attempt()), it.rules().crash_window))?;
     let trial = |patience, ends_at, may_kill| Trial { patience, ends_at, may_kill };
     match company {
-        Company::Any | Company::Group(_) => None,
-        Company::AloneAfterBatch => Some(trial(batch_patience(crash_window), Time::NEVER, false)),
-        Company::AloneAfterDeath(patience) => Some(trial(patience, Time::NEVER, true)),
-        Company::AloneIfQuick => {
+        Separation::None | Separation::Group(_) => None,
+        Separation::AloneAfterBatch => Some(trial(batch_patience(crash_window), Time::NEVER, false)),
+        Separation::AloneAfterDeath(patience) => Some(trial(patience, Time::NEVER, true)),
+        Separation::AloneIfQuick => {
             if *quick_trials_end_at == Time::EPOCH || now >= *quick_trials_end_at + QUICK_TRIALS_EVERY {
                 *quick_trials_end_at = now + QUICK_TRIALS_LAST;
             }

@@ -17,7 +17,7 @@ use isolation::Isolation;
 pub use isolation::Work;
 pub use withheld::{Turn, Withheld};
 
-use crate::{Attempt, Company, Pending, Time};
+use crate::{Attempt, Pending, Separation, Time};
 
 /// How often a message that could not be parked is offered to the mover again.
 const PARK_AGAIN_AFTER: Duration = Duration::from_secs(2);
@@ -119,14 +119,14 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
     /// the app is not just looking.
     pub fn line_for(&self, delivery: &T, is_polled: bool) -> Option<Line> {
         let attempt = delivery.attempt();
-        match delivery.ask(|engine| (engine.company(attempt), engine.is_braking()))? {
+        match delivery.ask(|engine| (engine.separation(attempt), engine.is_braking()))? {
             _ if is_polled && !self.has_seen_settlement && !attempt.has_killed_a_poller() => None,
-            (Company::AloneIfQuick | Company::AloneAfterDeath(_), _) => Some(Line::Isolation),
+            (Separation::AloneIfQuick | Separation::AloneAfterDeath(_), _) => Some(Line::Isolation),
             _ if is_polled => None,
-            (Company::AloneAfterBatch, _) => Some(Line::Isolation),
-            (Company::Group(_), _) => Some(Line::Groups),
-            (Company::Any, true) if attempt.failures() == 0 => Some(Line::Brake),
-            (Company::Any, _) => self.is_isolating().then_some(Line::Isolation),
+            (Separation::AloneAfterBatch, _) => Some(Line::Isolation),
+            (Separation::Group(_), _) => Some(Line::Groups),
+            (Separation::None, true) if attempt.failures() == 0 => Some(Line::Brake),
+            (Separation::None, _) => self.is_isolating().then_some(Line::Isolation),
         }
     }
 
@@ -187,7 +187,7 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
         let is_offered_again = match pending {
             Pending::Retry { due_at } => {
                 let retry = |delivery: &T| delivery.attempt().to_retry(0, due_at);
-                delivery.ask(|it| it.copies(pending) && it.waits_for_outage(&retry(&delivery))) == Some(true)
+                delivery.ask(|it| it.copies(pending) && it.schedule().waits_for_outage(&retry(&delivery))) == Some(true)
             }
             Pending::Park { .. } => true,
         };

@@ -2,12 +2,18 @@
 
 use std::time::Duration;
 
+use super::facts::Facts;
 use crate::Retry;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     RetryAfter(Duration),
     Park,
+}
+
+/// How many deliveries a message gets, the first included.
+pub fn cap(retry: &Retry, facts: Facts) -> u32 {
+    if retry.defer_to_frameworks { retry.max_attempts.max(facts.framework_cap.into()) } else { retry.max_attempts }
 }
 
 /// `attempts` includes the delivery that has just failed.

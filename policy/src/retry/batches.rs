@@ -72,6 +72,8 @@ pub struct Batches {
     is_certain: bool,
     /// Retries that have succeeded since the last batch failed.
     successes: u32,
+    /// Since when the app has had a retry, and has settled nothing.
+    unsettled_since: Option<Time>,
 }
 
 impl Batches {
@@ -89,6 +91,20 @@ impl Batches {
     /// A copy says that another sidecar has seen batches of this size.
     pub fn learn(&mut self, size: u32) {
         self.largest = self.largest.max(size).min(LARGEST_BATCH);
+    }
+
+    pub(super) fn retry_arrived(&mut self, now: Time) {
+        self.unsettled_since.get_or_insert(now);
+    }
+
+    #[inline]
+    pub(super) fn app_settled(&mut self) {
+        self.unsettled_since = None;
+    }
+
+    /// Whether the app seems to wait for a full batch, because it has had a retry for `patience` and settled nothing.
+    pub(super) fn is_app_filling_one(&self, patience: Duration, now: Time) -> bool {
+        self.size().is_some() && self.unsettled_since.is_some_and(|since| now - since >= patience)
     }
 
     pub(super) fn retry_succeeded(&mut self) {

@@ -96,7 +96,7 @@ impl Death {
     }
 
     /// The reason and the error that a culprit is charged with.
-    pub(super) fn charge(&self) -> (Reason, Option<Arc<String>>) {
+    pub(super) fn reason_and_error(&self) -> (Reason, Option<Arc<String>>) {
         let error = |text: &str| Some(Arc::new(text.to_owned()));
         match self {
             Self::Crash(error) => (Reason::CrashLoop, error.clone()),

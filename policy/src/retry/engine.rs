@@ -1,159 +1,76 @@
 //! One queue's retry decisions. The engine is told what happened to a message, and says what to do.
+//!
+//! | It is told | By | And answers |
+//! | --- | --- | --- |
+//! | A message that has failed before is delivered | `review_arrival` | Whether it must wait or be parked first |
+//! | A delivery has ended | `decide` | What that counts as, and what becomes of the message |
+//! | The app has published a message again | `republished` | |
+//! | A second has passed | `review` | Which outages began or ended, and the queue's condition |
+//!
+//! The rules lie in its parts, which it keeps up to date and lends out: `Health` has the recent outcomes, `Outages`
+//! knows which kinds of message are down, `Batches` knows whether the app fails whole batches, and `Pacer` says
+//! whether a retry may go now.
 
 use std::time::Duration;
 
-use super::backoff::{Verdict, judge};
+use super::arrival::Arrival;
+use super::backoff::{Verdict, cap, judge};
 use super::batches::Batches;
 use super::budget::Budget;
-use super::death::{Consumer, Death, Scene};
+use super::charge::{Charge, Finding, examine};
+use super::death::{Consumer, Death};
+use super::event::{Counted, Decision, Event, Next};
 use super::evidence::Failed;
 use super::facts::{Facts, Kind};
 use super::health::{Condition, Diagnosis, Health, Signs};
-use super::history::{Attempt, Failure, History, OutageMark, Pending, Reason, Suspicion, WaitingRetry};
-use super::outages::{OutageNews, Outages, Scope};
+use super::history::{Attempt, Failure, History, OutageMark, Pending, Reason, WaitingRetry};
+use super::outages::{OutageNews, Outages};
+use super::pacer::Pacer;
 use super::republishes::Republishes;
+use super::schedule::Schedule;
+use super::separation::Separation;
 use crate::{Mode, Retry, Time};
 
-/// The least time for which an idle kind is remembered.
-const KINDS_KEPT_FOR: Duration = Duration::from_secs(3600);
-/// A message may be requeued just before a cancel this often, as at a shutdown.
-const SHUTDOWNS_TO_PASS: u8 = 2;
+/// An idle kind is remembered for twice `max_outage`, so that it outlasts the messages that wait for it. Where that
+/// setting is short, this still covers a kind whose messages are rare.
+const KINDS_KEPT_AT_LEAST: Duration = Duration::from_secs(3600);
 /// How long `damper retry` shows its signal to the sidecars that poll for it.
 pub const RETRY_SIGNAL_LASTS: Duration = Duration::from_secs(3);
-const PAUSE_RECHECK: Duration = Duration::from_millis(250);
-
-/// How an attempt ended.
-#[derive(Clone, Copy)]
-pub enum Event<'a> {
-    Acked,
-    Requeued,
-    /// Requeued by a consumer that is shutting down.
-    HandedBack,
-    /// The app requeued it first of all that it held, and then cancelled.
-    RequeuedAndLeft,
-    /// Rejected without a requeue.
-    Rejected,
-    /// The consumer ended while it held the message.
-    Abandoned(&'a Death, Scene),
-    /// It has just arrived, and shows that its last attempt failed so where it could not be counted.
-    CameBack(Reason),
-}
-
-/// Which other messages the app may have together with this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Company {
-    Any,
-    /// It failed in a batch, so it goes with at most this many retries.
-    Group(u32),
-    /// It failed in a batch, and this is its last attempt.
-    AloneAfterBatch,
-    /// It has seen one death, which was most likely the network's doing. It goes alone only if that is quick.
-    AloneIfQuick,
-    /// The app gets this long with it.
-    AloneAfterDeath(Duration),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Decision {
-    pub counted: Counted,
-    pub next: Next,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Counted {
-    Nothing,
-    Success,
-    /// The ack of a message that was published again.
-    EmptyAck,
-    HandedBack,
-    /// The app gave up on the message by itself.
-    Discard,
-    /// It may have killed its consumer, and is not charged with that.
-    Suspect,
-    Failure(Reason),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
-    Forget,
-    /// It goes back to its queue unchanged, so its history must be remembered.
-    Remember,
-    /// Keep it from its queue, and see to what its history has pending.
-    SetAside,
-}
-
-/// How a message with a history has come to be delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
-    /// It is at the cap, and was pushed out of the wait queue before there was room to park it.
-    Unparked,
-    /// A policy pushed it out of the wait queue before its time.
-    Early,
-    /// Round the app's own dead-letter loop.
-    DeadLettered {
-        /// A first reject is always forwarded, so it may have been the message's last attempt.
-        for_the_first_time: bool,
-        /// A redelivery was paid for when it first came.
-        is_unpaid: bool,
-    },
-    Otherwise,
-}
-
-impl Arrival {
-    /// The message has had its last attempt, and only remains to be parked.
-    fn is_spent(self, attempts: u32, cap: u32) -> bool {
-        self == Self::Unparked
-            || (matches!(self, Self::DeadLettered { for_the_first_time: true, .. }) && attempts >= cap)
-    }
-}
 
 pub struct RetryEngine {
-    /// With the mode in force, which need not be the setting.
+    /// These have the mode in force, which need not be the setting.
     rules: Retry,
     health: Health,
-    budget: Budget,
+    pacer: Pacer,
     outages: Outages,
     batches: Batches,
     republishes: Republishes,
-    /// The last settlement that was no success.
+    /// When the app last settled a message that was no success.
     rejected_at: Time,
-    /// Since when the app has had a retry, and has settled nothing.
-    unsettled_since: Option<Time>,
-    /// When the brake next lets a first delivery through.
-    brake_opens_at: Time,
-    is_paused: bool,
-    /// Until then, or until the answer, retries wait to hear whether there is a pause.
-    pause_unknown_until: Time,
-    /// When an operator last made all that waits due.
-    hurried_at: Option<Time>,
-    has_had_retries: bool,
-    /// Until then, retries are due and wait only for the budget.
-    retries_due_until: Time,
+    /// When an operator last ran `damper retry`.
+    retry_ordered_at: Option<Time>,
+    has_charged_any: bool,
 }
 
+/// The settings and the parts.
 impl RetryEngine {
     pub fn new(rules: &Retry, now: Time) -> Self {
         Self {
             rules: rules.clone(),
             health: Health::default(),
-            budget: Budget::new(rules, now),
+            pacer: Pacer::new(rules, now),
             outages: Outages::default(),
             batches: Batches::default(),
             republishes: Republishes::default(),
             rejected_at: Time::EPOCH,
-            unsettled_since: None,
-            brake_opens_at: Time::EPOCH,
-            is_paused: false,
-            pause_unknown_until: Time::EPOCH,
-            hurried_at: None,
-            has_had_retries: false,
-            retries_due_until: Time::EPOCH,
+            retry_ordered_at: None,
+            has_charged_any: false,
         }
     }
 
     pub fn set_rules(&mut self, rules: &Retry, now: Time) {
-        (self.rules, self.budget) = (rules.clone(), Budget::new(rules, now));
+        self.rules = rules.clone();
+        self.pacer.budget = Budget::new(rules, now);
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
@@ -181,81 +98,157 @@ impl RetryEngine {
         &mut self.batches
     }
 
-    /// Returns the queue's condition if it has changed, and the outages that have begun or ended.
-    pub fn review(&mut self, is_stalled: bool, now: Time) -> (Option<Condition>, Vec<OutageNews>) {
-        for kind in self.republishes.take_successes(self.rules.crash_window, now) {
-            self.succeeded(Some(kind), now);
+    pub fn pacer(&mut self) -> &mut Pacer {
+        &mut self.pacer
+    }
+
+    pub(crate) fn schedule(&self) -> Schedule<'_> {
+        Schedule { rules: &self.rules, outages: &self.outages, retry_ordered_at: self.retry_ordered_at }
+    }
+}
+
+/// Questions, which change nothing.
+impl RetryEngine {
+    /// How many deliveries a message gets.
+    pub fn cap(&self, facts: Facts) -> u32 {
+        cap(&self.rules, facts)
+    }
+
+    /// Whether damper must keep this nack or reject from the broker, and settle the message itself.
+    pub fn takes_over(&self, attempt: &Attempt, event: Event<'_>) -> bool {
+        if !self.rules.mode.intervenes() {
+            return false;
         }
-        let news = self.outages.review(self.rules.max_outage.saturating_mul(2).max(KINDS_KEPT_FOR), now);
-        let (is_in_outage, last_success) = (self.outages.is_evident(), self.outages.last_success());
-        (self.health.review(Signs { is_in_outage, is_stalled, last_success }, now), news)
+        match event {
+            Event::Requeued => true,
+            // The app's own dead-letter loop goes on until the message reaches the cap.
+            Event::Rejected => attempt.came_round() && attempt.number() >= self.cap(attempt.facts()),
+            _ => false,
+        }
     }
 
-    /// When the app last settled a message, in any way.
-    pub fn settled_at(&self) -> Time {
-        self.rejected_at.max(self.health.last_success().unwrap_or_default())
+    /// Whether damper has had to retry a message of this queue, and still would.
+    pub fn may_take_over(&self) -> bool {
+        self.has_charged_any && self.rules.mode.intervenes()
     }
 
-    /// Whether the kind of a message that is acked now is worth finding out.
+    /// Whether a message that is set aside waits as a copy in another queue. If not, it is held unacked.
+    pub fn copies(&self, pending: Pending) -> bool {
+        match pending {
+            Pending::Park { .. } => true,
+            Pending::Retry { .. } => self.rules.mode.may_wait(),
+        }
+    }
+
+    /// Whether a message that the consumer held may have caused its death.
+    pub fn suspects(&self, attempt: &Attempt, consumer: Consumer<'_>, death: &Death, now: Time) -> bool {
+        death.suspects(attempt, consumer, self.rules.crash_window, now)
+    }
+
+    pub(crate) fn separation(&self, attempt: &Attempt) -> Separation {
+        Separation::of(attempt, &self.rules, &self.batches)
+    }
+
+    /// Why a message that is to be parked has failed.
+    pub fn diagnose(&self, first_failed_at: Time, failed_in_outage: bool) -> Diagnosis {
+        if failed_in_outage { Diagnosis::Outage } else { self.health.diagnose(first_failed_at) }
+    }
+
+    /// Whether first deliveries must trickle.
+    #[inline]
+    pub fn is_braking(&self) -> bool {
+        self.rules.brake && self.rules.mode.intervenes() && self.outages.is_queue_out()
+    }
+
+    /// Whether the kind of a message that is acked now is worth reading its headers for.
     #[inline]
     pub fn wants_kind(&self, now: Time) -> bool {
         self.outages.wants_kind(now) || !self.republishes.is_empty()
     }
 
-    /// The app has published a message again. Only a framework's count of its `failures` can show an outage, since an
-    /// equal body may be meant.
-    pub fn republished(&mut self, kind: Kind, failures: Option<u32>, now: Time) {
-        self.republishes.republished(kind, now);
-        let Some(attempts) = failures else { return self.health.count_failure(now) };
-        self.health.failed(now);
-        // Under the cap it is evidence when it comes back.
-        if !self.rules.caps_republishes() {
-            let at = self.outages.next_moment(now);
-            self.outages
-                .failed(kind, Failed { at, first_failed_at: at, attempts, has_waited: false, came_round: false });
-            self.outages.is_retried(kind);
+    /// When the app last settled a message, in any way.
+    pub fn settled_at(&self) -> Time {
+        let acked_at = self.health.last_success().unwrap_or(Time::EPOCH);
+        acked_at.max(self.rejected_at)
+    }
+}
+
+/// A message is delivered.
+impl RetryEngine {
+    /// Lets a first delivery through, or says when to ask again.
+    pub(crate) fn pass_brake(&mut self, now: Time) -> Result<(), Time> {
+        if !self.is_braking() {
+            return Ok(());
         }
+        self.pacer.pass_brake(self.rules.outage_gap(), now)
     }
 
-    #[inline]
-    fn succeeded(&mut self, kind: Option<Kind>, at: Time) {
-        self.health.succeeded(at);
-        self.budget.earn(at);
-        self.outages.succeeded(kind, at);
+    /// What must still happen before the app sees a message that has just been delivered.
+    pub fn review_arrival(&mut self, attempt: &mut Attempt, arrival: Arrival, now: Time) -> Option<Pending> {
+        let retry = attempt.to_retry(0, now);
+        self.outages.learn_from(&retry, now);
+        let cap = self.cap(retry.facts);
+        let history = attempt.history.as_mut()?;
+
+        // In an outage only a probe may reach the app. Damper chooses those, and none is a last attempt.
+        let is_last_attempt = history.attempts.saturating_add(1) == cap;
+        let is_no_probe = arrival.is_unasked() || is_last_attempt;
+        let would_reach_app = history.pending.is_none() && !arrival.is_spent(history.attempts, cap);
+        if is_no_probe
+            && would_reach_app
+            && let Some(mark) = self.outage_to_wait_for(&retry, now)
+        {
+            history.outage = Some(mark);
+            history.pending = Some(Pending::Retry { due_at: now });
+        }
+
+        history.pending = self.pending_on_arrival(history, cap, arrival, now);
+        history.pending
     }
 
-    /// How many deliveries a message gets.
-    pub fn cap(&self, facts: Facts) -> u32 {
-        self.rules.max_attempts.max(if self.rules.defer_to_frameworks { facts.framework_cap.into() } else { 0 })
+    /// The outage that goes on now, unless this message has waited for it long enough.
+    fn outage_to_wait_for(&self, retry: &WaitingRetry, now: Time) -> Option<OutageMark> {
+        let scope = self.schedule().awaited_outage(retry)?;
+        if now >= self.schedule().gives_up_at(retry, scope) {
+            return None;
+        }
+        self.outages.present_mark(retry.facts.kind)
     }
 
-    /// Whether damper must keep this from the broker, and settle the message itself.
-    pub fn takes_over(&self, attempt: &Attempt, event: Event<'_>) -> bool {
-        self.rules.mode.intervenes()
-            && match event {
-                Event::Requeued => true,
-                Event::Rejected => {
-                    came_round(attempt) && attempt.failures().saturating_add(1) >= self.cap(attempt.facts())
-                }
-                _ => false,
-            }
+    fn pending_on_arrival(&mut self, history: &History, cap: u32, arrival: Arrival, now: Time) -> Option<Pending> {
+        match history.pending {
+            // It could not be parked in time, so the app gets another try.
+            Some(Pending::Park { show_at }) if now >= show_at => return None,
+            Some(pending) => return Some(pending),
+            None => {}
+        }
+        if arrival.is_spent(history.attempts, cap) {
+            return Some(Pending::Park { show_at: Time::NEVER });
+        }
+        if arrival.is_unpaid() && !self.pacer.pay_for_dead_lettered(now) {
+            return Some(Pending::Retry { due_at: now });
+        }
+        None
     }
 
-    /// Whether it has done so before, and still would.
-    pub fn may_take_over(&self) -> bool {
-        self.has_had_retries && self.rules.mode.intervenes()
+    /// A retry that was paid for has reached the app.
+    pub fn retry_arrived(&mut self, now: Time) {
+        self.pacer.budget.arrived(now);
+        self.batches.retry_arrived(now);
     }
+}
 
-    pub fn suspects(&self, attempt: &Attempt, consumer: Consumer<'_>, death: &Death, now: Time) -> bool {
-        death.suspects(attempt, consumer, self.rules.crash_window, now)
-    }
-
-    /// The app has requeued a message, which is judged only after a grace. Returns the time to give `decide` then.
+/// A delivery ends.
+impl RetryEngine {
+    /// The app has requeued a message, which is judged only after a grace. Returns the time to give `decide` then, so
+    /// that the failure keeps its place among the successes that come meanwhile.
     pub fn note_requeue(&mut self, attempt: &Attempt, now: Time) -> Time {
         self.outages.watch(attempt.facts().kind, now);
         self.outages.next_moment(now)
     }
 
+    /// Counts the end of a delivery, and brings the message's history up to date.
+    ///
     /// `can_set_aside` says that the broker still counts the message unacked, and that damper could ack it.
     #[inline]
     pub fn decide(
@@ -267,20 +260,33 @@ impl RetryEngine {
         at: Time,
         random: &mut fastrand::Rng,
     ) -> Decision {
-        if !matches!(event, Event::Acked) {
-            return self.decide_failure(attempt, consumer, event, can_set_aside, at, random);
+        match event {
+            Event::Acked => Decision { counted: self.count_ack(attempt, at), next: Next::Forget },
+            _ => self.decide_failure(attempt, consumer, event, can_set_aside, at, random),
         }
-        self.unsettled_since = None;
+    }
+
+    #[inline]
+    fn count_ack(&mut self, attempt: &Attempt, at: Time) -> Counted {
+        self.batches.app_settled();
         if !self.republishes.is_empty() && self.republishes.cancels_ack(attempt.facts().kind, at) {
             self.rejected_at = at;
-            return Decision { counted: Counted::EmptyAck, next: Next::Forget };
+            return Counted::EmptyAck;
         }
-        self.succeeded(attempt.facts.get().map(|facts| facts.kind), at);
+        let kind_if_read = attempt.facts.get().map(|facts| facts.kind);
+        self.count_success(kind_if_read, at);
         if attempt.failures() > 0 {
-            self.budget.retry_ended(true, at);
+            self.pacer.budget.retry_ended(true, at);
             self.batches.retry_succeeded();
         }
-        Decision { counted: Counted::Success, next: Next::Forget }
+        Counted::Success
+    }
+
+    #[inline]
+    fn count_success(&mut self, kind: Option<Kind>, at: Time) {
+        self.health.succeeded(at);
+        self.pacer.budget.earn(at);
+        self.outages.succeeded(kind, at);
     }
 
     #[cold]
@@ -293,297 +299,146 @@ impl RetryEngine {
         at: Time,
         random: &mut fastrand::Rng,
     ) -> Decision {
-        let aside_or = |next| if can_set_aside { Next::SetAside } else { next };
-        let not_charged = |counted| Decision { counted, next: Next::Remember };
         if matches!(event, Event::Requeued | Event::Rejected) {
             self.rejected_at = self.rejected_at.max(at);
         }
-        let (mut owed, mut handling_millis) = (0, millis(at - attempt.running_since()));
-        let ((reason, error), next) = match event {
-            Event::Acked | Event::HandedBack => return not_charged(Counted::HandedBack),
-            Event::RequeuedAndLeft if at < attempt.facts().runs_at || attempt.pass(SHUTDOWNS_TO_PASS) => {
-                return not_charged(Counted::HandedBack);
-            }
-            Event::Requeued | Event::RequeuedAndLeft => ((Reason::RequeueLoop, None), aside_or(Next::Remember)),
-            Event::Rejected if came_round(attempt) => ((Reason::DeadLetterLoop, None), aside_or(Next::Forget)),
-            Event::Rejected => {
-                // It may come round the app's own loop, and this is then its first failure.
-                let (at, attempts) = (self.outages.next_moment(at), attempt.failures().saturating_add(1));
-                let failed = Failed { at, first_failed_at: at, attempts, has_waited: false, came_round: false };
-                self.health.failed(at);
-                self.count_failure(attempt.facts(), failed);
+        let charge = match examine(attempt, consumer, event, &self.rules, at) {
+            Finding::NotCharged(counted) => return Decision { counted, next: Next::Remember },
+            Finding::Discarded => {
+                self.count_discard(attempt, at);
                 return Decision { counted: Counted::Discard, next: Next::Forget };
             }
-            Event::CameBack(reason) => {
-                handling_millis = attempt.suspicion().map_or(0, |suspicion| suspicion.held_millis);
-                ((reason, None), aside_or(Next::Remember))
-            }
-            Event::Abandoned(death, _)
-                if !self.suspects(attempt, consumer, death, at)
-                    || (matches!(death, Death::Recover) && attempt.pass(1)) =>
-            {
-                return not_charged(Counted::Nothing);
-            }
-            Event::Abandoned(death, scene) => {
-                let before = attempt.suspicion();
-                let is_culprit = death.convicts(attempt, scene, self.rules.crash_window, at);
-                let (deaths, was_charged) = before.map_or((0, false), |before| (before.deaths, before.is_charged));
-                // Its first death got no thorough trial, so its second is charged now.
-                owed = (is_culprit && deaths > 1 && !was_charged && self.can_spare_a_death(attempt)).into();
-                let (deaths, is_charged) = (deaths.saturating_add(death.weight()), was_charged || is_culprit);
-                attempt.history.get_or_insert_default().suspicion =
-                    Some(Suspicion { deaths, held_millis: handling_millis, is_charged, of_poller: consumer.polls });
-                if !is_culprit {
-                    return not_charged(Counted::Suspect);
-                }
-                // What is only remembered would not follow it to another replica.
-                let is_copied = before.is_some() && self.rules.mode.may_wait();
-                (death.charge(), if is_copied { aside_or(Next::Remember) } else { Next::Remember })
-            }
+            Finding::Charged(charge) => charge,
         };
-        let at =
-            if matches!(event, Event::Requeued | Event::RequeuedAndLeft) { at } else { self.outages.next_moment(at) };
-        let (facts, history) = (attempt.facts(), attempt.history.get_or_insert_default());
-        history.suspicion.take_if(|_| !matches!(event, Event::Abandoned(..)));
-        // A shutdown that it once met is no part of this loop.
-        if !matches!(event, Event::RequeuedAndLeft | Event::Abandoned(Death::Recover, _) | Event::CameBack(_)) {
-            history.passes = 0;
-        }
-        let failure = Failure { at, reason, handling_millis, consumer: consumer.description.clone(), error };
-        self.charge(history, facts, failure, owed, random);
+        let next = match event {
+            _ if can_set_aside && charge.may_set_aside => Next::SetAside,
+            // The broker dead-letters it, and keeps the count in `x-death`.
+            Event::Rejected => Next::Forget,
+            _ => Next::Remember,
+        };
+
+        // `note_requeue` has given a requeue its moment already.
+        let at = if event.is_judged_late() { at } else { self.outages.next_moment(at) };
+        let reason = charge.reason;
+        clear_what_is_disproved(attempt.history_mut(), event);
+        self.charge(attempt, consumer, charge, at, random);
         if reason == Reason::RepublishLoop {
-            // It was counted as it was published.
+            // `republished` has counted it already.
             return Decision { counted: Counted::Nothing, next };
         }
         self.health.failed(at);
         Decision { counted: Counted::Failure(reason), next }
     }
 
-    #[cold]
-    fn charge(&mut self, history: &mut History, facts: Facts, failure: Failure, owed: u32, random: &mut fastrand::Rng) {
-        self.has_had_retries = true;
-        let failed = Failed {
-            at: failure.at,
-            first_failed_at: *history.first_failed_at.get_or_insert(failure.at),
-            attempts: history.attempts.saturating_add(1),
-            has_waited: history.outage.is_some(),
-            came_round: history.came_round,
-        };
-        history.outage = self.count_failure(facts, failed).filter(|_| self.waits_out_outages(facts));
-        self.outages.is_retried(facts.kind);
-        history.attempts = failed.attempts.saturating_add(owed);
-        history.pending = Some(match judge(&self.rules, history.attempts, self.cap(facts), random) {
-            Verdict::RetryAfter(delay) => Pending::Retry { due_at: failure.at + delay },
-            Verdict::Park => Pending::Park { show_at: Time::NEVER },
-        });
-        history.failure = Some(failure);
+    /// A discarded message may come round the app's own loop, and this is then its first failure.
+    fn count_discard(&mut self, attempt: &Attempt, now: Time) {
+        let at = self.outages.next_moment(now);
+        self.health.failed(at);
+        self.count_failure(attempt.facts(), Failed::without_history(attempt.number(), at));
     }
 
-    #[cold]
+    /// Raises the message's count, and decides whether it is retried or parked.
+    fn charge(
+        &mut self,
+        attempt: &mut Attempt,
+        consumer: Consumer<'_>,
+        charge: Charge,
+        at: Time,
+        random: &mut fastrand::Rng,
+    ) {
+        self.has_charged_any = true;
+        let facts = attempt.facts();
+        let attempts = attempt.number();
+        let history = attempt.history_mut();
+        let first_failed_at = *history.first_failed_at.get_or_insert(at);
+
+        let has_waited = history.outage.is_some();
+        let failed = Failed { at, first_failed_at, attempts, has_waited, came_round: history.came_round };
+        let mark = self.count_failure(facts, failed);
+        self.outages.note_retried(facts.kind);
+        history.outage = if self.schedule().waits_out_outages(facts) { mark } else { None };
+
+        history.attempts = attempts.saturating_add(charge.earlier_crashes);
+        history.pending = Some(match judge(&self.rules, history.attempts, self.cap(facts), random) {
+            Verdict::RetryAfter(delay) => Pending::Retry { due_at: at + delay },
+            Verdict::Park => Pending::Park { show_at: Time::NEVER },
+        });
+        history.failure = Some(Failure {
+            at,
+            reason: charge.reason,
+            handling_millis: charge.handling_millis,
+            consumer: consumer.description.clone(),
+            error: charge.error,
+        });
+    }
+
+    /// Returns a mark for the message if it failed in an outage.
     fn count_failure(&mut self, facts: Facts, failed: Failed) -> Option<OutageMark> {
-        self.unsettled_since = None;
-        if failed.attempts > 1 {
-            self.budget.retry_ended(false, failed.at);
+        self.batches.app_settled();
+        let was_retry = failed.attempts > 1;
+        if was_retry {
+            self.pacer.budget.retry_ended(false, failed.at);
         } else if self.rules.mode == Mode::Hold {
-            // There `max_outage` counts from an outage's beginning.
+            // In this mode `max_outage` counts from an outage's beginning, which may be long past.
             self.outages.restart_if_idle(facts.kind, failed.at);
         }
         self.outages.failed(facts.kind, failed)
     }
+}
 
-    /// For a message that is to be parked.
-    pub fn diagnose(&self, first_failed_at: Time, failed_in_outage: bool) -> Diagnosis {
-        if failed_in_outage { Diagnosis::Outage } else { self.health.diagnose(first_failed_at) }
-    }
-
-    pub fn company(&self, attempt: &Attempt) -> Company {
-        let (failures, cap) = (attempt.failures(), self.cap(attempt.facts()));
-        match attempt.suspicion() {
-            Some(Suspicion { deaths: 1, is_charged: false, .. }) if self.can_spare_a_death(attempt) => {
-                Company::AloneIfQuick
-            }
-            Some(suspicion) => Company::AloneAfterDeath(suspicion.patience(self.rules.crash_window)),
-            None if !(1..cap).contains(&failures) => Company::Any,
-            None => match self.batches.group_size(cap - failures - 1, cap) {
-                Some(_) if failures + 1 == cap => Company::AloneAfterBatch,
-                size => size.map_or(Company::Any, Company::Group),
-            },
+/// Other events.
+impl RetryEngine {
+    /// The app has published a message again. `failures` is its framework's count, if it has one.
+    pub fn republished(&mut self, kind: Kind, failures: Option<u32>, now: Time) {
+        self.republishes.republished(kind, now);
+        let Some(attempts) = failures else {
+            // The app may mean to send an equal body, so this alone never shows an outage.
+            self.health.count_failure(now);
+            return;
+        };
+        self.health.failed(now);
+        // Where republishes are capped, the message counts toward an outage when it comes back.
+        if !self.rules.caps_republishes() {
+            let at = self.outages.next_moment(now);
+            self.outages.failed(kind, Failed::without_history(attempts, at));
+            self.outages.note_retried(kind);
         }
     }
 
-    /// Whether two deaths can be charged at once, and still leave it its last attempt.
-    fn can_spare_a_death(&self, attempt: &Attempt) -> bool {
-        attempt.failures().saturating_add(2) < self.cap(attempt.facts())
-    }
-
-    /// First deliveries must then pass `pay_for_first_delivery`.
-    #[inline]
-    pub fn is_braking(&self) -> bool {
-        self.rules.brake && self.rules.mode.intervenes() && self.outages.is_queue_out()
-    }
-
-    pub fn pay_for_first_delivery(&mut self, now: Time) -> Result<(), Time> {
-        if self.is_braking() {
-            if now < self.brake_opens_at {
-                return Err(self.brake_opens_at.min(now + PAUSE_RECHECK));
-            }
-            self.brake_opens_at = now + self.shortest_probe_gap();
-        }
-        Ok(())
-    }
-
-    fn waits_out_outages(&self, facts: Facts) -> bool {
-        !self.rules.max_outage.is_zero() && self.cap(facts) > 1
-    }
-
-    /// Takes in the mark on a message that waits or arrives.
-    pub fn learn_from(&mut self, retry: &WaitingRetry, now: Time) {
-        if let Some(mark) = retry.outage {
-            self.outages.learn(retry.facts.kind, mark, retry.first_failed_at, retry.failures > 1, now);
-        }
-    }
-
-    pub fn waits_for_outage(&self, retry: &WaitingRetry) -> bool {
-        self.outage_of(retry).is_some()
-    }
-
-    /// All that waits is due now, whether for its backoff or for an outage. The budget and a pause still apply.
-    /// Returns false for what may be the same order again.
+    /// Makes all that waits due now, whether it waits for its backoff or for an outage. The budget and a pause still
+    /// apply. Returns false for what may be the same order again.
     pub fn retry_now(&mut self, now: Time) -> bool {
-        let is_new = self.hurried_at.is_none_or(|at| now - at >= RETRY_SIGNAL_LASTS);
-        self.hurried_at = is_new.then_some(now).or(self.hurried_at);
-        is_new
-    }
-
-    pub(super) fn hurried_at(&self) -> Option<Time> {
-        self.hurried_at
-    }
-
-    pub(super) fn is_hurried(&self, retry: &WaitingRetry) -> bool {
-        retry.is_hurried || self.hurried_at >= Some(retry.waits_since)
-    }
-
-    /// The count with which a retry leaves. An operator who is wrong about the end of an outage must not spend a
-    /// message's last attempt, so that one is free.
-    pub(super) fn failures_at_release(&self, retry: &WaitingRetry, now: Time) -> u32 {
-        let withheld = self.outage_for(retry).is_some_and(|scope| now < self.gives_up_at(retry, scope));
-        let is_free = self.is_hurried(retry) && withheld && self.spare_attempts(retry) == 0;
-        retry.failures.saturating_sub(is_free.into())
-    }
-
-    /// The outage that decides when this message is retried.
-    pub(super) fn outage_of(&self, retry: &WaitingRetry) -> Option<Scope> {
-        self.outage_for(retry).filter(|_| !self.is_hurried(retry))
-    }
-
-    fn outage_for(&self, retry: &WaitingRetry) -> Option<Scope> {
-        // Its framework will act before the cap, and would have done so at once with no proxy.
-        let is_frameworks = self.cap(retry.facts) > self.rules.max_attempts && self.spare_attempts(retry) > 0;
-        let waits = self.waits_out_outages(retry.facts) && !is_frameworks;
-        waits.then(|| self.outages.scope_of(retry.facts.kind, retry.outage))?
-    }
-
-    /// Those before its last.
-    pub(super) fn spare_attempts(&self, retry: &WaitingRetry) -> u32 {
-        self.cap(retry.facts).saturating_sub(retry.failures).saturating_sub(1)
-    }
-
-    /// When a message stops waiting for an outage to end.
-    pub(super) fn gives_up_at(&self, retry: &WaitingRetry, scope: Scope) -> Time {
-        // Held messages may fill the prefetch, and each that took a place would stop the queue for as long again.
-        let began = self.outages.evidence(scope).filter(|_| self.rules.mode == Mode::Hold).map(|it| it.outage().start);
-        retry.first_failed_at.min(began.unwrap_or(Time::NEVER)) + self.rules.max_outage
-    }
-
-    pub(super) fn shortest_probe_gap(&self) -> Duration {
-        Duration::from_secs_f64(1.0 / self.rules.outage_rate)
-    }
-
-    /// An app that waits for a full batch would never run a single probe.
-    pub(super) fn is_app_filling_a_batch(&self, time_to_fail: Duration, now: Time) -> bool {
-        self.batches.size().is_some()
-            && self.unsettled_since.is_some_and(|since| now - since >= self.rules.crash_window.max(time_to_fail))
-    }
-
-    /// Whether a message that is set aside waits as a copy in another queue. If not, it is held unacked.
-    pub fn copies(&self, pending: Pending) -> bool {
-        matches!(pending, Pending::Park { .. }) || self.rules.mode.may_wait()
-    }
-
-    /// What must still happen before the app sees a message that has just been delivered.
-    pub fn review_arrival(&mut self, attempt: &mut Attempt, arrival: Arrival, now: Time) -> Option<Pending> {
-        let retry = attempt.to_retry(0, now);
-        self.learn_from(&retry, now);
-        let outage = self.outage_of(&retry).filter(|scope| now < self.gives_up_at(&retry, *scope));
-        let mark = outage.and_then(|_| self.outages.present_mark(retry.facts.kind));
-        let history = attempt.history.as_mut()?;
-        // A probe is let through. One that comes by itself is none, and nor may a probe be a last attempt.
-        let is_unasked = matches!(arrival, Arrival::Early | Arrival::DeadLettered { is_unpaid: true, .. });
-        let is_last = history.attempts.saturating_add(1) == self.cap(retry.facts);
-        let is_spent = arrival.is_spent(history.attempts, self.cap(retry.facts));
-        if mark.is_some() && history.pending.is_none() && !is_spent && (is_unasked || is_last) {
-            (history.outage, history.pending) = (mark, Some(Pending::Retry { due_at: now }));
+        let is_repeat = self.retry_ordered_at.is_some_and(|ordered_at| now - ordered_at < RETRY_SIGNAL_LASTS);
+        if !is_repeat {
+            self.retry_ordered_at = Some(now);
         }
-        history.pending = self.pending_on_arrival(history, self.cap(retry.facts), arrival, now);
-        history.pending
+        !is_repeat
     }
 
-    fn pending_on_arrival(&mut self, history: &History, cap: u32, arrival: Arrival, now: Time) -> Option<Pending> {
-        match (history.pending, arrival) {
-            (Some(Pending::Park { show_at }), _) if now >= show_at => None,
-            (Some(pending), _) => Some(pending),
-            (None, _) if arrival.is_spent(history.attempts, cap) => Some(Pending::Park { show_at: Time::NEVER }),
-            // Those that have waited longer go first.
-            (None, Arrival::DeadLettered { is_unpaid: true, .. }) => (now < self.retries_due_until
-                || self.pay_for_retry(now).is_err())
-            .then_some(Pending::Retry { due_at: now }),
-            (None, _) => None,
+    /// Returns the queue's condition if it has changed, and the outages that have begun or ended.
+    pub fn review(&mut self, is_stalled: bool, now: Time) -> (Option<Condition>, Vec<OutageNews>) {
+        for kind in self.republishes.take_successes(self.rules.crash_window, now) {
+            self.count_success(Some(kind), now);
         }
-    }
-
-    /// Pays for one retry, or says when to ask again.
-    pub fn pay_for_retry(&mut self, now: Time) -> Result<(), Time> {
-        if now < self.pause_unknown_until {
-            return Err(now + PAUSE_RECHECK / 10);
-        }
-        if self.is_paused { Err(now + PAUSE_RECHECK) } else { self.budget.spend(now) }
-    }
-
-    /// Retries that are due have first call on the budget until then.
-    pub fn reserve_budget(&mut self, until: Time) {
-        self.retries_due_until = until;
-    }
-
-    /// A retry that was paid for has reached the app.
-    pub fn retry_arrived(&mut self, now: Time) {
-        self.budget.arrived(now);
-        self.unsettled_since.get_or_insert(now);
-    }
-
-    pub fn time_to_gather_retries(&self, most: u32) -> Duration {
-        self.budget.time_to_gather(most)
-    }
-
-    pub fn set_pause_unknown_until(&mut self, until: Time) {
-        self.pause_unknown_until = until;
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.is_paused
-    }
-
-    /// Returns whether that is a change.
-    pub fn set_paused(&mut self, is_paused: bool) -> bool {
-        std::mem::replace(&mut self.is_paused, is_paused) != is_paused
+        let kinds_kept_for = self.rules.max_outage.saturating_mul(2).max(KINDS_KEPT_AT_LEAST);
+        let news = self.outages.review(kinds_kept_for, now);
+        let signs =
+            Signs { is_in_outage: self.outages.is_evident(), is_stalled, last_success: self.outages.last_success() };
+        (self.health.review(signs, now), news)
     }
 }
 
-fn came_round(attempt: &Attempt) -> bool {
-    attempt.history.as_ref().is_some_and(|history| history.came_round)
-}
-
-fn millis(duration: Duration) -> u32 {
-    duration.as_millis().try_into().unwrap_or(u32::MAX)
+/// A message that now fails in one way is cleared of the others that it was suspected of.
+fn clear_what_is_disproved(history: &mut History, event: Event<'_>) {
+    let has_killed_consumer = matches!(event, Event::Abandoned(..));
+    if !has_killed_consumer {
+        history.suspicion = None;
+    }
+    let is_loop_that_got_passes =
+        matches!(event, Event::RequeuedAndLeft | Event::Abandoned(Death::Recover, _) | Event::CameBack(_));
+    if !is_loop_that_got_passes {
+        history.passes = 0;
+    }
 }
 
 #[cfg(test)]
@@ -591,6 +446,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::Scene;
 
     const NOW: Time = Time::from_millis(1000);
 
@@ -657,7 +513,7 @@ mod tests {
         let steps = [false, false, true, true].map(|is_alone| {
             let death = &Death::Crash(None);
             tell(&mut engine, &mut attempt, Event::Abandoned(death, Scene { is_alone, ..Scene::default() }));
-            (attempt.failures(), engine.company(&attempt) == Company::AloneIfQuick)
+            (attempt.failures(), engine.separation(&attempt) == Separation::AloneIfQuick)
         });
         assert_eq!(steps, [(0, true), (0, false), (2, false), (3, false)]);
     }
@@ -711,7 +567,7 @@ mod tests {
         let arrival = Arrival::DeadLettered { for_the_first_time: true, is_unpaid: true };
         assert_eq!(engine.pending_on_arrival(&history, 2, arrival, NOW), None);
         let later = NOW + Duration::from_secs(5);
-        engine.reserve_budget(Time::NEVER);
+        engine.pacer().reserve(Time::NEVER);
         assert_eq!(engine.pending_on_arrival(&history, 2, arrival, later), Some(Pending::Retry { due_at: later }));
     }
 }

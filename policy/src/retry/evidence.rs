@@ -27,6 +27,13 @@ pub struct Failed {
     pub came_round: bool,
 }
 
+impl Failed {
+    /// For a message of which only the count is known, so that this is taken for its first failure.
+    pub fn without_history(attempts: u32, at: Time) -> Self {
+        Self { at, first_failed_at: at, attempts, has_waited: false, came_round: false }
+    }
+}
+
 #[derive(Default)]
 pub struct Evidence {
     /// The last ten, as a ring.

@@ -99,10 +99,34 @@ impl Attempt {
         self.history.as_ref().map_or(0, |history| history.attempts)
     }
 
-    /// Whether it is let pass uncounted, which it may be `most` times.
-    pub(super) fn pass(&mut self, most: u8) -> bool {
-        let passes = &mut self.history.get_or_insert_default().passes;
-        (*passes < most).then(|| *passes += 1).is_some()
+    /// Which of the message's attempts this is, counted from one.
+    pub(super) fn number(&self) -> u32 {
+        self.failures().saturating_add(1)
+    }
+
+    /// For how long the app may have been running it.
+    pub(super) fn running_millis(&self, now: Time) -> u32 {
+        (now - self.running_since()).as_millis().try_into().unwrap_or(u32::MAX)
+    }
+
+    /// Whether it has come round the app's own dead-letter loop.
+    pub(super) fn came_round(&self) -> bool {
+        self.history.as_ref().is_some_and(|history| history.came_round)
+    }
+
+    /// Begins a history if there is none.
+    pub(super) fn history_mut(&mut self) -> &mut History {
+        self.history.get_or_insert_default()
+    }
+
+    /// A message may be let pass uncounted `most` times. Uses one of those up, or returns false if none is left.
+    pub(super) fn use_pass(&mut self, most: u8) -> bool {
+        let history = self.history_mut();
+        if history.passes >= most {
+            return false;
+        }
+        history.passes += 1;
+        true
     }
 
     pub fn pending(&self) -> Option<Pending> {
@@ -231,7 +255,7 @@ pub enum Pending {
 }
 
 /// The message was unsettled when its consumer died.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Suspicion {
     pub deaths: u32,
     /// How long the consumer had held it by then.
@@ -244,6 +268,20 @@ pub struct Suspicion {
 
 impl Suspicion {
     const MOST_WINDOWS: u32 = 6;
+
+    /// Whether the app has died with it just once, and held other messages too.
+    pub(super) fn is_from_one_shared_death(self) -> bool {
+        self.deaths == 1 && !self.is_charged
+    }
+
+    /// How many earlier deaths a message is charged with when it first turns out to be the culprit.
+    ///
+    /// Say that the app dies holding A and B. Their trial is only a quick one, so it may die with both again. After
+    /// that it gets A alone, and dies a third time. A thorough first trial would have shown the culprit at the second
+    /// death, so A is now charged with that one too. Nobody is charged with the first.
+    pub(super) fn uncharged_crashes(self) -> u32 {
+        if self.deaths > 1 && !self.is_charged { 1 } else { 0 }
+    }
 
     /// How long the app gets with it alone: long enough to die again, and not so long as to starve a consumer
     /// that settles only in batches.

@@ -60,7 +60,8 @@ impl<T> OutageLine<T> {
         let (&(deadline, _), &overdue) = self.by_deadline.first_key_value()?;
         let (&(last_deadline, _), &best) = (self.by_deadline.last_key_value()?.0, self.by_rank.first_key_value()?.0);
         let ((Reverse(spare), due_at, _), time_to_fail) = (best, self.by_rank.get(&best)?.retry.time_to_fail());
-        let (gap, is_starving) = (engine.shortest_probe_gap(), engine.is_app_filling_a_batch(time_to_fail, now));
+        let patience = engine.rules().crash_window.max(time_to_fail);
+        let (gap, is_starving) = (engine.rules().outage_gap(), engine.batches().is_app_filling_one(patience, now));
         let tracked = engine.outages_mut().tracked(scope)?;
         tracked.gives_up_at = deadline;
         let evidence = &tracked.evidence;
@@ -107,13 +108,13 @@ impl<T> RetryLine<T> {
     }
 
     pub fn push(&mut self, mut retry: WaitingRetry, item: T, engine: &mut RetryEngine, now: Time) {
-        engine.learn_from(&retry, now);
+        engine.outages_mut().learn_from(&retry, now);
         retry.due_at = retry.due_at.min(retry.expires_at);
-        self.place(retry, item, engine.outage_of(&retry), engine);
+        self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
     }
 
     fn place(&mut self, mut retry: WaitingRetry, item: T, scope: Option<Scope>, engine: &mut RetryEngine) {
-        if engine.is_hurried(&retry) {
+        if engine.schedule().is_made_due(&retry) {
             retry.due_at = retry.due_at.min(retry.waits_since);
         }
         let Some((scope, counted)) =
@@ -121,12 +122,12 @@ impl<T> RetryLine<T> {
         else {
             return drop(self.by_due.insert((retry.due_at, retry.serial), (retry, item)));
         };
-        let deadline = engine.gives_up_at(&retry, scope).max(retry.due_at).min(retry.expires_at);
+        let deadline = engine.schedule().gives_up_at(&retry, scope).max(retry.due_at).min(retry.expires_at);
         let new = || OutageLine { by_rank: BTreeMap::new(), by_deadline: BTreeMap::new(), spare: 0 };
         self.in_outages.entry(scope).or_insert_with(new).insert(
             retry,
             item,
-            engine.spare_attempts(&retry),
+            engine.schedule().spare_attempts(&retry),
             deadline,
             counted,
         );
@@ -145,15 +146,21 @@ impl<T> RetryLine<T> {
             let retry = *retry.ok_or(Time::NEVER)?;
             // One that has expired only goes to meet its queue's dead-lettering, and costs the app nothing.
             let has_expired = now >= retry.expires_at;
-            let scope = if has_expired { from } else { engine.outage_of(&retry) };
+            let scope = if has_expired { from } else { engine.schedule().awaited_outage(&retry) };
             if scope == from && !has_expired {
-                engine.pay_for_retry(now).inspect_err(|at| engine.reserve_budget(*at + BUDGET_RESERVED_FOR))?;
+                engine
+                    .pacer()
+                    .pay_for_retry(now)
+                    .inspect_err(|at| engine.pacer().reserve(*at + BUDGET_RESERVED_FOR))?;
                 let probed = scope.and_then(|scope| engine.outages_mut().tracked(scope));
                 probed.into_iter().for_each(|tracked| tracked.evidence.probed(now));
             }
             let (_, item) = self.remove(from, rank).ok_or(Time::NEVER)?;
             if scope == from {
-                return Ok((WaitingRetry { failures: engine.failures_at_release(&retry, now), ..retry }, item));
+                return Ok((
+                    WaitingRetry { failures: engine.schedule().failures_at_release(&retry, now), ..retry },
+                    item,
+                ));
             }
             self.place(retry, item, scope, engine);
         }
@@ -182,14 +189,14 @@ impl<T> RetryLine<T> {
     }
 
     fn heed_a_hurry(&mut self, engine: &mut RetryEngine) {
-        if self.hurried_at == engine.hurried_at() {
+        if self.hurried_at == engine.schedule().retry_ordered_at {
             return;
         }
         let Self { by_due, in_outages, .. } = std::mem::take(self);
-        self.hurried_at = engine.hurried_at();
+        self.hurried_at = engine.schedule().retry_ordered_at;
         let in_outages = in_outages.into_values().flat_map(|line| line.by_rank.into_values());
         for (retry, item) in by_due.into_values().chain(in_outages.map(|it| (it.retry, it.item))) {
-            self.place(retry, item, engine.outage_of(&retry), engine);
+            self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
         }
     }
 
@@ -201,22 +208,22 @@ impl<T> RetryLine<T> {
         self.reviewed_at = now;
         let is_past = |line: &OutageLine<T>, scope: Scope| {
             line.by_rank.values().next().is_none_or(|first| {
-                engine.outage_of(&first.retry) != Some(scope)
-                    || engine.gives_up_at(&first.retry, scope).max(first.retry.due_at) < first.deadline
+                engine.schedule().awaited_outage(&first.retry) != Some(scope)
+                    || engine.schedule().gives_up_at(&first.retry, scope).max(first.retry.due_at) < first.deadline
             })
         };
         let past: Vec<_> =
             self.in_outages.iter().filter(|(scope, line)| is_past(line, **scope)).map(|it| *it.0).collect();
         for line in past.iter().filter_map(|scope| self.in_outages.remove(scope)).collect::<Vec<_>>() {
             for InOutage { retry, item, .. } in line.by_rank.into_values() {
-                self.place(retry, item, engine.outage_of(&retry), engine);
+                self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
             }
         }
     }
 
     /// Whether this line already has messages that wait for the same outage as this one would.
     pub fn has_others_like(&self, retry: &WaitingRetry, engine: &RetryEngine) -> bool {
-        engine.outage_of(retry).is_some_and(|scope| self.in_outages.contains_key(&scope))
+        engine.schedule().awaited_outage(retry).is_some_and(|scope| self.in_outages.contains_key(&scope))
     }
 
     /// When this sidecar last saw an outcome that could have ended one of these outages, for the one longest ago.
@@ -376,7 +383,7 @@ mod tests {
             let now = second(quiet_seconds);
             [START, START, START, now].into_iter().for_each(|at| tell(&mut engine, Event::Requeued, at));
             let retry = WaitingRetry { first_failed_at: now, ..waiting(0, MAIL) };
-            assert_eq!(engine.gives_up_at(&retry, Scope::Kind(MAIL)), second(gives_up_at));
+            assert_eq!(engine.schedule().gives_up_at(&retry, Scope::Kind(MAIL)), second(gives_up_at));
         }
     }
 }

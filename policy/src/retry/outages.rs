@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::evidence::{Evidence, Failed};
 use super::facts::Kind;
-use super::history::OutageMark;
+use super::history::{OutageMark, WaitingRetry};
 use crate::Time;
 
 /// Past this, a kind has only the whole queue to go by.
@@ -124,7 +124,7 @@ impl Outages {
             .any(|it| it.evidence.in_outage() && (it.waiting() > 0 || it.is_lasting))
     }
 
-    pub(super) fn is_retried(&mut self, kind: Kind) {
+    pub(super) fn note_retried(&mut self, kind: Kind) {
         self.kinds.entry(kind).and_modify(|kind| kind.is_retried = true);
     }
 
@@ -195,6 +195,13 @@ impl Outages {
             if tracked.waiting() == 0 && now - tracked.evidence.last_failure() >= WATCH_FOR {
                 tracked.evidence.restart(now);
             }
+        }
+    }
+
+    /// Takes in the mark on a message that waits or arrives.
+    pub(super) fn learn_from(&mut self, retry: &WaitingRetry, now: Time) {
+        if let Some(mark) = retry.outage {
+            self.learn(retry.facts.kind, mark, retry.first_failed_at, retry.failures > 1, now);
         }
     }
 
@@ -324,7 +331,7 @@ mod tests {
         for is_retried in [false, true] {
             let mut outages = Outages::default();
             (0..3).for_each(|_| _ = fail(&mut outages, MAIL));
-            is_retried.then(|| outages.is_retried(MAIL));
+            is_retried.then(|| outages.note_retried(MAIL));
             outages.succeeded(Some(ORDER), NOW);
             outages.review(WATCH_FOR, NOW + EVIDENT_AFTER * 2);
             assert_eq!((outages.is_evident(), outages.present().len()), (is_retried, is_retried.into()));

@@ -157,7 +157,7 @@ impl Replayer {
             return Search::MustStop;
         }
         if self.is_replaying() && out.plan.replay_route() == Route::Back && !self.has_paid {
-            if let Err(again_at) = queue.retries().pay_for_retry(now) {
+            if let Err(again_at) = queue.retries().pacer().pay_for_retry(now) {
                 out.wake.set(Timer::Budget, again_at);
                 return Search::Waits;
             }

@@ -273,7 +273,7 @@ impl WaitWindow {
             (job.envelope.attempts, job.envelope.due_at) = (retry.failures, retry.due_at);
             job.envelope.outage = retry.outage.map(|mark| engine.outages().updated(retry.facts.kind, mark));
             // A larger batch would leave the window empty for part of the time.
-            self.may_release_at = now + engine.time_to_gather_retries((self.size / 4).into());
+            self.may_release_at = now + engine.pacer().time_to_gather((self.size / 4).into());
             drop(engine);
             self.due.push_back(job);
             if !out.has_room_for_retry() {

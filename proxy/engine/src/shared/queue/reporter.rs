@@ -1,0 +1,122 @@
+//! What an operator is told about one queue. Each event goes to the log, and to the journal that the status shows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use damper_broker::queue::HoldReason;
+use damper_policy::{Condition, Outage, Time, WallOffset, timestamp};
+use parking_lot::Mutex;
+
+use super::progress::Unsettled;
+use crate::shared::journal::Journal;
+use crate::shared::trouble::{Trouble, Troubles, Warnings};
+
+pub(super) struct Reporter {
+    vhost: String,
+    queue: String,
+    troubles: Mutex<Troubles>,
+    has_warned_of_holding: AtomicBool,
+    journal: Arc<Journal>,
+    warnings: Arc<Warnings>,
+}
+
+impl Reporter {
+    pub fn new(vhost: &str, queue: &str, journal: Arc<Journal>, warnings: Arc<Warnings>) -> Self {
+        Self {
+            vhost: vhost.to_owned(),
+            queue: queue.to_owned(),
+            troubles: Mutex::default(),
+            has_warned_of_holding: AtomicBool::new(false),
+            journal,
+            warnings,
+        }
+    }
+
+    pub fn inform(&self, text: &str, now: Time) {
+        tracing::info!(vhost = self.vhost, queue = self.queue, "{text}");
+        self.record(text.to_owned(), now);
+    }
+
+    pub fn troubles(&self) -> Vec<Trouble> {
+        self.troubles.lock().active().collect()
+    }
+
+    /// Returns false if the queue had that trouble already.
+    pub fn begin_trouble(&self, trouble: Trouble, detail: &str, now: Time) -> bool {
+        let Some(deserves_warning) = self.troubles.lock().begin(trouble, now) else { return false };
+        if deserves_warning && self.warnings.admit(trouble, now) {
+            let cause = trouble.name();
+            tracing::warn!(vhost = self.vhost, queue = self.queue, cause, detail, "{}", trouble.advice());
+            self.record(format!("trouble ({cause}): {detail}"), now);
+        }
+        true
+    }
+
+    pub fn end_trouble(&self, trouble: Trouble) {
+        self.troubles.lock().end(trouble);
+    }
+
+    pub fn end_all_troubles(&self) {
+        self.troubles.lock().end_all();
+    }
+
+    /// Warns once when failures begin to be held for a reason that an operator can remove. The other reasons lie in the
+    /// queue's nature.
+    pub fn review_holding(&self, reason: Option<HoldReason>, now: Time) {
+        let Some(reason @ (HoldReason::UnknownArguments(_) | HoldReason::WaitQueueWouldDelete)) = reason else {
+            self.has_warned_of_holding.store(false, Relaxed);
+            return;
+        };
+        let had_warned = self.has_warned_of_holding.swap(true, Relaxed);
+        if !had_warned {
+            let text = format!("failures are held, because {reason}");
+            tracing::warn!(vhost = self.vhost, queue = self.queue, "{text}");
+            self.record(text, now);
+        }
+    }
+
+    pub fn outage_began(&self, outage: Outage, wall_offset: WallOffset, now: Time) {
+        let Outage { kind, waiting, gives_up_at, .. } = outage;
+        let parks_from = timestamp(wall_offset.to_wall(gives_up_at));
+        let advice = "failed messages wait for one like them to succeed, and are parked only after retry.max_outage";
+        tracing::warn!(vhost = self.vhost, queue = self.queue, kind, waiting, parks_from, "an outage began: {advice}");
+        let scope = describe_scope(kind.as_deref());
+        self.record(format!("outage of {scope}: {waiting} wait, and are parked from {parks_from}"), now);
+    }
+
+    pub fn outage_ended(&self, kind: Option<&str>, now: Time) {
+        tracing::info!(vhost = self.vhost, queue = self.queue, kind, "a success ended the outage");
+        self.record(format!("outage of {} ended", describe_scope(kind)), now);
+    }
+
+    pub fn condition_changed(&self, condition: Condition, reject_ratio: f64, oldest: Option<&Unsettled>, now: Time) {
+        let Self { vhost, queue, .. } = self;
+        let state = condition.name();
+        match condition {
+            Condition::Healthy => tracing::info!(vhost, queue, state, "the queue is healthy again"),
+            Condition::Storm => {
+                let reject_ratio = format!("{reject_ratio:.2}");
+                tracing::warn!(vhost, queue, state, reject_ratio, "many messages are failing");
+            }
+            Condition::Stalled => {
+                let oldest_id = oldest.map(|oldest| oldest.id.as_str());
+                let consumer = oldest.map(|oldest| oldest.consumer.as_str());
+                let text = "the queue has work, and its app settles nothing";
+                tracing::warn!(vhost, queue, state, oldest_id, consumer, "{text}");
+            }
+            Condition::Outage => tracing::warn!(vhost, queue, state, "nothing succeeds, so retries trickle"),
+        }
+        self.record(format!("state: {state}"), now);
+    }
+
+    fn record(&self, text: String, now: Time) {
+        self.journal.record(&self.queue, text, now);
+    }
+}
+
+fn describe_scope(kind: Option<&str>) -> String {
+    match kind {
+        Some(kind) => format!("'{kind}'"),
+        None => "the whole queue".to_owned(),
+    }
+}
