@@ -24,7 +24,7 @@ pub struct Context {
     pub gate: Gate,
 }
 
-/// For the parts that follow deliveries. They write to no socket.
+/// What is lent to the parts that follow deliveries. They write to no socket.
 pub struct Consuming<'a> {
     pub info: &'a ConnectionInfo,
     pub timers: &'a mut Timers,
@@ -32,7 +32,7 @@ pub struct Consuming<'a> {
     pub gate: &'a mut Gate,
 }
 
-/// For the parts that follow publishes.
+/// What is lent to the parts that follow publishes.
 pub struct Publishing<'a> {
     pub timers: &'a mut Timers,
     pub wire: &'a mut Wire,
@@ -41,9 +41,15 @@ pub struct Publishing<'a> {
 
 impl Context {
     pub fn new(shared: Arc<Shared>, node: usize) -> Self {
-        let (info, (timers, mover, gate)) = (ConnectionInfo::new(shared, node), Default::default());
-        let (wire, shedder) = (Wire::new(&info.shared.backlog), Shedder::new(info.shared.clone(), info.node.clone()));
-        Self { info, timers, wire, shedder, mover, gate }
+        let info = ConnectionInfo::new(shared, node);
+        Self {
+            timers: Timers::default(),
+            wire: Wire::new(&info.shared.backlog),
+            shedder: Shedder::new(info.shared.clone(), info.node.clone()),
+            mover: MoverHandle::default(),
+            gate: Gate::default(),
+            info,
+        }
     }
 
     #[inline]

@@ -7,8 +7,8 @@ use damper_broker::frameworks;
 use damper_broker::stored::{
     ACQUIRED_COUNT, ATTEMPTS, DELIVERY_COUNT, Envelope, Names, QUEUE, Republished, Route, deaths, is_ours,
 };
-use damper_codec::{Header, Message, NackMethod, Property, Table, TableBuilder, put};
-use damper_policy::{Arrival, Attempt, History, Pending, Reason, Suspicion, Time, WallOffset};
+use damper_codec::{Field, Header, Message, NackMethod, Property, Table, TableBuilder, put};
+use damper_policy::{Arrival, Attempt, Comeback, Failure, History, Pending, Reason, Suspicion, Time, WallOffset};
 
 use super::delivery::POLLING_TAG;
 use super::info::ConnectionInfo;
@@ -18,16 +18,27 @@ use crate::shared::Queue;
 #[inline]
 pub fn has_history(headers: Table<'_>, queue: &str) -> bool {
     headers.fields().filter(|field| field.key.starts_with(b"x-")).any(|field| {
-        (field.key == QUEUE.as_bytes() && field.value.data == queue.as_bytes())
-            || (field.key == deaths::HEADER.as_bytes() && deaths::rejections(Some(field.value), queue).is_some())
+        let is_copy = field.key == QUEUE.as_bytes() && field.value.data == queue.as_bytes();
+        is_copy || (field.key == deaths::HEADER.as_bytes() && deaths::rejections(Some(field.value), queue).is_some())
     })
 }
 
-/// How often the app has published it again, by damper's count or its framework's, and when it first did if that is known.
+/// How often the app has published it again, by its framework's count or damper's, and when it first did if that is known.
 #[cold]
 pub fn republishes(headers: Table<'_>, queue: &str) -> Option<(u32, Option<Time>)> {
-    let by_framework = || Some((frameworks::counting_retries(b"", headers)?.failures(headers, b"")?, None));
-    by_framework().or_else(|| Republished::read(headers, queue).map(|it| (it.attempts, Some(it.first_failed_at))))
+    if let Some(framework) = frameworks::counting_retries(b"", headers)
+        && let Some(failures) = framework.failures(headers, b"")
+    {
+        return Some((failures, None));
+    }
+    let republished = Republished::read(headers, queue)?;
+    Some((republished.attempts, Some(republished.first_failed_at)))
+}
+
+/// A quorum queue's own counts, in `x-delivery-count` and `x-acquired-count`.
+struct QueueCounts {
+    deliveries: u64,
+    acquisitions: u64,
 }
 
 pub struct DeliveredMessage<'a> {
@@ -35,11 +46,12 @@ pub struct DeliveredMessage<'a> {
     header: Header<'a>,
     queue: &'a Queue,
     names: Arc<Names>,
-    /// From the last time that damper copied it for this queue.
+    /// What damper wrote into it when it last copied it for this queue.
     envelope: Option<Envelope>,
     /// It comes straight from damper, not round the app's own dead-lettering and not from a publisher. Only then does
     /// the envelope say where it was first sent, that it has expired, or that it is to be parked.
     is_copy: bool,
+    /// A policy has dead-lettered it out of the wait queue, and straight into this one.
     expired_waiting: bool,
     wall_offset: WallOffset,
     counts_acquisitions: bool,
@@ -47,24 +59,40 @@ pub struct DeliveredMessage<'a> {
 
 impl<'a> DeliveredMessage<'a> {
     pub fn new(message: &'a Message, queue: &'a Queue, info: &ConnectionInfo) -> Self {
-        let (header, names) = (message.header(), queue.names().unwrap_or_else(|| Names::shared().into()));
-        let (delivery, wall_offset) = (message.delivery(), info.shared.wall_offset());
+        let header = message.header();
+        let delivery = message.delivery();
+        let names = queue.names().unwrap_or_else(|| Names::shared().into());
+        let wall_offset = info.shared.wall_offset();
         let signer = info.signer.as_ref().map(|signer| signer.read().clone()).unwrap_or_default();
-        let envelope = Envelope::read(&header, &signer).filter(|envelope| envelope.queue == queue.name);
-        let envelope = envelope.map(|envelope| envelope.on_steady_clock(wall_offset));
+        let envelope = Envelope::read(&header, &signer)
+            .filter(|envelope| envelope.queue == queue.name)
+            .map(|envelope| envelope.on_steady_clock(wall_offset));
+
         let last_death = deaths::entries(header.headers().get(deaths::HEADER)).next();
-        let expired_waiting = last_death.is_some_and(|death| death.text("queue") == Some(names.wait.as_bytes()))
-            && (delivery.exchange, delivery.routing_key) == (b"", queue.name.as_bytes());
-        let is_copy = envelope.is_some() && (delivery.exchange == names.exchange.as_bytes() || expired_waiting);
+        let died_in_wait_queue = last_death.is_some_and(|death| death.text("queue") == Some(names.wait.as_bytes()));
+        let is_addressed_to_queue = delivery.exchange.is_empty() && delivery.routing_key == queue.name.as_bytes();
+        let expired_waiting = died_in_wait_queue && is_addressed_to_queue;
+        let came_by_own_exchange = delivery.exchange == names.exchange.as_bytes();
+        let is_copy = envelope.is_some() && (came_by_own_exchange || expired_waiting);
         let counts_acquisitions = info.broker_counts_acquisitions;
         Self { message, header, queue, names, envelope, is_copy, expired_waiting, wall_offset, counts_acquisitions }
     }
 
-    /// It was moved back with the broker's own tools.
+    /// The envelope, if the message comes straight from damper.
+    fn copy(&self) -> Option<&Envelope> {
+        if self.is_copy { self.envelope.as_ref() } else { None }
+    }
+
+    fn is_redelivered(&self) -> bool {
+        self.message.delivery().redelivered
+    }
+
+    /// Whether it was parked, and then moved back with the broker's own tools.
     fn was_parked(&self) -> bool {
         self.envelope.is_some() && self.header.headers().text(Route::HEADER).is_some_and(Route::is_to_queue)
     }
 
+    /// How often `x-death` says that this queue has rejected it, and when it first did.
     fn rejections(&self) -> Option<(u32, Time)> {
         let (count, at) = deaths::rejections(self.header.headers().get(deaths::HEADER), &self.queue.name)?;
         Some((count, self.wall_offset.to_steady(at)))
@@ -72,78 +100,98 @@ impl<'a> DeliveredMessage<'a> {
 
     /// Rejections that no envelope has counted yet. A parked message shows those that its envelope has.
     fn new_rejections(&self) -> Option<(u32, Time)> {
-        self.rejections().filter(|_| !self.was_parked())
+        if self.was_parked() { None } else { self.rejections() }
     }
 
+    /// The rejections that it had when it was last copied.
     fn earlier_rejections(&self) -> Option<(u32, Time)> {
         deaths::rejections(deaths::as_value(&self.envelope.as_ref()?.deaths), &self.queue.name)
     }
 
+    /// What its headers say of its failures.
     pub fn history(&self) -> History {
-        let counted = self.envelope.as_ref().filter(|envelope| envelope.attempts > 0);
-        let (rejections, rejected_at) = self.new_rejections().unzip();
-        let crashed = counted.filter(|envelope| {
-            (self.is_copy || self.was_parked()) && (envelope.reason.kills_its_consumer() || envelope.passes > 0)
-        });
-        let attempts = counted.map_or(0, |envelope| envelope.attempts).saturating_add(rejections.unwrap_or(0));
-        History {
-            // The mark of a parked message stays on it in the app's own loop, and must not stop the count.
-            attempts: attempts.max(self.rejections().map_or(0, |(count, _)| count)),
-            first_failed_at: (counted.map(|envelope| envelope.first_failed_at))
-                .or_else(|| Some(self.queue.retries().health().place_failure(rejected_at?))),
-            came_round: self.rejections().is_some() || self.earlier_rejections().is_some(),
-            suspicion: crashed.map(|envelope| Suspicion {
-                deaths: 1,
-                is_charged: true,
-                of_poller: envelope.consumer.ends_with(POLLING_TAG),
-                held_millis: envelope.handling.as_millis().try_into().unwrap_or(u32::MAX),
-            }),
-            passes: crashed.map_or(0, |envelope| envelope.passes),
-            outage: counted.and_then(|envelope| envelope.outage),
-            ..History::default()
+        let mut history = History::default();
+        if let Some(envelope) = &self.envelope
+            && envelope.attempts > 0
+        {
+            history.attempts = envelope.attempts;
+            history.first_failed_at = Some(envelope.first_failed_at);
+            history.outage = envelope.outage;
+            if self.must_be_tried_alone(envelope) {
+                history.suspicion = Some(suspicion_of(envelope));
+                history.passes = envelope.passes;
+            }
         }
+        if let Some((count, rejected_at)) = self.new_rejections() {
+            history.attempts = history.attempts.saturating_add(count);
+            if history.first_failed_at.is_none() {
+                history.first_failed_at = Some(self.queue.retries().health().place_failure(rejected_at));
+            }
+        }
+        if let Some((count, _)) = self.rejections() {
+            // The mark of a parked message stays on it in the app's own loop, and must not stop the count.
+            history.attempts = history.attempts.max(count);
+        }
+        history.came_round = self.rejections().is_some() || self.earlier_rejections().is_some();
+        history
     }
 
-    /// A failure that the message shows and that nobody has counted yet. `history` is left with those before it.
-    pub fn uncounted_failure(&self, history: &mut History, now: Time) -> Option<Reason> {
-        let Some(envelope) = &self.envelope else {
-            let is_capped = self.queue.retries().rules().caps_republishes();
-            let (attempts, first_at) = republishes(self.header.headers(), &self.queue.name)
-                .filter(|(attempts, _)| is_capped && *attempts > history.attempts)?;
-            history.attempts = attempts - 1;
-            history.first_failed_at = first_at.map(|at| self.wall_offset.to_steady(at).min(now));
-            return Some(Reason::RepublishLoop);
-        };
-        // A sidecar cannot copy what a timeout or a recover has taken from it. This one has been out for long enough to
-        // have failed so again.
-        let is_recovered = envelope.reason == Reason::RequeueLoop && envelope.passes == 1;
-        let has_failed_again = (envelope.reason == Reason::TimeoutLoop || is_recovered)
-            && self.is_copy
-            && self.message.delivery().redelivered
-            && now - envelope.last_failed_at >= envelope.handling / 10 * 9;
-        (has_failed_again && envelope.diagnosis.is_none()).then_some(envelope.reason)
+    /// Whether its last failure ended its consumer, or made that hand everything back. A message that has gone round the
+    /// app's own loop since then has been rejected in the ordinary way.
+    fn must_be_tried_alone(&self, envelope: &Envelope) -> bool {
+        let is_last_failure = self.is_copy || self.was_parked();
+        is_last_failure && (envelope.reason.kills_its_consumer() || envelope.passes > 0)
+    }
+
+    /// What it shows of a last attempt that may have failed uncounted.
+    pub fn comeback(&self) -> Option<Comeback> {
+        if self.envelope.is_none() {
+            if !self.queue.retries().rules().caps_republishes() {
+                return None;
+            }
+            let (times, first_at) = republishes(self.header.headers(), &self.queue.name)?;
+            return Some(Comeback::Republished { times, first_at: first_at.map(|at| self.wall_offset.to_steady(at)) });
+        }
+        let copy = self.copy()?;
+        let is_at_cap = copy.diagnosis.is_some();
+        if !self.is_redelivered() || is_at_cap {
+            return None;
+        }
+        Some(Comeback::RedeliveredRetry {
+            reason: copy.reason,
+            passes: copy.passes,
+            failed_at: copy.last_failed_at,
+            handling: copy.handling,
+        })
     }
 
     /// The exchange and routing key that the app sees.
     pub fn address(&self) -> (&[u8], &[u8]) {
         let delivery = self.message.delivery();
-        let copy = self.envelope.as_ref().filter(|_| self.is_copy);
-        copy.map_or((delivery.exchange, delivery.routing_key), |copy| (&copy.exchange, &copy.routing_key))
-    }
-
-    pub fn arrival(&self) -> Arrival {
-        match self.new_rejections().filter(|_| !self.is_copy) {
-            _ if self.awaits_parking() => Arrival::Unparked,
-            _ if self.left_waiting_early() => Arrival::Early,
-            Some((count, _)) => Arrival::DeadLettered {
-                // Even if redelivered: its first arrival may have met a closing channel or a recover.
-                for_the_first_time: count == 1 && self.earlier_rejections().is_none(),
-                is_unpaid: !self.message.delivery().redelivered,
-            },
-            None => Arrival::Otherwise,
+        match self.copy() {
+            Some(copy) => (&copy.exchange, &copy.routing_key),
+            None => (delivery.exchange, delivery.routing_key),
         }
     }
 
+    pub fn arrival(&self) -> Arrival {
+        if self.awaits_parking() {
+            return Arrival::Unparked;
+        }
+        if self.left_waiting_early() {
+            return Arrival::Early;
+        }
+        match self.new_rejections() {
+            Some((count, _)) if !self.is_copy => Arrival::DeadLettered {
+                // That holds for a redelivery too, since its first arrival may have met a closing channel or a recover.
+                for_the_first_time: count == 1 && self.earlier_rejections().is_none(),
+                is_unpaid: !self.is_redelivered(),
+            },
+            _ => Arrival::Otherwise,
+        }
+    }
+
+    /// The size of the batches that its consumer was seen to fail.
     pub fn batch(&self) -> Option<u32> {
         self.envelope.as_ref()?.batch
     }
@@ -152,73 +200,74 @@ impl<'a> DeliveredMessage<'a> {
         self.is_copy && self.expired_waiting
     }
 
-    /// A mover has just released it from the wait queue.
+    /// Whether a mover has just released it from the wait queue.
     pub fn is_retry(&self) -> bool {
-        self.is_copy
-            && !self.message.delivery().redelivered
-            && self.envelope.as_ref().is_some_and(|envelope| envelope.attempts > 0)
+        !self.is_redelivered() && self.copy().is_some_and(|copy| copy.attempts > 0)
     }
 
-    /// It is at the cap, and a policy pushed it out of the wait queue before there was room to park it.
+    /// Whether it is at the cap, and a policy pushed it out of the wait queue before there was room to park it.
     fn awaits_parking(&self) -> bool {
-        self.is_copy
-            && self.envelope.as_ref().is_some_and(|envelope| envelope.diagnosis.is_some())
-            && !self.was_parked()
+        !self.was_parked() && self.copy().is_some_and(|copy| copy.diagnosis.is_some())
     }
 
+    /// A parked message does not expire, so nor does one that an operator has moved back.
     pub fn has_expired(&self, now: Time) -> bool {
-        let running = self.is_copy && !self.was_parked();
-        running && self.envelope.as_ref().is_some_and(|envelope| now >= envelope.expires_at())
+        !self.was_parked() && self.copy().is_some_and(|copy| now >= copy.expires_at())
     }
 
     /// Whether the broker would expire it at once if it had it back, and so give the true reason in `x-death`.
     pub fn expires_if_requeued(&self) -> bool {
-        self.header.get(Property::Expiration) == Some(b"0") && !self.message.delivery().redelivered
+        self.header.get(Property::Expiration) == Some(b"0") && !self.is_redelivered()
     }
 
     /// The queues that it goes round, such as `main → retry → main`.
     pub fn path(&self) -> String {
-        let history = self.header.headers().get(deaths::HEADER);
-        let others = deaths::entries(history).filter_map(|death| death.text("queue")).map(String::from_utf8_lossy);
-        let mut stops: Vec<_> = others.take_while(|stop| *stop != self.queue.name).collect();
+        let here = self.queue.name.as_str();
+        // `x-death` has the newest first, so the path is read backwards from here.
+        let entries = deaths::entries(self.header.headers().get(deaths::HEADER));
+        let queues = entries.filter_map(|death| death.text("queue")).map(String::from_utf8_lossy);
+        let mut stops = vec![here.into()];
+        stops.extend(queues.take_while(|queue| queue != here));
+        stops.push(here.into());
         stops.reverse();
-        let here = || std::iter::once(self.queue.name.as_str().into());
-        here().chain(stops).chain(here()).collect::<Vec<_>>().join(" → ")
+        stops.join(" → ")
     }
 
+    /// The `x-death` that it would have, had it never been in damper's queues.
     fn all_deaths(&self, envelope: &Envelope) -> Vec<u8> {
         let newer = self.header.headers().get(deaths::HEADER);
-        let older = deaths::as_value(&envelope.deaths).filter(|_| !self.was_parked());
+        // A parked message shows the older ones in its own header.
+        let older = if self.was_parked() { None } else { deaths::as_value(&envelope.deaths) };
         deaths::merge(newer, older, &self.names.wait, &self.names.exchange, &envelope.exchange)
     }
 
-    /// What a quorum queue would show in `x-delivery-count` and `x-acquired-count`, had the message never left it.
-    fn queue_counts(&self) -> [u64; 2] {
-        let before = self.envelope.as_ref().filter(|_| self.is_copy);
-        let before = before.map_or([None; 2], |envelope| [envelope.delivery_count, envelope.acquired_count]);
-        let since = [DELIVERY_COUNT, ACQUIRED_COUNT].map(|key| self.header.headers().unsigned(key));
-        std::array::from_fn(|which| before[which].unwrap_or(0).saturating_add(since[which].unwrap_or(0)))
+    /// What a quorum queue would show, had the message never left it.
+    fn queue_counts(&self) -> QueueCounts {
+        let total = |before_copy: Option<u64>, header: &str| {
+            let since_copy = self.header.headers().unsigned(header);
+            before_copy.unwrap_or(0).saturating_add(since_copy.unwrap_or(0))
+        };
+        QueueCounts {
+            deliveries: total(self.copy().and_then(|copy| copy.delivery_count), DELIVERY_COUNT),
+            acquisitions: total(self.copy().and_then(|copy| copy.acquired_count), ACQUIRED_COUNT),
+        }
     }
 
-    /// For the next copy, after this attempt by that consumer. `method` is how the app requeued it, if it did.
+    /// The envelope of the next copy, after this attempt by that consumer. `method` is how the app requeued it, if it did.
     pub fn next_envelope(&self, attempt: &Attempt, consumer: &str, method: NackMethod, now: Time) -> Envelope {
         let history = attempt.history.as_deref().cloned().unwrap_or_default();
-        let seen = history.failure.as_ref().is_some_and(|failure| failure.at >= attempt.began_at);
-        let has_crashed = history.failure.as_ref().is_some_and(|failure| failure.reason == Reason::CrashLoop);
         let mut envelope = self.carried_envelope(attempt.began_at);
-        self.carry_counts(&mut envelope, seen, has_crashed || method == NackMethod::Reject);
-        (envelope.attempts, envelope.passes) = (history.attempts, history.passes);
+        let was_seen = history.failure.as_ref().is_some_and(|failure| failure.at >= attempt.began_at);
+        let has_crashed = history.failure.as_ref().is_some_and(|failure| failure.reason == Reason::CrashLoop);
+        self.carry_counts(&mut envelope, was_seen, has_crashed || method == NackMethod::Reject);
+        envelope.attempts = history.attempts;
+        envelope.passes = history.passes;
         envelope.first_failed_at = history.first_failed_at.unwrap_or(now);
+        envelope.outage = history.outage;
         if let Some(failure) = history.failure {
-            // One that is only inferred has no error of its own.
-            let last_error =
-                envelope.error.take().filter(|_| envelope.reason == Reason::TimeoutLoop || history.passes == 1);
-            let last_error = last_error.filter(|_| envelope.reason == failure.reason);
-            (envelope.reason, envelope.last_failed_at) = (failure.reason, failure.at);
-            envelope.handling = Duration::from_millis(failure.handling_millis.into());
-            envelope.consumer = failure.consumer.to_string();
-            envelope.error = failure.error.map(|error| error.to_string()).or(last_error);
+            record_failure(&mut envelope, failure);
         } else if !self.is_copy {
+            // Only its `x-death` tells of its last failure.
             envelope.reason = Reason::DeadLetterLoop;
             envelope.consumer = consumer.to_owned();
         }
@@ -227,7 +276,7 @@ impl<'a> DeliveredMessage<'a> {
             envelope.forget_counts();
         }
         let mut engine = self.queue.retries();
-        (envelope.outage, envelope.batch) = (history.outage, engine.batches().size());
+        envelope.batch = engine.batches().size();
         match history.pending {
             Some(Pending::Retry { due_at }) => envelope.due_at = due_at,
             _ => envelope.diagnosis = Some(engine.diagnose(envelope.first_failed_at, history.outage.is_some())),
@@ -245,106 +294,160 @@ impl<'a> DeliveredMessage<'a> {
                 Envelope { deaths: self.all_deaths(&last), diagnosis: None, is_hurried: false, ..last }
             }
             Some(last) => {
-                let (deaths, Envelope { user, auto_replayed, lookalikes, .. }) = (self.all_deaths(&last), last);
+                // It has been published anew since its last copy, so its address and its expiry are the new ones.
+                let deaths = self.all_deaths(&last);
+                let Envelope { user, auto_replayed, lookalikes, .. } = last;
                 Envelope { deaths, user, auto_replayed, lookalikes, ..fresh }
             }
         };
         Envelope { wall_offset: self.wall_offset, ..envelope }
     }
 
-    /// Counts this delivery as a quorum queue would have, if the app has `seen` it. From RabbitMQ 4.3 only a
+    /// Counts this delivery as a quorum queue would have, if it `was_seen` by the app. From RabbitMQ 4.3 only a
     /// `basic.reject` or a consumer's death raises `x-delivery-count`, and the header is absent until one does.
-    fn carry_counts(&self, envelope: &mut Envelope, seen: bool, is_reject_or_crash: bool) {
-        let [deliveries, acquisitions] = self.queue_counts();
+    fn carry_counts(&self, envelope: &mut Envelope, was_seen: bool, is_reject_or_crash: bool) {
+        let QueueCounts { deliveries, acquisitions } = self.queue_counts();
         if self.counts_acquisitions {
-            let deliveries = deliveries.saturating_add((seen && is_reject_or_crash).into());
-            envelope.delivery_count = Some(deliveries).filter(|count| *count > 0);
-            envelope.acquired_count = Some(acquisitions.saturating_add(seen.into()));
+            let deliveries = deliveries.saturating_add(u64::from(was_seen && is_reject_or_crash));
+            envelope.delivery_count = if deliveries > 0 { Some(deliveries) } else { None };
+            envelope.acquired_count = Some(acquisitions.saturating_add(u64::from(was_seen)));
         } else {
-            envelope.delivery_count = Some(deliveries.saturating_add(seen.into()));
+            envelope.delivery_count = Some(deliveries.saturating_add(u64::from(was_seen)));
             envelope.acquired_count = None;
         }
     }
 
-    /// Writes the delivery as the app should see it. `is_remembered` says that memory adds to the count in its headers.
-    pub fn write(
-        &self,
-        out: &mut Vec<u8>,
-        channel: u16,
-        tag: u64,
-        attempts: u32,
-        is_remembered: bool,
-        frame_max: usize,
-    ) {
-        if self.envelope.is_none() && !is_remembered {
-            return write_unedited(self.message, out, channel, tag);
-        }
-        let mut delivery = damper_codec::Delivery { tag, ..self.message.delivery() };
-        let mut header = self.header;
-        let mut headers = match &self.envelope {
-            None => TableBuilder::keeping(header.headers(), |key| key != ATTEMPTS.as_bytes()),
+    /// Writes the delivery as the app should see it: as it was first published, with the count of its failures.
+    pub fn write(&self, out: &mut Vec<u8>, channel: u16, tag: u64, attempt: &Attempt, frame_max: usize) {
+        let has_remembered_failure = attempt.last_failure().is_some();
+        let uncounted = match &self.envelope {
             Some(envelope) => self.original_headers(envelope),
+            None if has_remembered_failure => {
+                TableBuilder::keeping(self.header.headers(), |key| key != ATTEMPTS.as_bytes())
+            }
+            None => return write_unedited(self.message, out, channel, tag),
         };
-        if let Some(envelope) = &self.envelope {
-            if let Some(user) = envelope.user.as_ref().filter(|user| user.trusted) {
-                header = header.with(Property::UserId, Some(&user.name));
-            }
-            if self.is_copy {
-                (delivery.exchange, delivery.routing_key) = (&envelope.exchange, &envelope.routing_key);
-                delivery.redelivered |= envelope.attempts > 0 && !envelope.reason.returns_as_new();
-                if envelope.deadline.is_some() && envelope.expiry.is_none() {
-                    // It stands for the queue's TTL, and the publisher set none.
-                    header = header.with(Property::Expiration, None);
-                }
-            }
+        let mut counted = uncounted.clone();
+        if attempt.failures() > 0 {
+            counted.integer(ATTEMPTS, attempt.failures().into());
         }
-        let uncounted = headers.clone();
-        if attempts > 0 {
-            headers.integer(ATTEMPTS, attempts.into());
-        }
+        let header = self.original_properties();
         // Some clients drop the connection over a frame beyond the agreed size.
-        let fits = frame_max == 0 || header.with_headers(headers.table()).frame_size() <= frame_max;
-        let shown = if fits { headers.table() } else { uncounted.table() };
-        put::delivery(out, channel, &delivery);
-        header.with(Property::Headers, Some(shown.bytes()).filter(|bytes| !bytes.is_empty())).write(out, channel);
+        let count_fits = frame_max == 0 || header.with_headers(counted.table()).frame_size() <= frame_max;
+        let headers = if count_fits { counted.table() } else { uncounted.table() };
+        let headers = if headers.bytes().is_empty() { None } else { Some(headers.bytes()) };
+
+        put::delivery(out, channel, &self.original_delivery(tag));
+        header.with(Property::Headers, headers).write(out, channel);
         out.extend_from_slice(self.message.body_frames());
     }
 
+    fn original_delivery(&self, tag: u64) -> damper_codec::Delivery<'_> {
+        let (exchange, routing_key) = self.address();
+        // With no proxy, a requeue would have set the flag.
+        let was_requeued = self.copy().is_some_and(|copy| copy.attempts > 0 && !copy.reason.returns_as_new());
+        let redelivered = self.is_redelivered() || was_requeued;
+        damper_codec::Delivery { tag, exchange, routing_key, redelivered, ..self.message.delivery() }
+    }
+
+    fn original_properties(&self) -> Header<'_> {
+        let mut header = self.header;
+        let user = self.envelope.as_ref().and_then(|envelope| envelope.user.as_ref());
+        if let Some(user) = user
+            && user.trusted
+        {
+            header = header.with(Property::UserId, Some(&user.name));
+        }
+        let expiration_is_queues_ttl = self.copy().is_some_and(|copy| copy.deadline.is_some() && copy.expiry.is_none());
+        if expiration_is_queues_ttl {
+            header = header.with(Property::Expiration, None);
+        }
+        header
+    }
+
+    /// The headers that it would have, had it never been in damper's queues.
     fn original_headers(&self, envelope: &Envelope) -> TableBuilder {
-        let (arrived, mut headers) = (self.header.headers(), TableBuilder::default());
-        let carried = [(DELIVERY_COUNT, envelope.delivery_count), (ACQUIRED_COUNT, envelope.acquired_count)];
-        let counts_on =
-            |key: &[u8]| self.is_copy && carried.iter().any(|(name, count)| count.is_some() && key == name.as_bytes());
-        let died_waiting = |which| arrived.text(which) == Some(self.names.wait.as_bytes());
-        for field in arrived.fields() {
-            match field.key {
-                key if is_ours(key) || key == deaths::HEADER.as_bytes() => continue,
-                key if counts_on(key) => continue,
-                key if key.starts_with(b"x-first-death-") && died_waiting("x-first-death-queue") => continue,
-                key if key.starts_with(b"x-last-death-") && died_waiting("x-last-death-queue") => continue,
-                b"x-first-death-exchange" | b"x-last-death-exchange"
-                    if field.value.data == self.names.exchange.as_bytes() =>
-                {
-                    headers.value(field.key, damper_codec::Value { kind: b'S', data: &envelope.exchange })
-                }
-                _ => headers.value(field.key, field.value),
-            };
+        let carried_counts = self.carried_counts();
+        let mut headers = TableBuilder::default();
+        for field in self.header.headers().fields() {
+            let is_rewritten_below = field.key == deaths::HEADER.as_bytes()
+                || carried_counts.iter().any(|(name, _)| field.key == name.as_bytes());
+            if is_ours(field.key) || is_rewritten_below || self.tells_of_wait_queue(field.key) {
+                continue;
+            }
+            if self.names_own_exchange(&field) {
+                headers.value(field.key, damper_codec::Value { kind: b'S', data: &envelope.exchange });
+            } else {
+                headers.value(field.key, field.value);
+            }
         }
         if let Some(history) = deaths::as_value(&self.all_deaths(envelope)) {
             headers.value(deaths::HEADER, history);
         }
-        for ((name, _), count) in carried.into_iter().zip(self.queue_counts()) {
-            if counts_on(name.as_bytes()) {
-                headers.integer(name, count);
-            }
+        for (name, count) in carried_counts {
+            headers.integer(name, count);
         }
         for field in envelope.lookalikes.table().fields() {
-            if headers.table().fields().all(|shown| shown.key != field.key) {
+            let is_shown = headers.table().fields().any(|shown| shown.key == field.key);
+            if !is_shown {
                 headers.value(field.key, field.value);
             }
         }
         headers
     }
+
+    /// Those of a quorum queue's counts that go on from before the copy, by the name of their header.
+    fn carried_counts(&self) -> Vec<(&'static str, u64)> {
+        let mut carried = Vec::new();
+        let Some(copy) = self.copy() else { return carried };
+        let counts = self.queue_counts();
+        if copy.delivery_count.is_some() {
+            carried.push((DELIVERY_COUNT, counts.deliveries));
+        }
+        if copy.acquired_count.is_some() {
+            carried.push((ACQUIRED_COUNT, counts.acquisitions));
+        }
+        carried
+    }
+
+    /// Whether the broker wrote this header when it dead-lettered the message out of the wait queue.
+    fn tells_of_wait_queue(&self, key: &[u8]) -> bool {
+        let names_wait_queue = |header| self.header.headers().text(header) == Some(self.names.wait.as_bytes());
+        (key.starts_with(b"x-first-death-") && names_wait_queue("x-first-death-queue"))
+            || (key.starts_with(b"x-last-death-") && names_wait_queue("x-last-death-queue"))
+    }
+
+    /// Whether the broker has named damper's exchange as the one that a dead-lettered message came by.
+    fn names_own_exchange(&self, field: &Field<'_>) -> bool {
+        matches!(field.key, b"x-first-death-exchange" | b"x-last-death-exchange")
+            && field.value.data == self.names.exchange.as_bytes()
+    }
+}
+
+/// A message that was copied after a death has been found guilty of that one.
+fn suspicion_of(envelope: &Envelope) -> Suspicion {
+    Suspicion {
+        deaths: 1,
+        is_charged: true,
+        of_poller: envelope.consumer.ends_with(POLLING_TAG),
+        held_millis: envelope.handling.as_millis().try_into().unwrap_or(u32::MAX),
+    }
+}
+
+/// Replaces the envelope's last failure. Its `passes` must be the new ones already.
+fn record_failure(envelope: &mut Envelope, failure: Failure) {
+    // A timeout or a recover that shows only when the message comes back has no error of its own, so it keeps the last.
+    let may_be_inferred = envelope.reason == Reason::TimeoutLoop || envelope.passes == 1;
+    let keeps_last_error = may_be_inferred && envelope.reason == failure.reason;
+    if let Some(error) = failure.error {
+        envelope.error = Some(error.to_string());
+    } else if !keeps_last_error {
+        envelope.error = None;
+    }
+    envelope.reason = failure.reason;
+    envelope.last_failed_at = failure.at;
+    envelope.handling = Duration::from_millis(failure.handling_millis.into());
+    envelope.consumer = failure.consumer.to_string();
 }
 
 /// Writes a delivery with no change but its tag.

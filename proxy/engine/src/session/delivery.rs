@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use damper_codec::{Header, Message, NackMethod, Property};
-use damper_policy::{Attempt, Consumer, Death, RetryEngine, Time, Withheld};
+use damper_broker::stored::is_queue_count;
+use damper_codec::{Header, Message, NackMethod, Outcome, Property};
+use damper_policy::{Attempt, Consumer, Death, Event, Requeueable, RetryEngine, Time, Withheld};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_64_with_seed};
 
 use crate::shared::recent_bodies::Noted;
-use crate::shared::{Body, Lease, Queue, SetAside};
+use crate::shared::{Body, Lease, Queue, SetAside, message_id};
 
 /// Stands for the consumer tag in the description of a source that polls.
 pub const POLLING_TAG: &str = "(basic.get)";
@@ -17,9 +18,9 @@ pub const POLLING_TAG: &str = "(basic.get)";
 /// A consumer, or a channel's polling of one queue.
 #[derive(Default)]
 pub struct Source {
-    /// `None` where the queue is not tracked.
+    /// It is `None` where the queue is not tracked.
     pub queue: Option<Arc<Queue>>,
-    /// For `x-damper-consumer`.
+    /// This names the consumer in `x-damper-consumer` and in the status.
     pub description: Arc<String>,
     pub no_ack: bool,
     pub exclusive: bool,
@@ -38,6 +39,17 @@ impl Source {
         self.cancelled.load(Relaxed)
     }
 
+    /// Its queue, if that is tracked and the app settles what it gets from there.
+    pub fn acked_queue(&self) -> Option<&Arc<Queue>> {
+        if self.no_ack { None } else { self.queue.as_ref() }
+    }
+
+    /// An app that settles a message is at work, and is not only looking.
+    #[inline]
+    pub fn note_settlement(&self) {
+        self.only_looks.store(false, Relaxed);
+    }
+
     pub fn consumer(&self) -> Consumer<'_> {
         Consumer {
             description: &self.description,
@@ -52,6 +64,7 @@ impl Source {
 pub enum Content {
     /// Damper has nothing to do with it.
     Passive,
+    /// There was no room for the message, and this hash tells it when it comes back.
     Fingerprint(u64),
     Whole(Arc<Body>),
 }
@@ -63,8 +76,10 @@ pub struct Delivery {
     pub content: Content,
     /// The app's method, if it has requeued this. Otherwise a nack, which does not count toward a delivery limit.
     pub requeue_with: NackMethod,
+    /// While this lives, its queue counts the delivery among those that damper has set aside.
     pub set_aside: Option<SetAside>,
     pub label: Option<Box<Label>>,
+    /// It is `Some` if the watch for republishes has noted the body.
     pub noted: Option<Noted>,
 }
 
@@ -84,8 +99,23 @@ impl Delivery {
     }
 
     /// Its queue, unless the delivery passes through.
+    #[inline]
     pub fn queue(&self) -> Option<&Arc<Queue>> {
-        self.source.queue.as_ref().filter(|_| !matches!(self.content, Content::Passive))
+        match self.content {
+            Content::Passive => None,
+            Content::Fingerprint(_) | Content::Whole(_) => self.source.queue.as_ref(),
+        }
+    }
+
+    /// Whether damper leaves it alone, whatever the app does with it.
+    #[inline]
+    pub fn passes_through(&self) -> bool {
+        self.queue().is_none()
+    }
+
+    #[inline]
+    pub fn is_from(&self, source: &Arc<Source>) -> bool {
+        Arc::ptr_eq(&self.source, source)
     }
 
     pub fn body(&self) -> Option<&Arc<Body>> {
@@ -95,28 +125,77 @@ impl Delivery {
         }
     }
 
-    /// Where no body is kept, that was done at its arrival.
+    /// Reads its kind and what its framework says of it, once. Where no body is kept, that was done at its arrival.
     #[cold]
     pub fn read_facts(&self, engine: &RetryEngine) {
-        if let (Some(queue), Some(body)) = (self.queue(), self.body()) {
+        if let Some(queue) = self.queue()
+            && let Some(body) = self.body()
+        {
             self.attempt.facts.get_or_init(|| queue.facts(&queue.head_of(&body.message), engine));
         }
     }
 
-    /// Stays the same while the message goes round a loop.
-    pub fn fingerprint_of_body(&self) -> u64 {
-        self.body().into_iter().flat_map(|body| body.message.body()).fold(0, |seed, part| xxh3_64_with_seed(part, seed))
+    /// The same, for a caller that does not have the engine at hand.
+    pub fn load_facts(&self) {
+        if let Some(queue) = self.queue() {
+            self.read_facts(&queue.retries());
+        }
     }
 
+    /// Whether it is tracked, and is no scheduled task whose time has yet to come.
+    pub fn is_due(&self, now: Time) -> bool {
+        self.load_facts();
+        !self.passes_through() && now >= self.attempt.facts().runs_at
+    }
+
+    /// It is empty if the body was not kept.
+    pub fn message_id(&self) -> String {
+        self.body().map(|body| message_id(&body.message.header())).unwrap_or_default()
+    }
+
+    /// It is empty if the body was not kept.
+    pub fn routing_key(&self) -> String {
+        let Some(body) = self.body() else { return String::new() };
+        String::from_utf8_lossy(body.message.delivery().routing_key).into_owned()
+    }
+
+    /// A hash of the body alone, which stays the same while the message goes round a loop.
+    pub fn fingerprint_of_body(&self) -> u64 {
+        let Some(body) = self.body() else { return 0 };
+        body.message.body().fold(0, |seed, part| xxh3_64_with_seed(part, seed))
+    }
+
+    /// What the engine hears when the app settles it so.
+    #[inline]
+    pub fn event_of(&self, outcome: Outcome) -> Event<'static> {
+        match outcome {
+            Outcome::Ack => Event::Acked,
+            Outcome::Requeue if self.source.is_cancelled() => Event::HandedBack,
+            Outcome::Requeue => Event::Requeued,
+            Outcome::Discard => Event::Rejected,
+        }
+    }
+
+    /// Whether damper must keep this settlement from the broker, and see to the message itself.
+    pub fn is_taken_over_at(&self, outcome: Outcome) -> bool {
+        self.ask(|engine| engine.takes_over(&self.attempt, self.event_of(outcome))).unwrap_or(false)
+    }
+
+    /// Whether it may have caused this death.
     pub fn is_suspect(&self, death: &Death, now: Time) -> bool {
-        self.ask(|engine| engine.suspects(&self.attempt, self.source.consumer(), death, now)) == Some(true)
+        self.ask(|engine| engine.suspects(&self.attempt, self.source.consumer(), death, now)).unwrap_or(false)
     }
 
     /// The message is going back to the broker as it is. Remembers what its headers will not say.
     pub fn remember(mut self, now: Time) {
-        let Some(history) = self.attempt.history.take().filter(|history| history.is_worth_noting()) else { return };
+        let Some(history) = self.attempt.history.take() else { return };
+        if !history.is_worth_noting() {
+            return;
+        }
         self.forget_body();
-        if let (Some(queue), Content::Fingerprint(fingerprint)) = (self.queue(), &self.content) {
+        if let Some(queue) = self.queue()
+            && let Content::Fingerprint(fingerprint) = &self.content
+        {
             queue.attempt_cache().write(*fingerprint, history, now);
         }
     }
@@ -164,10 +243,32 @@ impl Withheld for Delivery {
     }
 
     fn forget_body(&mut self) {
-        self.queue().into_iter().for_each(|queue| self.read_facts(&queue.retries()));
+        self.load_facts();
         if let Some(body) = self.body() {
             self.content = Content::Fingerprint(Fingerprinter::of(&body.message));
         }
+    }
+}
+
+impl Requeueable for Delivery {
+    fn position(&self) -> u64 {
+        self.broker_tag
+    }
+
+    fn delivered_at(&self) -> Time {
+        self.attempt.began_at
+    }
+
+    fn is_of_same_consumer(&self, other: &Self) -> bool {
+        self.is_from(&other.source)
+    }
+
+    fn was_polled(&self) -> bool {
+        self.source.polls
+    }
+
+    fn can_be_copied(&self) -> bool {
+        self.body().is_some()
     }
 }
 
@@ -177,20 +278,24 @@ pub struct Fingerprinter(Xxh3Default);
 impl Fingerprinter {
     pub fn of(message: &Message) -> u64 {
         let mut fingerprinter = Self::new(&message.delivery(), &message.header());
-        message.body().for_each(|part| fingerprinter.update(part));
+        for part in message.body() {
+            fingerprinter.update(part);
+        }
         fingerprinter.finish()
     }
 
     #[cold]
     pub fn new(delivery: &damper_codec::Delivery<'_>, header: &Header<'_>) -> Self {
-        // A sum, because a quorum queue may reorder the headers when it adds its counts.
-        let headers = header.headers().fields().filter(|field| !damper_broker::stored::is_queue_count(field.key));
-        let headers = headers.map(|field| xxh3_64_with_seed(field.value.data, xxh3_64(field.key)));
-        let properties = header.present().filter(|(property, _)| *property != Property::Headers);
-        let properties = properties.map(|(property, data)| xxh3_64_with_seed(data, property as u64));
-        let address = xxh3_64_with_seed(delivery.routing_key, xxh3_64(delivery.exchange));
+        // The hashes are summed, because a quorum queue may reorder the headers when it adds its counts.
+        let mut sum = xxh3_64_with_seed(delivery.routing_key, xxh3_64(delivery.exchange));
+        for field in header.headers().fields().filter(|field| !is_queue_count(field.key)) {
+            sum = sum.wrapping_add(xxh3_64_with_seed(field.value.data, xxh3_64(field.key)));
+        }
+        for (property, data) in header.present().filter(|(property, _)| *property != Property::Headers) {
+            sum = sum.wrapping_add(xxh3_64_with_seed(data, property as u64));
+        }
         let mut hasher = Xxh3Default::new();
-        hasher.update(&headers.chain(properties).fold(address, u64::wrapping_add).to_le_bytes());
+        hasher.update(&sum.to_le_bytes());
         Self(hasher)
     }
 

@@ -14,13 +14,14 @@ pub enum Fault {
 impl Fault {
     pub const CONTENT_ORDER: Self = Self::Malformed(damper_codec::Error::ContentOrder);
 
+    /// The reply code of the `connection.close` that the client gets.
     pub fn code(self) -> u16 {
-        match self {
+        let error = match self {
             Self::CONTENT_ORDER => AMQPHardError::UNEXPECTEDFRAME,
             Self::Malformed(_) => AMQPHardError::FRAMEERROR,
             Self::Limit(_) => AMQPHardError::RESOURCEERROR,
-        }
-        .get_id()
+        };
+        error.get_id()
     }
 }
 

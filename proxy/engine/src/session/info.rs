@@ -8,28 +8,39 @@ use damper_policy::Time;
 use crate::mover::request::SharedUserId;
 use crate::shared::{Node, Queue, Shared};
 
+/// A connection's name goes into logs and into the headers of copies, so it is cut to this length.
 const MAX_NAME_BYTES: usize = 128;
 
 pub struct ConnectionInfo {
     pub shared: Arc<Shared>,
     pub node: Arc<Node>,
-    /// Tells it from other connections.
+    /// This tells it from the sidecar's other connections.
     pub id: u64,
     pub vhost: String,
     pub client: Client,
+    /// Zero stands for no limit.
     pub frame_max: usize,
     /// From RabbitMQ 4.3, a quorum queue counts deliveries in `x-acquired-count`.
     pub broker_counts_acquisitions: bool,
+    /// The user id that vouches for damper's own copies, once the connection has a mover.
     pub signer: Option<SharedUserId>,
 }
 
 impl ConnectionInfo {
     pub fn new(shared: Arc<Shared>, node: usize) -> Self {
-        let (node, vhost, client) = (shared.nodes[node].clone(), String::new(), Client::default());
-        Self { shared, node, id: 0, vhost, client, frame_max: 0, broker_counts_acquisitions: false, signer: None }
+        Self {
+            node: shared.nodes[node].clone(),
+            shared,
+            id: 0,
+            vhost: String::new(),
+            client: Client::default(),
+            frame_max: 0,
+            broker_counts_acquisitions: false,
+            signer: None,
+        }
     }
 
-    /// Starts tracking it if need be.
+    /// The queue of this name in the connection's vhost. It is tracked from now on, if it can be.
     pub fn queue(&self, name: &str, now: Time) -> Option<Arc<Queue>> {
         self.shared.queue(&self.vhost, name, now)
     }

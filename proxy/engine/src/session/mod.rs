@@ -43,11 +43,15 @@ pub struct Session {
 impl Session {
     /// Starts after the protocol header. `node` is the index of the upstream that was dialled.
     pub fn new(shared: Arc<Shared>, node: usize, seed: u64, now: Time) -> Self {
-        let (client_frames, broker_frames) = Default::default();
         let mut cx = Context::new(shared, node);
         cx.timers.advance_to(now);
         cx.info.id = seed;
-        Self { client_frames, broker_frames, connection: Connection::new(seed), cx }
+        Self {
+            client_frames: Deframer::default(),
+            broker_frames: Deframer::default(),
+            connection: Connection::new(seed),
+            cx,
+        }
     }
 
     pub fn on_client_bytes(&mut self, bytes: &[u8], now: Time) {
@@ -61,6 +65,7 @@ impl Session {
     pub fn on_broker_bytes(&mut self, bytes: &[u8], now: Time) {
         self.step(now, |Self { broker_frames, connection, cx, .. }| {
             cx.wire.heartbeats.heard(Peer::Broker, now);
+            // Dead-lettering and damper's own headers make a header larger than the one that was published.
             let limit = cx.info.frame_max.max(MAX_FRAME_BYTES).saturating_add(MAX_FRAME_BYTES);
             if let Err(fault) = broker_frames.feed(bytes, limit, |frame| connection.on_broker_frame(frame, cx)) {
                 connection.broker_faulted(&fault, cx);
@@ -79,8 +84,11 @@ impl Session {
     }
 
     pub fn on_broker_lost(&mut self, now: Time) {
-        let silent_since = self.cx.wire.heartbeats.client_silent_since(now);
-        let death = silent_since.map_or(Death::BrokerFailure, |since| Death::Silence { since });
+        // The broker drops a client whose heartbeats have stopped, and says nothing.
+        let death = match self.cx.wire.heartbeats.client_silent_since(now) {
+            Some(since) => Death::Silence { since },
+            None => Death::BrokerFailure,
+        };
         self.step(now, |session| session.connection.break_off(&death, &mut session.cx));
     }
 
@@ -114,7 +122,14 @@ impl Session {
         wire.sent_to_client(to_client, now);
         wire.sent_to_broker(to_broker, shedder.last_publish_at_risk(), shedder.health.is_blocked(), timers);
         shedder.on_write(to_broker as u64, wire.to_broker.backlog() as u64, timers);
-        let (reads_client, listening) = (self.reads_client(), self.connection.listening(&self.cx));
+        self.note_who_is_read(now);
+    }
+
+    /// A peer that damper does not read must not be blamed for its silence, and the other needs heartbeats in its place.
+    #[inline]
+    fn note_who_is_read(&mut self, now: Time) {
+        let reads_client = self.reads_client();
+        let listening = self.connection.listening(&self.cx);
         let Context { timers, wire, shedder, .. } = &mut self.cx;
         shedder.health.set_listening(listening, now);
         wire.heartbeats.set_reading(Peer::Client, reads_client);
@@ -147,10 +162,12 @@ impl Session {
         self.cx.timers.listener().set_waker(waker);
     }
 
-    /// For the mover, in order. There are none until the connection is open, and none at all under `observe`.
+    /// The requests for the mover, in order. There are none until the connection is open, and none at all under `observe`.
     pub fn take_requests(&mut self) -> Vec<Request> {
         let mut requests = self.cx.mover.take_requests();
-        requests.extend(self.cx.shedder.take_probe().then_some(Request::Probe));
+        if self.cx.shedder.take_probe() {
+            requests.push(Request::Probe);
+        }
         if self.cx.info.shared.observe { Vec::new() } else { requests }
     }
 
@@ -177,14 +194,14 @@ impl Session {
             delivery.label = Some(Box::new(label));
             return None;
         }
-        channel.is_mid_delivery().then_some(label)
+        if channel.is_mid_delivery() { Some(label) } else { None }
     }
 
     /// Takes the labels of the deliveries that a settlement would cover, in the order of their tags.
     pub fn take_labels(&mut self, channel: u16, tag: u64, multiple: bool) -> Vec<Label> {
-        let covered =
-            self.connection.channel(channel).into_iter().flat_map(|channel| channel.unsettled_mut(tag, multiple));
-        covered.filter_map(|delivery| Some(*delivery.label.take()?)).collect()
+        let Some(channel) = self.connection.channel(channel) else { return Vec::new() };
+        let labels = channel.unsettled_mut(tag, multiple).filter_map(|delivery| delivery.label.take());
+        labels.map(|label| *label).collect()
     }
 
     pub fn has_published(&self) -> bool {
@@ -204,7 +221,8 @@ impl Session {
     fn read_client(&mut self, bytes: &[u8]) {
         let Self { client_frames, connection, cx, .. } = self;
         // Until the broker has accepted it, `frame_max` is only the client's word.
-        let limit = connection.login().map_or(0, |_| cx.info.frame_max).max(MAX_FRAME_BYTES);
+        let is_accepted = connection.login().is_some();
+        let limit = if is_accepted { cx.info.frame_max.max(MAX_FRAME_BYTES) } else { MAX_FRAME_BYTES };
         if let Err(fault) = client_frames.feed(bytes, limit, |frame| connection.on_client_frame(frame, cx)) {
             *client_frames = Deframer::default();
             connection.client_faulted(&fault, cx);

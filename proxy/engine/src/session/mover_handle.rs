@@ -13,6 +13,7 @@ impl MoverHandle {
         self.requests.push(request);
     }
 
+    /// A new ticket, by which the mover's answer to a copy finds its way back to the channel.
     pub fn ticket(&mut self, channel: u16) -> Ticket {
         self.tickets += 1;
         Ticket { channel, serial: self.tickets }

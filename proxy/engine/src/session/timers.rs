@@ -12,7 +12,7 @@ use crate::shared::{Announcer, Listener};
 pub enum Timer {
     /// `PendingFailures`: a requeue has waited long enough for a cancel.
     Grace,
-    /// `PendingFailures`: the mover has had long enough for a copy.
+    /// `Copies`: the mover has had long enough for a copy.
     Copy,
     /// The gate: a held delivery is due.
     Hold,
@@ -67,7 +67,7 @@ impl Timers {
 
     #[inline]
     pub fn set(&mut self, timer: Timer, at: Time) {
-        if at < self.next.map_or(Time::NEVER, |(next, _)| next) {
+        if at < self.next_at() {
             self.next = Some((at, timer));
         }
     }
@@ -93,7 +93,12 @@ impl Timers {
 
     #[inline]
     pub fn wake_at(&self) -> Time {
-        if self.listener.has_news() { self.now } else { self.next.map_or(Time::NEVER, |(at, _)| at) }
+        if self.listener.has_news() { self.now } else { self.next_at() }
+    }
+
+    #[inline]
+    fn next_at(&self) -> Time {
+        self.next.map_or(Time::NEVER, |(at, _)| at)
     }
 
     pub fn clear(&mut self) {
@@ -101,13 +106,15 @@ impl Timers {
         self.listener.clear();
     }
 
-    /// Makes the client's next frame wait, for at most `longest`. False once that has passed.
+    /// Makes the client's next frame wait, for at most `longest` from the first call. Returns false once that has passed.
     pub fn pause_within(&mut self, longest: Duration) -> bool {
-        let until = *self.paused_at.get_or_insert(self.now) + longest;
-        if self.now < until {
-            self.set(Timer::PausedFrame, until);
+        let paused_at = *self.paused_at.get_or_insert(self.now);
+        let until = paused_at + longest;
+        if self.now >= until {
+            return false;
         }
-        self.now < until
+        self.set(Timer::PausedFrame, until);
+        true
     }
 
     pub fn paused_at(&self) -> Option<Time> {

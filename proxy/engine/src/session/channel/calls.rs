@@ -13,7 +13,7 @@ pub enum Call {
     Open,
     SelectConfirms,
     Close,
-    /// `None` for a passive declare.
+    /// It has `None` for a passive declare.
     Declare(Option<Box<Declared>>),
     Purge(String),
     Delete {
@@ -23,7 +23,7 @@ pub enum Call {
     /// A declare that the broker will refuse, in place of a delete of this queue with `if-empty`.
     RefuseDelete(String),
     Consume(Subscription),
-    /// Damper's own, of the consumer with this tag.
+    /// Damper's own cancel of the consumer with this tag.
     Cancel(Vec<u8>),
     Get(Get),
     Recover,
@@ -31,26 +31,44 @@ pub enum Call {
     Rollback,
 }
 
+/// What becomes of the frame of a client's call, once a part has seen it.
+#[must_use]
+pub enum Passing {
+    Forward,
+    /// The part has sent it on, has sent something in its place, or has answered it.
+    Done,
+    /// It must wait, and is offered again after each event.
+    Wait,
+}
+
+/// What a method from the broker turns out to answer.
+pub struct Answered {
+    /// It is `None` if the method answers no call that damper follows.
+    pub call: Option<Call>,
+    pub is_for_client: bool,
+}
+
 struct Asked {
     call: Call,
     at: Time,
-    /// The client has had an answer from damper, or expects none.
-    unwanted: bool,
+    /// It is false if the client has had an answer from damper, or expects none.
+    client_waits: bool,
 }
 
 #[derive(Default)]
 pub struct Calls {
+    /// The calls that the broker has yet to answer, oldest first.
     asked: VecDeque<Asked>,
 }
 
 impl Calls {
     pub fn push(&mut self, call: Call, at: Time) {
-        self.asked.push_back(Asked { call, at, unwanted: false });
+        self.asked.push_back(Asked { call, at, client_waits: true });
     }
 
-    /// For a call whose answer only damper wants.
+    /// Adds a call whose answer only damper wants.
     pub fn push_own(&mut self, call: Call, at: Time) {
-        self.asked.push_back(Asked { call, at, unwanted: true });
+        self.asked.push_back(Asked { call, at, client_waits: false });
     }
 
     #[inline]
@@ -65,13 +83,16 @@ impl Calls {
         }
     }
 
-    /// The call that this answers, if it is one that damper follows, and whether the client wants the answer.
-    pub fn on_answer(&mut self, method: Method<'_>) -> (Option<Call>, bool) {
-        self.take(|call| answers(method, call)).map_or((None, true), |asked| (Some(asked.call), !asked.unwanted))
+    pub fn on_answer(&mut self, method: Method<'_>) -> Answered {
+        match self.take(|call| answers(method, call)) {
+            Some(asked) => Answered { call: Some(asked.call), is_for_client: asked.client_waits },
+            None => Answered { call: None, is_for_client: true },
+        }
     }
 
     fn take(&mut self, is_it: impl Fn(&Call) -> bool) -> Option<Asked> {
-        self.asked.remove(self.asked.iter().position(|asked| is_it(&asked.call))?)
+        let index = self.asked.iter().position(|asked| is_it(&asked.call))?;
+        self.asked.remove(index)
     }
 
     /// Opening, `confirm.select` and closing must not hang behind stuck publishes, and need nothing from the broker.
@@ -82,7 +103,7 @@ impl Calls {
         gives_up: impl FnOnce(Time) -> bool,
     ) -> Option<AMQPClass> {
         // Answers keep the order of their calls, but for a close, which ends them all.
-        let is_next = |asked: &&mut Asked| !asked.unwanted && (!is_closing || matches!(asked.call, Call::Close));
+        let is_next = |asked: &&mut Asked| asked.client_waits && (!is_closing || matches!(asked.call, Call::Close));
         let asked = self.asked.iter_mut().find(is_next)?;
         let answer = match asked.call {
             Call::Open => AMQPClass::Channel(channel::AMQPMethod::OpenOk(channel::OpenOk {})),
@@ -90,8 +111,11 @@ impl Calls {
             Call::Close if is_closing => AMQPClass::Channel(channel::AMQPMethod::CloseOk(channel::CloseOk {})),
             _ => return None,
         };
-        asked.unwanted = gives_up(asked.at);
-        asked.unwanted.then_some(answer)
+        if !gives_up(asked.at) {
+            return None;
+        }
+        asked.client_waits = false;
+        Some(answer)
     }
 
     pub fn first(&self) -> Option<&Call> {
@@ -133,14 +157,20 @@ mod tests {
     #[test]
     fn damper_answers_in_order_and_the_brokers_late_answer_is_dropped() {
         let mut calls = Calls::default();
-        [Call::Open, Call::Recover, Call::SelectConfirms, Call::Close]
-            .into_iter()
-            .for_each(|call| calls.push(call, Time::EPOCH));
+        for call in [Call::Open, Call::Recover, Call::SelectConfirms, Call::Close] {
+            calls.push(call, Time::EPOCH);
+        }
         assert!(calls.answer_in_brokers_place(false, |_| false).is_none());
         let answered =
             [false, false, true].map(|is_closing| calls.answer_in_brokers_place(is_closing, |_| true).is_some());
         assert_eq!(answered, [true, false, true]);
-        assert!(matches!(calls.on_answer(Method::ChannelOpenOk), (Some(Call::Open), false)));
-        assert!(matches!(calls.on_answer(Method::RecoverOk), (Some(Call::Recover), true)));
+        assert!(matches!(
+            calls.on_answer(Method::ChannelOpenOk),
+            Answered { call: Some(Call::Open), is_for_client: false }
+        ));
+        assert!(matches!(
+            calls.on_answer(Method::RecoverOk),
+            Answered { call: Some(Call::Recover), is_for_client: true }
+        ));
     }
 }

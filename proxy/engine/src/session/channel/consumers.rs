@@ -17,13 +17,15 @@ use crate::session::fault::Fault;
 use crate::session::timers::Timer;
 use crate::shared::Queue;
 
+/// This bounds a channel's memory. An app has a few consumers on a channel, and seldom hundreds.
 const MAX_CONSUMERS: usize = 10_000;
-/// Past this the first is forgotten, and found again when it is next polled.
+/// Past this many polled queues one is forgotten, and found again when it is next polled.
 const MAX_POLLED: usize = 1024;
-/// Past this one is forgotten, and what the broker may still deliver to it passes unprotected.
+/// Past this many, one is forgotten, and what the broker may still deliver to it passes unprotected.
 const MAX_CANCELLED_BY_BROKER: usize = 1024;
+/// A poll must be answered even if a queue is full of messages that are not for the app's eyes.
 const MAX_GET_REPEATS: u32 = 1000;
-/// A consume with `nowait` is answered only if it is refused.
+/// A consume with `nowait` is answered only if it is refused, and a refusal would have come by then.
 const NOWAIT_IS_ALLOWED_AFTER: Duration = Duration::from_millis(500);
 
 /// What a consume or a get asked for.
@@ -54,9 +56,12 @@ impl Get {
         &self.subscription.queue
     }
 
-    /// `None` once the app is to be told that the queue is empty.
+    /// Returns `None` once the app is to be told that the queue is empty.
     pub fn repeated(self) -> Option<Self> {
-        (self.repeats < MAX_GET_REPEATS).then(|| Self { repeats: self.repeats + 1, ..self })
+        if self.repeats >= MAX_GET_REPEATS {
+            return None;
+        }
+        Some(Self { repeats: self.repeats + 1, ..self })
     }
 }
 
@@ -71,25 +76,26 @@ pub enum Consumed {
 }
 
 impl Subscription {
+    /// Makes the source that this consumer's deliveries will share.
     fn begin(&self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
-        let queue = if self.reads_stream { None } else { cx.info.queue(&self.queue, cx.timers.now()) };
-        let takes_replies = self.queue == DIRECT_REPLY_TO;
-        if let Some(queue) = queue.as_ref().filter(|_| !self.no_ack) {
-            queue.add_exclusive_consumers(self.exclusive.into());
-        }
-        let (service, connection, tag) =
-            (&cx.info.shared.service, &cx.info.client.connection_name, String::from_utf8_lossy(tag));
+        let service = &cx.info.shared.service;
+        let connection = &cx.info.client.connection_name;
+        let tag = String::from_utf8_lossy(tag);
         let source = Arc::new(Source {
-            queue,
+            // A stream keeps its messages whatever the app does with them.
+            queue: if self.reads_stream { None } else { cx.info.queue(&self.queue, cx.timers.now()) },
             description: Arc::new(format!("service={service} connection={connection} tag={tag}")),
             no_ack: self.no_ack,
             exclusive: self.exclusive,
             polls: self.polls,
-            takes_replies,
+            takes_replies: self.queue == DIRECT_REPLY_TO,
             cancelled: AtomicBool::new(false),
             attended: AtomicBool::new(false),
             only_looks: AtomicBool::new(self.polls && !cx.gate.has_seen_settlement()),
         });
+        if let Some(queue) = source.acked_queue() {
+            queue.add_exclusive_consumers(i32::from(self.exclusive));
+        }
         if !self.nowait {
             attend(&source, cx);
         }
@@ -97,26 +103,34 @@ impl Subscription {
     }
 }
 
-/// Only once the broker has allowed the app to read the queue, since the mover may have more rights than the app.
+/// Has the mover serve the queue's retries, once for each source. Call it only when the broker has allowed the app to
+/// read the queue, since the mover may have more rights than the app.
 fn attend(source: &Source, cx: &mut Consuming<'_>) {
-    if let Some(queue) = source.queue.as_ref().filter(|_| !source.no_ack && !source.is_cancelled())
-        && !source.attended.swap(true, Relaxed)
-    {
-        (!source.polls).then(|| queue.note_consumer());
-        // That lists it in the status.
-        (!queue.is_off()).then(|| queue.metrics());
-        cx.mover.request(Request::ConsumerBegan(queue.clone()));
+    let Some(queue) = source.acked_queue() else { return };
+    if source.is_cancelled() || source.attended.load(Relaxed) {
+        return;
     }
+    source.attended.store(true, Relaxed);
+    if !source.polls {
+        queue.note_consumer();
+    }
+    if !queue.is_off() {
+        // A queue is listed in the status from the first use of its metrics.
+        queue.metrics();
+    }
+    cx.mover.request(Request::ConsumerBegan(queue.clone()));
 }
 
+/// Marks a source as cancelled, and undoes what `begin` and `attend` did. A second call does nothing.
 fn retire(source: &Source, cx: &mut Consuming<'_>) {
-    if !source.cancelled.swap(true, Relaxed)
-        && let Some(queue) = source.queue.as_ref().filter(|_| !source.no_ack)
-    {
-        queue.add_exclusive_consumers(-i32::from(source.exclusive));
-        if source.attended.load(Relaxed) {
-            cx.mover.request(Request::ConsumerEnded(queue.clone()));
-        }
+    if source.is_cancelled() {
+        return;
+    }
+    source.cancelled.store(true, Relaxed);
+    let Some(queue) = source.acked_queue() else { return };
+    queue.add_exclusive_consumers(-i32::from(source.exclusive));
+    if source.attended.load(Relaxed) {
+        cx.mover.request(Request::ConsumerEnded(queue.clone()));
     }
 }
 
@@ -126,7 +140,9 @@ pub struct Consumers {
     unnamed: Option<Arc<Source>>,
     /// From RabbitMQ 4.3 the broker's cancel may be only a notice, and deliveries may follow it.
     cancelled_by_broker: BTreeMap<Vec<u8>, Subscription>,
+    /// The key is the queue's name, and whether the app polls it without acks.
     polled: BTreeMap<(String, bool), Arc<Source>>,
+    /// When the last consume with `nowait` was sent, until it is taken to be allowed.
     last_nowait_at: Option<Time>,
 }
 
@@ -154,8 +170,14 @@ impl Consumers {
 
     #[cold]
     fn source_of_unknown_tag(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
-        let resumed = self.cancelled_by_broker.remove(tag).map(|subscription| subscription.begin(tag, cx));
-        let Some(source) = resumed.or_else(|| self.unnamed.take()) else { return Arc::default() };
+        let source = if let Some(suspended) = self.cancelled_by_broker.remove(tag) {
+            suspended.begin(tag, cx)
+        } else if let Some(unnamed) = self.unnamed.take() {
+            unnamed
+        } else {
+            // A source with no queue lets its deliveries pass through.
+            return Arc::default();
+        };
         self.by_tag.insert(tag.to_vec(), source.clone());
         source
     }
@@ -187,18 +209,23 @@ impl Consumers {
         self.by_tag.values().chain(&self.unnamed).any(|source| source.no_ack && !source.takes_replies)
     }
 
+    /// Attends to the consumers that began with `nowait`, once the broker has had time to refuse them.
     pub fn tick(&mut self, cx: &mut Consuming<'_>) {
         let Some(allowed_at) = self.last_nowait_at.map(|at| at + NOWAIT_IS_ALLOWED_AFTER) else { return };
         if cx.timers.now() < allowed_at {
             return cx.timers.set(Timer::Consume, allowed_at);
         }
         self.last_nowait_at = None;
-        self.all().for_each(|source| attend(source, cx));
+        for source in self.all() {
+            attend(source, cx);
+        }
     }
 
     pub fn retire_all(&mut self, cx: &mut Consuming<'_>) {
         self.cancelled_by_broker.clear();
-        self.all().for_each(|source| retire(source, cx));
+        for source in self.all() {
+            retire(source, cx);
+        }
     }
 
     pub fn on_consume(
@@ -235,6 +262,7 @@ impl Consumers {
         Ok(Consumed::Begun)
     }
 
+    /// The consumer with this tag has begun.
     pub fn subscribe(&mut self, tag: &[u8], subscription: &Subscription, cx: &mut Consuming<'_>) {
         self.cancelled_by_broker.remove(tag);
         if let Some(replaced) = self.by_tag.insert(tag.to_vec(), subscription.begin(tag, cx)) {
@@ -242,8 +270,10 @@ impl Consumers {
         }
     }
 
+    /// The source that stands for all of this channel's polls of that queue.
     #[cold]
-    pub fn polled(&mut self, Get { subscription, .. }: &Get, cx: &mut Consuming<'_>) -> Arc<Source> {
+    pub fn polled(&mut self, get: &Get, cx: &mut Consuming<'_>) -> Arc<Source> {
+        let subscription = &get.subscription;
         if self.polled.len() > MAX_POLLED
             && let Some((_, first)) = self.polled.pop_first()
         {
@@ -256,13 +286,17 @@ impl Consumers {
     /// The client is cancelling it. Deliveries may still be on their way.
     pub fn cancel(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Arc<Source>> {
         self.cancelled_by_broker.remove(tag);
-        self.get(tag).inspect(|source| retire(source, cx))
+        let source = self.get(tag)?;
+        retire(&source, cx);
+        Some(source)
     }
 
     /// The broker has cancelled it, most likely for good. It begins again if a delivery comes for it all the same.
     pub fn suspend(&mut self, tag: &[u8], cx: &mut Consuming<'_>) {
         let Some(source) = self.by_tag.remove(tag) else { return };
-        if let Some(queue) = source.queue.as_ref().filter(|_| !source.is_cancelled()) {
+        if !source.is_cancelled()
+            && let Some(queue) = &source.queue
+        {
             if self.cancelled_by_broker.len() >= MAX_CANCELLED_BY_BROKER {
                 self.cancelled_by_broker.pop_first();
             }
@@ -281,7 +315,9 @@ impl Consumers {
 
     /// The broker says that it is gone.
     pub fn remove(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Arc<Source>> {
-        self.by_tag.remove(tag).inspect(|source| retire(source, cx))
+        let source = self.by_tag.remove(tag)?;
+        retire(&source, cx);
+        Some(source)
     }
 }
 
@@ -292,10 +328,12 @@ mod tests {
 
     #[test]
     fn the_mover_hears_once_of_a_queue_that_is_polled_and_once_of_its_end() {
-        let (mut consumers, mut cx) = (Consumers::new(0), Context::default());
+        let mut consumers = Consumers::new(0);
+        let mut cx = Context::default();
         let [first, again] = [(); 2].map(|()| consumers.polled(&Get::new("q".into(), false), &mut cx.consuming()));
         assert!(Arc::ptr_eq(&first, &again) && consumers.on_the_broker().is_empty());
-        (0..2).for_each(|_| consumers.retire_all(&mut cx.consuming()));
+        consumers.retire_all(&mut cx.consuming());
+        consumers.retire_all(&mut cx.consuming());
         assert!(first.is_cancelled());
         assert!(matches!(cx.mover.take_requests()[..], [Request::ConsumerBegan(_), Request::ConsumerEnded(_)]));
     }

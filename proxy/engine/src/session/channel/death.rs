@@ -9,7 +9,9 @@ use damper_codec::Close;
 use damper_policy::Death;
 
 pub fn closed_by_app(close: Close<'_>) -> Death {
-    if matches!(close.code, 0 | constants::REPLY_SUCCESS) { Death::CleanClose } else { error(close) }
+    // Some libraries leave the code of an ordinary close at 0.
+    let is_clean = matches!(close.code, 0 | constants::REPLY_SUCCESS);
+    if is_clean { Death::CleanClose } else { crash(close) }
 }
 
 /// `oldest` is the age of the oldest unacked delivery, for a consumer timeout whose length the broker does not name.
@@ -20,10 +22,10 @@ pub fn closed_by_broker(close: Close<'_>, oldest: impl FnOnce() -> Duration) -> 
     } else if refusal::is_brokers_failure(close.code) {
         Death::BrokerFailure
     } else {
-        error(close)
+        crash(close)
     }
 }
 
-fn error(close: Close<'_>) -> Death {
+fn crash(close: Close<'_>) -> Death {
     Death::Crash(Some(Arc::new(close.to_string())))
 }

@@ -1,141 +1,79 @@
 //! Deliveries that damper has taken over: the app is done with them, and the broker still counts them unacked.
 //!
 //! ```text
-//! requeue ─▶ grace ─┬─ cancel ─▶ handed back
-//!                   └─ time, or new work acked ─▶ copying ─┬─ confirmed ─▶ acked
-//!                                                          └─ not stored ─▶ held ─▶ requeued, and remembered
+//! requeue ─▶ grace ─┬─ handed back ─▶ requeued
+//!                   └─ failed ─▶ copying ─┬─ confirmed ──▶ acked
+//!                                         └─ not stored ─▶ held by the gate ─▶ requeued, and remembered
 //! ```
+//!
+//! On a queue in hold mode, a failure goes to the gate without a copy.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
-use damper_codec::{NackMethod, Outcome, Settle, put};
-use damper_policy::{Counted, Event, Next, Pending, Time, Withheld};
+use damper_codec::Outcome;
+use damper_policy::{Counted, Event, Grace, GraceStep, Next, Pending, Requeue, Time, Withheld};
 
+use super::copies::{Copies, Copying};
 use super::own_acks::{OwnAcks, may_be_kept_back};
 use super::report;
-use crate::mover::request::{CopyOrder, LONGEST_COPY, Request};
+use super::settlements::Settlements;
+use crate::mover::request::Request;
 use crate::session::context::Consuming;
-use crate::session::delivered_message::DeliveredMessage;
 use crate::session::delivery::{Delivery, Source};
 use crate::session::timers::Timer;
 
-/// pika rejects its prefetched messages just before it cancels.
-const GRACE: Duration = Duration::from_millis(50);
-/// Copies that leave together share one write to the broker's disk, which is most of what a copy costs it.
-const BATCH_EVERY: Duration = Duration::from_millis(20);
-/// The mover has deadlines of its own. After this the message is held, whatever has become of its copy.
-const COPY_TIMEOUT: Duration = LONGEST_COPY.saturating_add(Duration::from_secs(30));
-/// For this long a copy may keep the broker from being read, so that bodies stay within their budget.
-const COPY_GOES_FIRST_FOR: Duration = Duration::from_secs(30);
-/// Past this many requeues at once, their order and their number matter to the broker.
-pub const MASS: usize = 1000;
-
 pub struct PendingFailures {
     channel: u16,
-    grace: VecDeque<Requeued>,
-    next_batch_at: Time,
-    /// By ticket.
-    copying: BTreeMap<u64, Copying>,
+    grace: Grace<Delivery>,
+    copies: Copies,
     unsent: Settlements,
     pub own_acks: OwnAcks,
+    /// For the jitter of the backoff.
     random: fastrand::Rng,
-}
-
-/// By the app, which perhaps only handed it back.
-struct Requeued {
-    at: Time,
-    /// The same time as the engine gave it, in order with the queue's other outcomes.
-    moment: Time,
-    delivery: Delivery,
-}
-
-struct Copying {
-    delivery: Delivery,
-    asked_at: Time,
-    deadline: Time,
-    _awaited: Arc<()>,
-}
-
-/// What the channel must tell the broker.
-#[derive(Default)]
-#[must_use]
-pub struct Settlements {
-    pub own: Vec<OwnSettle>,
-    /// Tags of deliveries that go back to their queue with the channel's close.
-    pub given_back: Vec<(u64, NackMethod)>,
-}
-
-/// A settlement that damper sends, for itself or in the place of the app's.
-#[derive(Clone, Copy)]
-pub struct OwnSettle {
-    pub settle: Settle,
-    pub method: NackMethod,
-}
-
-impl OwnSettle {
-    pub fn one(broker_tag: u64, outcome: Outcome) -> Self {
-        Self { settle: Settle::one(broker_tag, outcome), method: NackMethod::Nack }
-    }
-
-    pub fn put(self, to_broker: &mut Vec<u8>, channel: u16) {
-        put::settle_with(to_broker, channel, self.settle, self.method);
-    }
-}
-
-impl Settlements {
-    fn requeue(&mut self, delivery: Delivery, now: Time) {
-        let settle = Settle::one(delivery.broker_tag, Outcome::Requeue);
-        self.own.push(OwnSettle { settle, method: delivery.requeue_with });
-        delivery.remember(now);
-    }
 }
 
 impl PendingFailures {
     pub fn new(channel: u16, seed: u64) -> Self {
         Self {
             channel,
-            grace: VecDeque::new(),
-            next_batch_at: Time::EPOCH,
-            copying: BTreeMap::new(),
+            grace: Grace::default(),
+            copies: Copies::default(),
             unsent: Settlements::default(),
             own_acks: OwnAcks::default(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
 
-    /// Without those that the gate holds.
+    /// This does not count those that the gate holds.
     #[inline]
     pub fn len(&self) -> usize {
-        self.grace.len() + self.copying.len()
+        self.grace.len() + self.copies.len()
     }
 
     pub fn deliveries(&self) -> impl Iterator<Item = &Delivery> {
-        self.grace.iter().map(|it| &it.delivery).chain(self.copying.values().map(|it| &it.delivery))
+        self.grace.deliveries().chain(self.copies.originals())
     }
 
     pub fn is_copying(&self) -> bool {
-        !self.copying.is_empty()
+        self.copies.len() > 0
     }
 
     /// Whether acks are still to come that this consumer's cancel should follow.
     pub fn has_acks_for_cancel(&self, source: &Arc<Source>) -> bool {
-        may_be_kept_back(source) && self.copying.values().any(|it| Arc::ptr_eq(&it.delivery.source, source))
+        may_be_kept_back(source) && self.copies.originals().any(|original| original.is_from(source))
     }
 
-    /// The size of the copy that will be made next, while that is worth not reading the broker for.
     pub fn next_copy_bytes(&self, now: Time) -> Option<u64> {
-        self.copying.values().next_back().filter(|newest| now - newest.asked_at < COPY_GOES_FIRST_FOR)?;
-        Some(self.copying.values().next()?.delivery.body()?.lease.amount())
+        self.copies.next_copy_bytes(now)
     }
 
     #[inline]
     pub fn take_settlements(&mut self) -> Option<Settlements> {
-        (self.unsent.own.len() + self.unsent.given_back.len() > 0).then(|| std::mem::take(&mut self.unsent))
+        if self.unsent.is_empty() { None } else { Some(std::mem::take(&mut self.unsent)) }
     }
 
-    /// Tells the queue's engine how an attempt ended.
+    /// Tells the queue's engine how an attempt ended, and returns what is to become of the delivery. `can_set_aside` says
+    /// that the broker still counts it unacked, and that damper could ack it.
     #[inline]
     pub fn decide(
         &mut self,
@@ -145,14 +83,17 @@ impl PendingFailures {
         at: Time,
         cx: &mut Consuming<'_>,
     ) -> Next {
-        let is_tracked = delivery.queue().is_some();
-        let Some(queue) = delivery.source.queue.as_ref().filter(|_| is_tracked) else { return Next::Forget };
+        if delivery.passes_through() {
+            return Next::Forget;
+        }
+        let Some(queue) = &delivery.source.queue else { return Next::Forget };
         let mut engine = queue.retries();
+        // A healthy ack is spared the parsing of its message.
         if !matches!(event, Event::Acked) || engine.wants_kind(at) {
             delivery.read_facts(&engine);
         }
-        let (attempt, consumer) = (&mut delivery.attempt, delivery.source.consumer());
-        let decision = engine.decide(attempt, consumer, event, can_set_aside, at, &mut self.random);
+        let consumer = delivery.source.consumer();
+        let decision = engine.decide(&mut delivery.attempt, consumer, event, can_set_aside, at, &mut self.random);
         drop(engine);
         if matches!(event, Event::Abandoned(..)) && decision.counted != Counted::Nothing {
             cx.gate.found_suspect();
@@ -166,23 +107,23 @@ impl PendingFailures {
     pub fn on_settled(
         &mut self,
         mut delivery: Delivery,
-        event: Event<'_>,
+        outcome: Outcome,
         is_taken_over: bool,
         cx: &mut Consuming<'_>,
     ) {
         let now = cx.timers.now();
-        let at = match event {
+        let event = delivery.event_of(outcome);
+        let moment = match event {
             Event::Requeued => delivery.ask(|engine| engine.note_requeue(&delivery.attempt, now)).unwrap_or(now),
             _ => now,
         };
-        match event {
-            Event::Requeued | Event::HandedBack if is_taken_over => return self.begin_grace(at, delivery, cx),
-            Event::Acked if !self.grace.is_empty() && delivery.queue().is_some() => {
-                self.end_grace_before(&delivery, cx)
-            }
-            _ => {}
+        if outcome == Outcome::Requeue && is_taken_over {
+            return self.begin_grace(delivery, moment, cx);
         }
-        match self.decide(&mut delivery, event, is_taken_over, at, cx) {
+        if outcome == Outcome::Ack && !self.grace.is_empty() && delivery.queue().is_some() {
+            self.end_grace_before(&delivery, cx);
+        }
+        match self.decide(&mut delivery, event, is_taken_over, moment, cx) {
             Next::Forget => {}
             Next::Remember => delivery.remember(now),
             Next::SetAside => self.set_aside(delivery, cx),
@@ -190,159 +131,130 @@ impl PendingFailures {
     }
 
     #[cold]
-    fn begin_grace(&mut self, at: Time, delivery: Delivery, cx: &mut Consuming<'_>) {
-        if delivery.source.polls {
-            return self.fail(at, delivery, cx);
+    fn begin_grace(&mut self, delivery: Delivery, moment: Time, cx: &mut Consuming<'_>) {
+        match self.grace.begin(delivery, moment, cx.timers.now()) {
+            GraceStep::Failed(requeue) => self.conclude(requeue, Event::Requeued, cx),
+            GraceStep::WaitUntil(until) => cx.timers.set(Timer::Grace, until),
         }
-        self.grace.push_back(Requeued { at: cx.timers.now(), moment: at, delivery });
-        cx.timers.set_in(Timer::Grace, GRACE);
     }
 
-    /// A consumer that finishes work which it got after a requeue was not shutting down. Ending the grace early frees
-    /// a prefetch slot, and spares the broker a walk past that message at every later ack.
     fn end_grace_before(&mut self, acked: &Delivery, cx: &mut Consuming<'_>) {
-        if cx.timers.now() < self.next_batch_at {
-            return;
-        }
-        // Those without a body wait for `tick`, which keeps a mass of them in order.
-        while let Some(Requeued { at, delivery: next, .. }) = self.grace.front()
-            && *at < acked.attempt.began_at
-            && Arc::ptr_eq(&next.source, &acked.source)
-            && next.has_body()
-        {
-            self.next_batch_at = cx.timers.now() + BATCH_EVERY;
-            self.fail_oldest(cx);
+        for requeue in self.grace.on_ack(acked, cx.timers.now()) {
+            self.conclude(requeue, Event::Requeued, cx);
         }
     }
 
     /// No cancel came, and none can now.
     pub fn end_grace(&mut self, cx: &mut Consuming<'_>) {
-        std::mem::take(&mut self.grace).into_iter().for_each(|it| self.fail(it.moment, it.delivery, cx));
-    }
-
-    /// The client is cancelling this consumer, so what it has just handed back was no failure. Only the first may have
-    /// been, unless the app still holds an older one, from `oldest_in_hand`, which is then what it stopped at.
-    pub fn hand_back(&mut self, source: &Arc<Source>, oldest_in_hand: Option<u64>, cx: &mut Consuming<'_>) {
-        let mut is_first = true;
-        for Requeued { at, moment, mut delivery } in std::mem::take(&mut self.grace) {
-            if Arc::ptr_eq(&delivery.source, source) {
-                let may_count =
-                    std::mem::take(&mut is_first) && oldest_in_hand.is_none_or(|tag| tag > delivery.broker_tag);
-                let event = if may_count { Event::RequeuedAndLeft } else { Event::HandedBack };
-                match self.decide(&mut delivery, event, true, moment, cx) {
-                    Next::SetAside => self.set_aside(delivery, cx),
-                    Next::Forget | Next::Remember => self.requeue(delivery, cx.timers.now()),
-                }
-            } else {
-                // It may have waited, with no timer, behind those that are gone now.
-                cx.timers.set(Timer::Grace, at + GRACE);
-                self.grace.push_back(Requeued { at, moment, delivery });
-            }
+        for requeue in self.grace.take_all() {
+            self.conclude(requeue, Event::Requeued, cx);
         }
     }
 
-    #[cold]
-    fn fail_oldest(&mut self, cx: &mut Consuming<'_>) {
-        self.grace.pop_front().into_iter().for_each(|it| self.fail(it.moment, it.delivery, cx));
+    /// The client is cancelling this consumer. `oldest_in_hand` is the broker's tag of the oldest delivery that it holds.
+    pub fn hand_back(&mut self, source: &Arc<Source>, oldest_in_hand: Option<u64>, cx: &mut Consuming<'_>) {
+        for (requeue, event) in self.grace.on_cancel(|delivery| delivery.is_from(source), oldest_in_hand) {
+            self.conclude(requeue, event, cx);
+        }
+        // Another consumer's requeue may have waited, with no timer, behind those that are gone now.
+        cx.timers.set(Timer::Grace, self.grace.ends_at());
     }
 
-    fn fail(&mut self, at: Time, mut delivery: Delivery, cx: &mut Consuming<'_>) {
-        match self.decide(&mut delivery, Event::Requeued, true, at, cx) {
+    /// A requeue's grace is over, and `event` is what it has turned out to be.
+    #[cold]
+    fn conclude(&mut self, requeue: Requeue<Delivery>, event: Event<'_>, cx: &mut Consuming<'_>) {
+        let Requeue { mut delivery, moment, .. } = requeue;
+        match self.decide(&mut delivery, event, true, moment, cx) {
             Next::SetAside => self.set_aside(delivery, cx),
             Next::Forget | Next::Remember => self.requeue(delivery, cx.timers.now()),
         }
     }
 
-    /// Sees to what is pending for a delivery.
+    /// Keeps a delivery from its queue until its retry is due or it is parked: as a copy if that can be, and else unacked.
     #[cold]
     pub fn set_aside(&mut self, mut delivery: Delivery, cx: &mut Consuming<'_>) {
         let now = cx.timers.now();
-        let (Some(queue), Some(pending)) = (delivery.queue().cloned(), delivery.attempt.pending()) else {
-            return self.requeue(delivery, now);
-        };
+        let Some(queue) = delivery.queue().cloned() else { return self.requeue(delivery, now) };
+        let Some(pending) = delivery.attempt.pending() else { return self.requeue(delivery, now) };
         delivery.set_aside = Some(queue.set_aside());
-        delivery
-            .body()
-            .into_iter()
-            .for_each(|body| queue.name_kind(delivery.attempt.facts().kind, &queue.head_of(&body.message)));
-        let is_copied = queue.retries().copies(pending);
-        if !is_copied && queue.await_pause_check(now) {
-            cx.mover.request(Request::Holding(queue.clone()));
+        let body = delivery.body().cloned();
+        if let Some(body) = &body {
+            queue.name_kind(delivery.attempt.facts().kind, &queue.head_of(&body.message));
         }
-        match delivery.body().cloned() {
-            _ if !is_copied => self.hold(delivery, pending, cx),
-            // Its body was not kept, so it is caught when it comes back.
-            None if delivery.can_be_remembered() => self.requeue(delivery, now),
-            None => cx.timers.set(Timer::Hold, cx.gate.hold_until_remembered(self.channel, delivery, now)),
-            Some(body) => {
-                let message = DeliveredMessage::new(&body.message, &queue, cx.info);
-                let envelope =
-                    message.next_envelope(&delivery.attempt, &delivery.source.description, delivery.requeue_with, now);
-                let (ticket, awaited) = (cx.mover.ticket(self.channel), Arc::new(()));
-                let deadline = now + COPY_TIMEOUT.min(queue.longest_unacked());
-                let order = CopyOrder { ticket, queue, body, envelope, awaited: Arc::downgrade(&awaited) };
-                cx.mover.request(Request::Copy(Box::new(order)));
-                self.copying.insert(ticket.serial, Copying { delivery, asked_at: now, deadline, _awaited: awaited });
-                cx.timers.set(Timer::Copy, deadline.min(now + COPY_GOES_FIRST_FOR));
+
+        let is_copied = queue.retries().copies(pending);
+        if !is_copied {
+            if queue.await_pause_check(now) {
+                cx.mover.request(Request::Holding(queue.clone()));
             }
+            self.hold(delivery, pending, cx);
+        } else if let Some(body) = body {
+            self.copies.begin(self.channel, delivery, queue, body, cx);
+        } else if delivery.can_be_remembered() {
+            // Its body was not kept, so it is copied when it comes back.
+            self.requeue(delivery, now);
+        } else {
+            let look_at = cx.gate.hold_until_remembered(self.channel, delivery, now);
+            cx.timers.set(Timer::Hold, look_at);
         }
     }
 
     fn hold(&self, delivery: Delivery, pending: Pending, cx: &mut Consuming<'_>) {
-        let (has_room, now) = (!cx.info.shared.bodies.is_spent(), cx.timers.now());
-        cx.timers.set(Timer::Hold, cx.gate.hold(self.channel, delivery, pending, has_room, now));
+        let has_room_for_body = !cx.info.shared.bodies.is_spent();
+        let look_at = cx.gate.hold(self.channel, delivery, pending, has_room_for_body, cx.timers.now());
+        cx.timers.set(Timer::Hold, look_at);
     }
 
+    /// The mover has answered, or has had long enough. Only a copy that `is_stored` lets its original be acked.
     pub fn on_copied(&mut self, serial: u64, is_stored: bool, cx: &mut Consuming<'_>) {
-        if self.waits_for_copies() {
-            cx.timers.set(Timer::Grace, cx.timers.now());
+        let now = cx.timers.now();
+        if self.grace.waits_for_copy(self.copies.oldest_tag()) {
+            cx.timers.set(Timer::Grace, now);
         }
-        let Some(Copying { delivery, asked_at, .. }) = self.copying.remove(&serial) else { return };
-        match (delivery.queue().filter(|queue| !queue.is_off()), delivery.attempt.pending()) {
-            _ if is_stored => {
-                self.own_acks.note(&delivery.source, cx.timers.now() - asked_at, cx.timers.now());
-                self.unsent.own.push(OwnSettle::one(delivery.broker_tag, Outcome::Ack));
-            }
-            (Some(queue), Some(pending)) => {
-                queue.metrics().counter("damper_hold_fallbacks_total").increment(1);
-                self.hold(delivery, pending, cx);
-            }
-            _ => self.requeue(delivery, cx.timers.now()),
+        let Some(Copying { original, asked_at, .. }) = self.copies.take(serial) else { return };
+        if is_stored {
+            self.own_acks.note(&original.source, now - asked_at, now);
+            self.unsent.settle(original.broker_tag, Outcome::Ack);
+        } else if let Some(queue) = original.queue()
+            && !queue.is_off()
+            && let Some(pending) = original.attempt.pending()
+        {
+            queue.metrics().counter("damper_hold_fallbacks_total").increment(1);
+            self.hold(original, pending, cx);
+        } else {
+            self.requeue(original, now);
         }
-    }
-
-    /// For each settlement the broker walks past all lower tags that are unacked, so a mass of them goes in order.
-    fn waits_for_copies(&self) -> bool {
-        let next = self.grace.front().filter(|next| self.grace.len() > MASS && !next.delivery.has_body());
-        next.zip(self.copying.values().next())
-            .is_some_and(|(next, oldest)| oldest.delivery.broker_tag < next.delivery.broker_tag)
     }
 
     /// Holds end only while the channel `is_open`.
     pub fn tick(&mut self, is_open: bool, cx: &mut Consuming<'_>) {
-        let now = cx.timers.now();
-        while let Some((serial, oldest)) = self.copying.first_key_value() {
-            if now < oldest.deadline {
-                cx.timers.set(Timer::Copy, oldest.deadline.min(now + COPY_GOES_FIRST_FOR));
-                break;
-            }
-            self.on_copied(*serial, false, cx);
+        while let Some(serial) = self.copies.next_overdue(cx.timers) {
+            self.on_copied(serial, false, cx);
         }
-        while let Some(Requeued { at, .. }) = self.grace.front().filter(|_| !self.waits_for_copies()) {
-            if now < *at + GRACE {
-                cx.timers.set(Timer::Grace, *at + GRACE);
-                break;
-            }
-            self.fail_oldest(cx);
-        }
-        self.grace.shrink_to(self.grace.len() * 4);
+        self.end_due_graces(cx);
         if is_open {
-            let (to_park, wait) = cx.gate.release_held(self.channel, |held| self.unsent.requeue(held, now), now);
-            cx.timers.set(Timer::Hold, wait.until);
-            if wait.needs_room {
-                cx.timers.await_news(&cx.info.shared.cache_has_room);
+            self.end_due_holds(cx);
+        }
+    }
+
+    fn end_due_graces(&mut self, cx: &mut Consuming<'_>) {
+        loop {
+            match self.grace.next_due(self.copies.oldest_tag(), cx.timers.now()) {
+                GraceStep::Failed(requeue) => self.conclude(requeue, Event::Requeued, cx),
+                GraceStep::WaitUntil(until) => return cx.timers.set(Timer::Grace, until),
             }
-            to_park.into_iter().for_each(|delivery| self.set_aside(delivery, cx));
+        }
+    }
+
+    fn end_due_holds(&mut self, cx: &mut Consuming<'_>) {
+        let now = cx.timers.now();
+        let (to_copy, wait) = cx.gate.release_held(self.channel, |held| self.unsent.requeue(held, now), now);
+        cx.timers.set(Timer::Hold, wait.until);
+        if wait.needs_room {
+            cx.timers.await_news(&cx.info.shared.cache_has_room);
+        }
+        for delivery in to_copy {
+            self.set_aside(delivery, cx);
         }
     }
 
@@ -352,28 +264,29 @@ impl PendingFailures {
 
     /// Ends every hold on the channel. What was pending for a message is taken up again when it comes back.
     pub fn requeue_held(&mut self, cx: &mut Consuming<'_>) {
-        cx.gate.take_held(self.channel).for_each(|held| self.requeue(held, cx.timers.now()));
+        for held in cx.gate.take_held(self.channel) {
+            self.requeue(held, cx.timers.now());
+        }
     }
 
-    /// For a delivery that has expired.
+    /// Rejects a delivery that has expired, so that the broker dead-letters or drops it.
     pub fn discard(&mut self, broker_tag: u64) {
-        self.unsent.own.push(OwnSettle::one(broker_tag, Outcome::Discard));
+        self.unsent.settle(broker_tag, Outcome::Discard);
     }
 
-    /// For a delivery that goes back to its queue with the channel's close.
+    /// Lets go of a delivery that goes back to its queue with the channel's close.
     pub fn give_back(&mut self, delivery: Delivery, now: Time) {
-        self.unsent.given_back.push((delivery.broker_tag, delivery.requeue_with));
-        delivery.remember(now);
+        self.unsent.give_back(delivery, now);
     }
 
     /// The channel can ack no original any more. What the app requeued still counts as a failure.
     pub fn take_all(&mut self, cx: &mut Consuming<'_>) -> Vec<Delivery> {
         let mut all = Vec::new();
-        for Requeued { moment, mut delivery, .. } in std::mem::take(&mut self.grace) {
+        for Requeue { mut delivery, moment, .. } in self.grace.take_all() {
             self.decide(&mut delivery, Event::Requeued, false, moment, cx);
             all.push(delivery);
         }
-        all.extend(std::mem::take(&mut self.copying).into_values().map(|copying| copying.delivery));
+        all.extend(self.copies.take_all());
         all.extend(cx.gate.take_held(self.channel));
         all
     }

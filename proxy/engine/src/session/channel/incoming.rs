@@ -1,17 +1,23 @@
 //! A message from the broker as its frames come in. A healthy delivery streams through; one with a history is taken whole.
+//!
+//! ```text
+//! Idle ─┬─ deliver or get-ok ─▶ Announced ─┬─ header ─▶ Body ─ last frame ─▶ Idle
+//!       └─ return ────────────▶ Returned ──┘
+//! ```
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 
 use damper_broker::frameworks::facts::MessageHead;
 use damper_codec::{Frame, Header, Message, Method, Table, put};
+use damper_policy::Facts;
 
 use super::consumers::Get;
 use crate::session::context::Consuming;
 use crate::session::delivered_message::{has_history, republishes};
 use crate::session::delivery::{Content, Delivery, Fingerprinter, Source};
 use crate::session::fault::Fault;
-use crate::shared::Body;
+use crate::shared::{Body, Queue, Screening};
 
 /// RabbitMQ's own ceiling on `max_message_size`.
 const MAX_MESSAGE_BYTES: u64 = 512 << 20;
@@ -55,10 +61,18 @@ pub enum Sink {
     },
 }
 
+/// What is kept of a message that streams through, in case it fails.
 pub enum Keeping {
     Nothing,
     Whole(Body),
     Fingerprint(Box<Fingerprinter>),
+}
+
+/// Whom a delivery is for.
+pub struct Origin {
+    pub source: Arc<Source>,
+    /// The `basic.get` that it answers, if there is one.
+    pub get: Option<Get>,
 }
 
 /// A delivery's method and header.
@@ -95,21 +109,27 @@ impl Incoming {
 
     /// The delivery that is arriving, if the client has seen none of it.
     pub fn unseen(&self) -> Option<damper_codec::Delivery<'_>> {
-        self.announced()
-            .filter(|_| matches!(self.stage, Stage::Announced | Stage::Body { sink: Sink::Whole { .. }, .. }))
+        match self.stage {
+            Stage::Announced | Stage::Body { sink: Sink::Whole { .. }, .. } => self.announced(),
+            _ => None,
+        }
     }
 
-    /// A delivery's header must be followed by `begin_body`. That of a return is seen to here.
+    /// Returns the head of a delivery, for which the caller must then call `begin_body`. A return needs no more.
     #[inline]
     pub fn on_header<'a>(&'a mut self, header: Frame<'a>, to_client: &mut Vec<u8>) -> Result<Option<Head<'a>>, Fault> {
-        if let Stage::Returned(sink) = &mut self.stage {
-            sink.take(header, to_client);
-            let (missing, sink) = (Header::body_size(header.payload)?, std::mem::replace(sink, Sink::Drop));
-            self.stage = Stage::Body { missing, sink };
-            return Ok(None);
+        match &mut self.stage {
+            Stage::Announced => {}
+            Stage::Returned(sink) => {
+                sink.take(header, to_client);
+                let missing = Header::body_size(header.payload)?;
+                let sink = std::mem::replace(sink, Sink::Drop);
+                self.stage = Stage::Body { missing, sink };
+                return Ok(None);
+            }
+            Stage::Idle | Stage::Body { .. } => return Err(Fault::CONTENT_ORDER),
         }
-        let announced =
-            self.announced().filter(|_| matches!(self.stage, Stage::Announced)).ok_or(Fault::CONTENT_ORDER)?;
+        let announced = self.announced().ok_or(Fault::CONTENT_ORDER)?;
         let (body_size, headers) = Header::skim(header.payload)?;
         if body_size > MAX_MESSAGE_BYTES {
             return Err(Fault::Limit("a message is over 512 MiB"));
@@ -152,55 +172,92 @@ impl Head<'_> {
     #[inline]
     pub fn open_sink(
         &self,
-        (source, get): (Arc<Source>, Option<Get>),
+        origin: Origin,
         is_void: bool,
         next_tag: impl FnOnce(u64) -> u64,
         to_client: &mut Vec<u8>,
         cx: &Consuming<'_>,
     ) -> Result<Sink, Fault> {
-        let (announced, bodies, is_settled_by_app) =
-            (self.announced, &cx.info.shared.bodies, !source.no_ack && !is_void);
-        let cost = self.body_size + (self.method.len() + self.header.bytes.len()) as u64 + BODY_OVERHEAD_BYTES;
-        let message = || Message::begin(self.method, self.header.bytes, self.body_size);
-        let (mut keeping, mut facts) = (Keeping::Nothing, OnceCell::new());
-        if let Some((queue, screening)) = source.queue.as_ref().and_then(|queue| Some((queue, queue.screening()?))) {
-            let may_be_withheld = || {
-                screening.is_braking
-                    || (screening.caps_republishes && republishes(self.headers, &queue.name).is_some())
-                    || cx.gate.is_isolating()
-                    || (announced.redelivered && !queue.attempt_cache().is_empty())
-            };
-            if has_history(self.headers, &queue.name) || (is_settled_by_app && may_be_withheld()) {
-                let body = Body { message: message(), lease: bodies.lease(cost) };
+        let Origin { source, get } = origin;
+        let is_settled_by_app = !source.no_ack && !is_void;
+        let mut keeping = Keeping::Nothing;
+        let mut facts = OnceCell::new();
+        if let Some(queue) = &source.queue
+            && let Some(screening) = queue.screening()
+        {
+            if has_history(self.headers, &queue.name)
+                || (is_settled_by_app && self.may_be_withheld(queue, screening, cx))
+            {
+                let body = Body { message: self.begin_message(), lease: cx.info.shared.bodies.lease(self.cost()) };
                 return Ok(Sink::Whole { source, body, get: get.map(Box::new) });
             }
             if is_settled_by_app {
                 queue.count_delivery();
-                // A third of the budget is reserved for redeliveries, which are the likeliest to fail.
-                keeping = match bodies.lease_within(cost, bodies.limit / 3 * (2 + u64::from(announced.redelivered))) {
-                    Some(lease) => Keeping::Whole(Body { message: message(), lease }),
-                    None => {
-                        let header = Header::parse(self.header.payload)?;
-                        let head = MessageHead { queue: &queue.name, routing_key: announced.routing_key, header };
-                        facts = queue.facts(&head, &queue.retries()).into();
-                        Keeping::Fingerprint(Box::new(Fingerprinter::new(&announced, &header)))
-                    }
+                keeping = match self.body_within_budget(cx) {
+                    Some(body) => Keeping::Whole(body),
+                    None => self.begin_fingerprint(queue, &mut facts)?,
                 };
             }
         }
-        let tag = next_tag(announced.tag);
-        if tag == announced.tag {
-            to_client.extend_from_slice(self.method);
-        } else {
-            put::delivery(to_client, self.header.channel, &damper_codec::Delivery { tag, ..announced });
-        }
-        to_client.extend_from_slice(self.header.bytes);
+
+        let tag = next_tag(self.announced.tag);
+        self.forward(tag, to_client);
         if !is_settled_by_app {
             return Ok(Sink::Forward);
         }
-        let mut delivery = Delivery::new(announced.tag, source, Content::Passive, cx.timers.now());
+        let mut delivery = Delivery::new(self.announced.tag, source, Content::Passive, cx.timers.now());
         delivery.attempt.facts = facts;
         Ok(Sink::Track { tag, delivery, keeping })
+    }
+
+    /// Whether damper may have to keep a delivery from the app though its headers show no failure.
+    #[inline]
+    fn may_be_withheld(&self, queue: &Queue, screening: Screening, cx: &Consuming<'_>) -> bool {
+        let may_have_to_wait = screening.is_braking || cx.gate.is_isolating();
+        let may_be_capped = || screening.caps_republishes && republishes(self.headers, &queue.name).is_some();
+        let may_be_remembered = || self.announced.redelivered && !queue.attempt_cache().is_empty();
+        may_have_to_wait || may_be_capped() || may_be_remembered()
+    }
+
+    /// How much of the budget for bodies the message takes.
+    #[inline]
+    fn cost(&self) -> u64 {
+        let head_bytes = self.method.len() + self.header.bytes.len();
+        self.body_size + head_bytes as u64 + BODY_OVERHEAD_BYTES
+    }
+
+    #[inline]
+    fn begin_message(&self) -> Message {
+        Message::begin(self.method, self.header.bytes, self.body_size)
+    }
+
+    /// A third of the budget is reserved for redeliveries, which are the likeliest to fail.
+    #[inline]
+    fn body_within_budget(&self, cx: &Consuming<'_>) -> Option<Body> {
+        let budget = &cx.info.shared.bodies;
+        let thirds = if self.announced.redelivered { 3 } else { 2 };
+        let lease = budget.lease_within(self.cost(), budget.limit / 3 * thirds)?;
+        Some(Body { message: self.begin_message(), lease })
+    }
+
+    /// With no room for the message, only a hash of it is kept. So its `facts` are read now, while the header is at hand.
+    #[cold]
+    fn begin_fingerprint(&self, queue: &Queue, facts: &mut OnceCell<Facts>) -> Result<Keeping, Fault> {
+        let header = Header::parse(self.header.payload)?;
+        let head = MessageHead { queue: &queue.name, routing_key: self.announced.routing_key, header };
+        *facts = OnceCell::from(queue.facts(&head, &queue.retries()));
+        Ok(Keeping::Fingerprint(Box::new(Fingerprinter::new(&self.announced, &header))))
+    }
+
+    /// Sends the client the method and the header, with the tag that the app is to know the delivery by.
+    #[inline]
+    fn forward(&self, tag: u64, to_client: &mut Vec<u8>) {
+        if tag == self.announced.tag {
+            to_client.extend_from_slice(self.method);
+        } else {
+            put::delivery(to_client, self.header.channel, &damper_codec::Delivery { tag, ..self.announced });
+        }
+        to_client.extend_from_slice(self.header.bytes);
     }
 }
 
@@ -209,6 +266,7 @@ impl Sink {
         matches!(self, Self::Forward | Self::Track { .. })
     }
 
+    /// Keeps what this sink keeps of a frame, and forwards the frame if it forwards.
     #[inline]
     fn take(&mut self, frame: Frame<'_>, to_client: &mut Vec<u8>) {
         match self {

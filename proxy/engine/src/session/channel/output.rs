@@ -10,11 +10,13 @@ pub struct Output {
 }
 
 impl Output {
+    /// Where to write a frame for the client, so that it goes out as soon as it may.
     pub fn client<'a>(&'a mut self, wire: &'a mut Wire) -> &'a mut Vec<u8> {
         wire.count_own_answer();
         self.for_client.as_mut().unwrap_or_else(|| wire.to_client.tail())
     }
 
+    /// The same for the broker.
     pub fn broker<'a>(&'a mut self, wire: &'a mut Wire) -> &'a mut Vec<u8> {
         self.for_broker.as_mut().unwrap_or_else(|| wire.to_broker.tail())
     }
@@ -39,14 +41,18 @@ impl Output {
 
     #[inline]
     pub fn end_delivery(&mut self, wire: &mut Wire) {
-        if let Some(frames) = self.for_client.take().filter(|frames| !frames.is_empty()) {
+        if let Some(frames) = self.for_client.take()
+            && !frames.is_empty()
+        {
             wire.to_client.tail().extend(frames);
         }
     }
 
     #[inline]
     pub fn end_publish(&mut self, wire: &mut Wire) {
-        if let Some(frames) = self.for_broker.take().filter(|frames| !frames.is_empty()) {
+        if let Some(frames) = self.for_broker.take()
+            && !frames.is_empty()
+        {
             wire.to_broker.tail().extend(frames);
         }
     }
@@ -59,7 +65,8 @@ mod tests {
 
     #[test]
     fn own_frames_wait_only_for_a_message_in_their_direction() {
-        let (mut output, wire) = (Output::default(), &mut Wire::new(&Pool::new(0)));
+        let mut output = Output::default();
+        let wire = &mut Wire::new(&Pool::new(0));
         output.begin_publish();
         output.broker(wire).push(1);
         output.client(wire).push(2);

@@ -13,16 +13,16 @@ use crate::session::delivery::Source;
 
 /// A queue that works at all has committed an ack by then.
 const COMMITTED_WITHIN: Duration = Duration::from_secs(10);
-/// Half of the commands at which the broker begins to keep acks back, since the app's own count as well.
+/// This is half of the 32 commands at which the broker begins to keep acks back, since the app's own count as well.
 const MANY: u32 = 16;
 /// A copy takes the broker one write to disk, as an ack does. A close allows this many times as long.
 const MARGIN: u32 = 2;
-/// For a copy that was quick by chance.
+/// A close waits at least this long, in case the copy was quick by chance.
 const SHORTEST_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct OwnAcks {
-    /// Of the last ack that no cancel of damper's has followed.
+    /// When damper sent its last ack, unless it has cancelled the consumers since.
     last_at: Option<Time>,
     /// The acks since the queues were last presumed to have caught up.
     burst: Burst,
@@ -31,20 +31,23 @@ pub struct OwnAcks {
 #[derive(Default)]
 struct Burst {
     count: u32,
+    /// One of them was for a `basic.get`, which has no consumer to cancel.
     has_polled: bool,
+    /// When the queues are presumed to have committed all of them.
     committed_by: Time,
 }
 
-/// A queue in hold mode gets few of damper's acks. And a cancel before the close could break its order, since the next
-/// single active consumer would start before the unacked messages are back.
+/// Whether damper must guard its acks for this consumer against a close.
 pub fn may_be_kept_back(source: &Source) -> bool {
-    let queue = source.queue.as_ref().filter(|_| !source.no_ack);
-    queue.is_some_and(|queue| {
-        queue.mode().intervenes() && !queue.may_be_ordered() && queue.kind() != Some(QueueKind::Classic)
-    })
+    let Some(queue) = source.acked_queue() else { return false };
+    let may_be_quorum = queue.kind() != Some(QueueKind::Classic);
+    // An ordered queue gets few of damper's acks. And a cancel before the close could break its order, since the next
+    // single active consumer would start before the unacked messages are back.
+    queue.mode().intervenes() && may_be_quorum && !queue.may_be_ordered()
 }
 
 impl OwnAcks {
+    /// Damper has acked an original, whose copy took this long.
     pub fn note(&mut self, source: &Source, copy_took: Duration, now: Time) {
         if !may_be_kept_back(source) {
             return;
@@ -59,7 +62,7 @@ impl OwnAcks {
         self.last_at = Some(now);
     }
 
-    /// Whether the channel's consumers are to be cancelled before its close. True only once.
+    /// Whether the channel's consumers are to be cancelled before its close. It is true only once.
     pub fn take_need_to_cancel(&mut self, now: Time) -> bool {
         self.last_at.take().is_some_and(|at| now - at < COMMITTED_WITHIN)
     }
@@ -68,6 +71,6 @@ impl OwnAcks {
     pub fn close_waits_until(&self, hears_answers: bool, now: Time) -> Option<Time> {
         let is_vouched_for = hears_answers && !self.burst.has_polled;
         let must_wait = !is_vouched_for && self.burst.count >= MANY && now < self.burst.committed_by;
-        must_wait.then_some(self.burst.committed_by)
+        if must_wait { Some(self.burst.committed_by) } else { None }
     }
 }

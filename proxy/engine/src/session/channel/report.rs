@@ -5,7 +5,7 @@ use damper_policy::{Counted, Mode, Reason, Time};
 use crate::session::delivered_message::DeliveredMessage;
 use crate::session::delivery::Delivery;
 use crate::session::info::ConnectionInfo;
-use crate::shared::{Offender, Queue, message_id};
+use crate::shared::{Offender, Queue};
 
 #[inline]
 pub fn outcome(counted: Counted, delivery: &Delivery, queue: &Queue, info: &ConnectionInfo, now: Time) {
@@ -19,46 +19,58 @@ pub fn outcome(counted: Counted, delivery: &Delivery, queue: &Queue, info: &Conn
 
 #[cold]
 fn rare_outcome(counted: Counted, delivery: &Delivery, queue: &Queue, info: &ConnectionInfo, now: Time) {
-    let (metrics, failures) = (queue.metrics(), delivery.attempt.failures());
-    let reject = |kind| metrics.counter_with("damper_rejects_total", "kind", kind).increment(1);
+    let metrics = queue.metrics();
+    let failures = delivery.attempt.failures();
+    let count_reject = |kind| metrics.counter_with("damper_rejects_total", "kind", kind).increment(1);
     match counted {
         Counted::Nothing | Counted::Suspect | Counted::EmptyAck => return,
-        Counted::HandedBack => return reject("handed-back"),
-        Counted::Discard => return reject("discard"),
+        Counted::HandedBack => return count_reject("handed-back"),
+        Counted::Discard => return count_reject("discard"),
         Counted::Success => metrics.record_attempts(failures.saturating_add(1)),
-        Counted::Failure(reason) => reject(reason.failure_name()),
+        Counted::Failure(reason) => count_reject(reason.failure_name()),
     }
     let cap = queue.retries().cap(delivery.attempt.facts());
-    if queue.mode() != Mode::Observe || failures < cap {
-        return;
+    if queue.mode() == Mode::Observe && failures >= cap {
+        observed_past_cap(counted == Counted::Success, cap, delivery, queue, info, now);
     }
+}
+
+/// A message that damper would have parked has had one more outcome.
+fn observed_past_cap(
+    has_succeeded: bool,
+    cap: u32,
+    delivery: &Delivery,
+    queue: &Queue,
+    info: &ConnectionInfo,
+    now: Time,
+) {
+    let metrics = queue.metrics();
+    let failures = delivery.attempt.failures();
     let reason = delivery.attempt.last_failure().map_or(Reason::DeadLetterLoop, |failure| failure.reason).name();
-    let (counter, attempts, fate) = match counted {
-        Counted::Success => {
-            (metrics.counter("damper_successes_past_cap_total"), failures.saturating_add(1), "succeeded after the cap")
-        }
-        _ if failures == cap => {
-            (metrics.counter_with("damper_would_park_total", "reason", reason), failures, "would be parked")
-        }
-        _ => (metrics.counter("damper_failures_past_cap_total"), failures, "would be parked"),
+    let counter = if has_succeeded {
+        metrics.counter("damper_successes_past_cap_total")
+    } else if failures == cap {
+        metrics.counter_with("damper_would_park_total", "reason", reason)
+    } else {
+        metrics.counter("damper_failures_past_cap_total")
     };
     counter.increment(1);
-    // A loop that nothing stops is reported at the cap, and then at each doubling.
-    let is_news = failures < attempts || attempts == cap || attempts.is_power_of_two();
-    let message = delivery.body().map(|body| &body.message);
+
+    let path = delivery.body().map(|body| DeliveredMessage::new(&body.message, queue, info).path());
     let offender = Offender {
         at: now,
         vhost: queue.vhost.clone(),
         queue: queue.name.clone(),
-        id: message.map(|message| message_id(&message.header())).unwrap_or_default(),
-        routing_key: String::from_utf8_lossy(message.map_or(b"", |message| message.delivery().routing_key))
-            .into_owned(),
-        attempts,
+        id: delivery.message_id(),
+        routing_key: delivery.routing_key(),
+        attempts: if has_succeeded { failures.saturating_add(1) } else { failures },
         reason,
-        path: message.map(|message| DeliveredMessage::new(message, queue, info).path()).unwrap_or_default(),
-        fate,
+        path: path.unwrap_or_default(),
+        fate: if has_succeeded { "succeeded after the cap" } else { "would be parked" },
         diagnosis: None,
         body_hash: Some(delivery.fingerprint_of_body()),
     };
+    // A loop that nothing stops is reported at the cap, at each doubling, and at its end.
+    let is_news = has_succeeded || failures == cap || failures.is_power_of_two();
     info.shared.name_offender(offender, is_news);
 }

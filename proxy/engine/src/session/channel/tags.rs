@@ -6,8 +6,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+/// A map of up to this many entries is not worth the work of compacting.
+const SMALL: usize = 1024;
+
 pub struct TagMap<T> {
-    /// Sorted by tag. A settled entry is `None` until it reaches an end or they outnumber the rest.
+    /// They are sorted by tag. A settled entry stays as `None` until `compact` drops it, since a removal from the middle is slow.
     entries: VecDeque<(u64, Option<T>)>,
     unsettled: usize,
     last_tag: u64,
@@ -39,6 +42,7 @@ impl<T> TagMap<T> {
         self.renumbered
     }
 
+    /// Call when a delivery is kept from the app, so that the broker's tags have a gap.
     pub fn renumber(&mut self) {
         self.renumbered = true;
     }
@@ -61,17 +65,26 @@ impl<T> TagMap<T> {
 
     #[inline]
     pub fn insert(&mut self, tag: u64, delivery: T) {
-        self.unsettled += 1;
-        if self.entries.back().is_none_or(|(last, _)| *last < tag) {
+        let is_newest = self.entries.back().is_none_or(|(last, _)| *last < tag);
+        if is_newest {
+            self.unsettled += 1;
             return self.entries.push_back((tag, Some(delivery)));
         }
         match self.position(tag) {
-            Ok(at) => self.unsettled -= usize::from(self.entries[at].1.replace(delivery).is_some()),
-            Err(at) => self.entries.insert(at, (tag, Some(delivery))),
+            Ok(at) => {
+                let replaced = self.entries[at].1.replace(delivery);
+                if replaced.is_none() {
+                    self.unsettled += 1;
+                }
+            }
+            Err(at) => {
+                self.unsettled += 1;
+                self.entries.insert(at, (tag, Some(delivery)));
+            }
         }
     }
 
-    /// Moves what a settlement covers to `taken`. False where the broker would call its tag unknown.
+    /// Moves what a settlement covers to `taken`. Returns false where the broker would call its tag unknown.
     #[inline]
     pub fn take(&mut self, tag: u64, multiple: bool, taken: &mut Vec<(u64, T)>) -> bool {
         let Some(covered) = self.covered(tag, multiple) else { return false };
@@ -87,13 +100,19 @@ impl<T> TagMap<T> {
         self.entries.range_mut(covered).filter_map(|(_, entry)| entry.as_mut())
     }
 
+    /// The entries that a settlement covers. With `multiple`, tag 0 stands for all of them.
     #[inline]
     fn covered(&self, tag: u64, multiple: bool) -> Option<Range<usize>> {
-        match self.position(tag) {
-            _ if multiple && tag == 0 => Some(0..self.entries.len()),
-            Ok(at) if self.entries[at].1.is_some() => Some((if multiple { 0 } else { at })..at + 1),
-            _ => None,
+        if multiple && tag == 0 {
+            return Some(0..self.entries.len());
         }
+        let last = self.position(tag).ok()?;
+        let is_settled = self.entries[last].1.is_none();
+        if is_settled {
+            return None;
+        }
+        let first = if multiple { 0 } else { last };
+        Some(first..last + 1)
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
@@ -105,6 +124,11 @@ impl<T> TagMap<T> {
         self.entries.iter().filter_map(|(_, entry)| entry.as_ref())
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.iter_mut().filter_map(|(_, entry)| entry.as_mut())
+    }
+
+    /// Most apps settle their oldest delivery first, so that is tried before a search.
     #[inline]
     fn position(&self, tag: u64) -> Result<usize, usize> {
         match self.entries.front() {
@@ -113,8 +137,8 @@ impl<T> TagMap<T> {
         }
     }
 
+    /// Drops settled entries once they outnumber the others, and gives back the memory that a burst took.
     fn compact(&mut self) {
-        const SMALL: usize = 1024;
         while let Some((_, None)) = self.entries.front() {
             self.entries.pop_front();
         }
@@ -137,7 +161,9 @@ mod tests {
     fn each_tag_is_settled_exactly_once() {
         for seed in 0..10 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut tags, mut model, mut delivered) = (TagMap::default(), BTreeSet::new(), 0);
+            let mut tags = TagMap::default();
+            let mut model = BTreeSet::new();
+            let mut delivered = 0;
             for _ in 0..6000 {
                 if random.u8(..3) > 0 {
                     delivered += 1;
@@ -145,7 +171,9 @@ mod tests {
                     model.insert(delivered);
                     continue;
                 }
-                let (tag, multiple, mut taken) = (random.u64(..delivered + 2), random.u16(..1000) == 0, Vec::new());
+                let tag = random.u64(..delivered + 2);
+                let multiple = random.u16(..1000) == 0;
+                let mut taken = Vec::new();
                 let known = (multiple && tag == 0) || model.contains(&tag);
                 let covers = |other: &u64| known && (*other == tag || (multiple && (tag == 0 || *other < tag)));
                 let expected: Vec<_> = model.iter().copied().filter(covers).map(|tag| (tag, tag)).collect();

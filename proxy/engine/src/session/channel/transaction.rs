@@ -2,7 +2,7 @@
 
 use damper_codec::Outcome;
 
-use super::failures::OwnSettle;
+use super::settlements::OwnSettle;
 
 /// A delivery that the app has settled, under the tag that it knew.
 pub struct Settled<T> {
@@ -19,6 +19,7 @@ pub struct Transaction<T> {
     /// Damper's settlements, which wait until a commit of them commits nothing that the app has not.
     own: Vec<OwnSettle>,
     settled: Vec<Settled<T>>,
+    /// How many of `settled` damper has kept from the broker.
     taken_over: usize,
 }
 
@@ -37,6 +38,7 @@ impl<T> Transaction<T> {
         self.is_dirty = is_dirty;
     }
 
+    /// How many deliveries a commit would settle, the app's and damper's together.
     pub fn uncommitted(&self) -> usize {
         self.settled.len() + self.own.len()
     }
@@ -54,7 +56,7 @@ impl<T> Transaction<T> {
         !self.own.is_empty()
     }
 
-    /// Damper's settlements could go in a commit of their own.
+    /// Whether damper's settlements could go in a commit of their own.
     pub fn may_commit_own(&self) -> bool {
         self.has_own() && !self.is_dirty
     }
@@ -77,11 +79,12 @@ impl<T> Transaction<T> {
         std::mem::take(&mut self.settled)
     }
 
-    /// A recover requeues what the broker has not seen settled. Returns those of the app's.
+    /// A recover requeues what the broker has not seen settled. Returns the deliveries among those that the app had settled.
     pub fn recover(&mut self) -> impl Iterator<Item = T> + use<T> {
-        let requeued: Vec<_>;
         self.own.clear();
-        (requeued, self.settled) = self.take_settled().into_iter().partition(|settled| settled.is_taken_over);
+        let (requeued, seen_by_broker): (Vec<_>, _) =
+            self.take_settled().into_iter().partition(|settled| settled.is_taken_over);
+        self.settled = seen_by_broker;
         requeued.into_iter().map(|settled| settled.delivery)
     }
 }

@@ -15,6 +15,7 @@ pub struct AwaitedCloses {
 
 #[derive(Default)]
 struct OfOneNumber {
+    /// A client may open and close a number several times before the broker answers.
     count: u32,
     /// The broker closed the oldest by itself, and waits for a close-ok.
     owed_close_ok: bool,
@@ -47,12 +48,17 @@ impl AwaitedCloses {
         match method {
             Method::ChannelClose(close) => {
                 closes.owed_close_ok = true;
-                let (code, text) = (close.code, close.reason());
-                tracing::warn!(code, text = &*text, "the broker refused buffered work of a channel that had closed");
+                let text = close.reason();
+                tracing::warn!(
+                    code = close.code,
+                    text = &*text,
+                    "the broker refused buffered work of a channel that had closed"
+                );
             }
-            // The answer to damper's close. Only now can a close-ok no longer overtake the channel's own frames.
+            // This answers damper's close. Only now can a close-ok no longer overtake the channel's own frames.
             Method::ChannelCloseOk => {
-                if std::mem::take(&mut closes.owed_close_ok) {
+                if closes.owed_close_ok {
+                    closes.owed_close_ok = false;
                     put::close_ok(to_broker.ahead_of_fences(), number);
                 }
                 closes.count -= 1;

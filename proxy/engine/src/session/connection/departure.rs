@@ -15,9 +15,14 @@ use crate::shared::{Lease, Pool, Shared};
 
 /// A healthy broker answers a close well within this.
 const ANSWERED_WITHIN: Duration = Duration::from_millis(250);
+/// An answer that is this late suggests a blocked broker. Nothing announces that, so it is looked for this often.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// Outside an alarm, and with nothing moving.
+/// Outside an alarm, a broker that has read nothing for this long is taken to be gone.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
+/// Publishes are handed to the mover until the shared buffer is this many times its limit.
+const OVERDRAFT: u64 = 2;
+/// A connection that keeps consumers or queues from other clients is allowed more, so that it can end.
+const OVERDRAFT_TO_LET_GO: u64 = 3;
 
 pub struct Departure {
     at: Time,
@@ -25,8 +30,10 @@ pub struct Departure {
     has_closed: bool,
     /// They go to the mover once this connection has ended, so that they follow what it carried.
     parcels: Vec<BufferedPublishes>,
+    /// These two are as they were at the last look.
     lost_deliveries: u64,
     backlog: usize,
+    /// When the broker last read something, or had an alarm as its excuse.
     moved_at: Time,
     /// Its place among the connections that wait out an alarm for the sake of their acks.
     _place: Option<Lease>,
@@ -40,8 +47,8 @@ pub fn put_goodbye(wire: &mut Wire) {
 /// been held up before it sent all that is buffered, so that goes by another connection.
 pub fn hand_over_buffered(info: &ConnectionInfo, cx: &mut Publishing<'_>) -> Option<Request> {
     let buffer = &info.shared.backlog;
-    if cx.shedder.sheds_after().is_none() || !cx.shedder.health.is_backed_up() || !has_room_for_parcels(cx.wire, buffer)
-    {
+    let has_buffered = cx.shedder.sheds_after().is_some() && cx.shedder.health.is_backed_up();
+    if !has_buffered || !has_room_for_parcels(cx.wire, buffer) {
         return None;
     }
     let parcels = cx.wire.owed.pack(cx.wire.to_broker.take_unbegun(), buffer);
@@ -63,25 +70,30 @@ pub fn hand_over_buffered(info: &ConnectionInfo, cx: &mut Publishing<'_>) -> Opt
 }
 
 impl Departure {
-    /// The connection's close is in its outbox.
+    /// Call once the connection's close is in its outbox.
     pub fn begin(has_closed: bool, shared: &Shared, cx: &mut Publishing<'_>) -> Self {
-        let (mut parcels, mut place) = (Vec::new(), None);
+        let mut parcels = Vec::new();
+        let mut place = None;
+        // The close is behind an alarm's fence, though the broker would still read it. Unless the connection must stay for
+        // its acks, the mover takes the publishes, and a new close goes ahead.
         if cx.wire.to_broker.is_behind_alarm() && !cx.shedder.health.is_blocked() {
-            let places = &shared.departed_with_acks;
-            place = has_only_acks_to_wait_for(cx.wire).then(|| places.lease_within(1, places.limit)).flatten();
+            if has_only_acks_to_wait_for(cx.wire) {
+                let places = &shared.departed_with_acks;
+                place = places.lease_within(1, places.limit);
+            }
             if place.is_none() && has_room_for_parcels(cx.wire, &shared.backlog) {
                 parcels = cx.wire.owed.pack(cx.wire.to_broker.take_behind_alarm(), &shared.backlog);
                 put_goodbye(cx.wire);
             }
         }
-        let (at, lost_deliveries) = (cx.timers.now(), cx.wire.closing.lost_deliveries());
+        let now = cx.timers.now();
         Self {
-            at,
+            at: now,
             has_closed,
             parcels,
-            lost_deliveries,
+            lost_deliveries: cx.wire.closing.lost_deliveries(),
             backlog: cx.wire.to_broker.backlog(),
-            moved_at: at,
+            moved_at: now,
             _place: place,
         }
     }
@@ -89,27 +101,51 @@ impl Departure {
     /// Whether to end the socket without waiting for the broker's answer, as the client's own end would have.
     #[must_use]
     pub fn must_cut(&mut self, cx: &mut Publishing<'_>) -> bool {
-        let (now, in_alarm) = (cx.timers.now(), cx.shedder.health.in_alarm());
-        if in_alarm || std::mem::replace(&mut self.backlog, cx.wire.to_broker.backlog()) != self.backlog {
-            self.moved_at = now;
-        }
+        let now = cx.timers.now();
+        self.note_progress(cx);
         let is_overdue = now - self.at >= ANSWERED_WITHIN;
         cx.timers.set(Timer::Departure, if is_overdue { now + LOOK_EVERY } else { self.at + ANSWERED_WITHIN });
-        let is_long_overdue = now - self.at >= LOOK_EVERY;
-        if is_long_overdue && !in_alarm && cx.shedder.sheds_after().is_some() {
+        if self.is_long_overdue(now) && !cx.shedder.health.in_alarm() && cx.shedder.sheds_after().is_some() {
             // A client that did not ask for `connection.blocked` is blocked without a word.
             cx.shedder.probe(now);
         }
-        let is_blocked = cx.shedder.health.is_blocked()
-            || (is_long_overdue
-                && ((in_alarm && !cx.wire.to_broker.is_behind_alarm()) || cx.shedder.sheds_after().is_none()));
+        let is_blocked = self.seems_blocked(cx);
+
         // A cut can lose or repeat publishes without confirms, which a clean close never does with no proxy.
         let is_owed_patience = self.has_closed && cx.shedder.health.published_without_confirm_at().is_some();
-        let lost_deliveries = std::mem::replace(&mut self.lost_deliveries, cx.wire.closing.lost_deliveries());
+        let keeps_others_waiting = is_blocked && cx.wire.closing.hold_anything() && !is_owed_patience;
+
         // A slow broker will get to the close, so that is waited for unless the wait itself loses messages.
-        let is_losing = is_overdue && (is_blocked || !self.has_closed) && self.lost_deliveries > lost_deliveries;
+        let has_lost_more = cx.wire.closing.lost_deliveries() > self.lost_deliveries;
+        self.lost_deliveries = cx.wire.closing.lost_deliveries();
+        let is_losing = is_overdue && has_lost_more && (is_blocked || !self.has_closed);
+
         let has_given_up = now - self.moved_at >= GIVE_UP_AFTER;
-        (is_blocked && cx.wire.closing.hold_anything() && !is_owed_patience) || is_losing || has_given_up
+        keeps_others_waiting || is_losing || has_given_up
+    }
+
+    fn note_progress(&mut self, cx: &Publishing<'_>) {
+        let now = cx.timers.now();
+        let backlog = cx.wire.to_broker.backlog();
+        if cx.shedder.health.in_alarm() {
+            self.moved_at = now;
+        } else if backlog != self.backlog {
+            self.backlog = backlog;
+            self.moved_at = now;
+        }
+    }
+
+    fn is_long_overdue(&self, now: Time) -> bool {
+        now - self.at >= LOOK_EVERY
+    }
+
+    /// Whether the broker has said that it does not read this connection, or its silence suggests so.
+    fn seems_blocked(&self, cx: &Publishing<'_>) -> bool {
+        let close_went_into_alarm = cx.shedder.health.in_alarm() && !cx.wire.to_broker.is_behind_alarm();
+        // With shedding off there are no probes, so any long silence may be an alarm.
+        let cannot_tell = cx.shedder.sheds_after().is_none();
+        let is_silent = self.is_long_overdue(cx.timers.now());
+        cx.shedder.health.is_blocked() || (is_silent && (close_went_into_alarm || cannot_tell))
     }
 
     /// What the socket may not have delivered goes by another connection.
@@ -129,16 +165,20 @@ impl Departure {
             );
         }
         let segments = cx.wire.owed.take_in_doubt().chain(cx.wire.to_broker.take_all()).collect();
-        self.parcels.splice(..0, cx.wire.owed.pack(segments, &shared.backlog));
+        // These were published before those that `begin` took.
+        let mut parcels = cx.wire.owed.pack(segments, &shared.backlog);
+        parcels.append(&mut self.parcels);
+        self.parcels = parcels;
         cx.shedder.health.start_afresh();
     }
 
     pub fn into_request(self) -> Option<Request> {
-        (!self.parcels.is_empty()).then_some(Request::Publish(self.parcels))
+        if self.parcels.is_empty() { None } else { Some(Request::Publish(self.parcels)) }
     }
 }
 
-/// Another connection could not make those acks, so their messages would run again.
+/// Whether acks wait behind the fence, and staying for them keeps no message from other clients. Another connection could
+/// not make those acks, so their messages would run again.
 fn has_only_acks_to_wait_for(wire: &Wire) -> bool {
     let methods = || wire.to_broker.frames_behind_alarm().filter_map(Frame::method);
     let keeps_messages = |method| {
@@ -157,7 +197,7 @@ fn has_only_acks_to_wait_for(wire: &Wire) -> bool {
 
 /// Past this a connection keeps its publishes, so that the limit on connections bounds them.
 fn has_room_for_parcels(wire: &Wire, buffer: &Pool) -> bool {
-    buffer.used()
-        < buffer.limit.saturating_mul(if wire.closing.hold_anything() { 3 } else { 2 })
-            + wire.to_broker.backlog() as u64
+    let overdraft = if wire.closing.hold_anything() { OVERDRAFT_TO_LET_GO } else { OVERDRAFT };
+    let own_share = wire.to_broker.backlog() as u64;
+    buffer.used() < buffer.limit.saturating_mul(overdraft) + own_share
 }

@@ -12,13 +12,18 @@ use crate::session::wire::Wire;
 pub struct Handshake {
     login: Option<Login>,
     is_accepted: bool,
+    /// Zero stands for no limit.
     channel_max: u16,
 }
 
 impl Handshake {
-    /// Once the broker has accepted it.
+    pub fn is_accepted(&self) -> bool {
+        self.is_accepted
+    }
+
+    /// It is `None` until the broker has accepted it.
     pub fn login(&self) -> Option<&Login> {
-        self.login.as_ref().filter(|_| self.is_accepted)
+        if self.is_accepted { self.login.as_ref() } else { None }
     }
 
     pub fn allows_channel(&self, number: u16) -> bool {
@@ -33,7 +38,8 @@ impl Handshake {
                 info.client = Client::from_properties(properties);
             }
             Method::TuneOk(tune) => {
-                (self.channel_max, info.frame_max) = (tune.channel_max, tune.frame_max as usize);
+                self.channel_max = tune.channel_max;
+                info.frame_max = tune.frame_max as usize;
                 wire.heartbeats.agree(Duration::from_secs(tune.heartbeat_seconds.into()));
             }
             Method::Open { vhost } if info.vhost.is_empty() => info.vhost = String::from_utf8_lossy(vhost).into_owned(),
@@ -41,8 +47,7 @@ impl Handshake {
         }
     }
 
-    /// Returns whether the broker has accepted the connection.
-    pub fn on_broker_method(&mut self, method: Method<'_>, info: &mut ConnectionInfo) -> bool {
+    pub fn on_broker_method(&mut self, method: Method<'_>, info: &mut ConnectionInfo) {
         if let Method::Start { properties, .. } = method {
             info.broker_counts_acquisitions = broker_version(properties) >= (4, 3);
         }
@@ -50,6 +55,5 @@ impl Handshake {
             self.is_accepted = true;
             self.login.get_or_insert_default();
         }
-        self.is_accepted
     }
 }

@@ -18,7 +18,7 @@ use std::time::Duration;
 use amq_protocol::protocol::AMQPHardError;
 use damper_broker::amqp::login::Login;
 use damper_broker::amqp::refusal::is_brokers_failure;
-use damper_codec::{Flow, Frame, Kind, Method, put};
+use damper_codec::{Close, Flow, Frame, Kind, Method, put};
 use damper_policy::{Death, Listening, SLACK_BYTES, Time};
 
 use self::channels::Channels;
@@ -32,10 +32,12 @@ use crate::mover::request::{Reply, Request};
 
 /// How long a dismissed client gets to send its last frames and its close-ok.
 const DISMISSAL_LASTS: Duration = Duration::from_secs(1);
-/// For what was on its way to a no-ack consumer when damper cancelled it.
+/// How long a shutdown waits for what was on its way to a no-ack consumer when damper cancelled it.
 const LAST_DELIVERIES_TIMEOUT: Duration = Duration::from_millis(500);
 /// An app takes close-ok to mean that the broker has everything, so that gets this many times `shed.after`.
 const CLOSE_PATIENCE: u32 = 5;
+/// To see a dead consumer's socket end, damper reads it until the shared buffer is this many times its limit.
+const OVERDRAFT_FOR_A_DEAD_CONSUMER: u64 = 3;
 
 enum Stage {
     Handshake,
@@ -72,13 +74,19 @@ pub struct Connection {
     client_socket: ClientSocket,
     handshake: Handshake,
     channels: Channels,
+    /// The secret that the client has sent, until the broker accepts it and the mover may have it too.
     new_secret: Option<Vec<u8>>,
 }
 
 impl Connection {
     pub fn new(seed: u64) -> Self {
-        let (handshake, channels) = (Handshake::default(), Channels::new(seed));
-        Self { stage: Stage::Handshake, client_socket: ClientSocket::Up, handshake, channels, new_secret: None }
+        Self {
+            stage: Stage::Handshake,
+            client_socket: ClientSocket::Up,
+            handshake: Handshake::default(),
+            channels: Channels::new(seed),
+            new_secret: None,
+        }
     }
 
     pub fn login(&self) -> Option<&Login> {
@@ -91,6 +99,10 @@ impl Connection {
 
     fn is_open(&self) -> bool {
         matches!(self.stage, Stage::Open { .. })
+    }
+
+    fn is_dismissed(&self) -> bool {
+        matches!(self.stage, Stage::Dismissed { .. })
     }
 
     #[inline]
@@ -117,22 +129,29 @@ impl Connection {
     /// A dead client's consumers end only with its socket, so that is worth overdrawing the buffer for.
     fn reads_to_the_end(&self, cx: &Context) -> bool {
         let buffer = &cx.info.shared.backlog;
-        self.is_dead_consumer(cx) && buffer.used() < buffer.limit.saturating_mul(3)
+        self.is_dead_consumer(cx) && buffer.used() < buffer.limit.saturating_mul(OVERDRAFT_FOR_A_DEAD_CONSUMER)
     }
 
+    /// Whether the client can take no more deliveries, while the broker goes on sending them.
     fn is_dead_consumer(&self, cx: &Context) -> bool {
+        let cannot_be_written_to = self.client_socket == ClientSocket::Unwritable && cx.shedder.client_consumes();
         // Nothing is written to a dismissed client, so only a loss shows that its consumer has outlived it.
-        (self.client_socket == ClientSocket::Unwritable && cx.shedder.client_consumes())
-            || (matches!(self.stage, Stage::Dismissed { .. }) && cx.wire.closing.lost_deliveries() > 0)
+        let outlives_dismissal = self.is_dismissed() && cx.wire.closing.lost_deliveries() > 0;
+        cannot_be_written_to || outlives_dismissal
     }
 
+    /// Whether the broker is read now, and why not.
     #[inline]
     pub fn listening(&self, cx: &Context) -> Listening {
         if !self.is_done_with_client() && cx.wire.client_lags() {
             return Listening::ClientLags;
         }
-        let next_copy_bytes = cx.info.shared.bodies.is_spent().then(|| self.channels.next_copy_bytes(cx.now()));
-        next_copy_bytes.flatten().map_or(Listening::Yes, Listening::CopiesFirst)
+        if cx.info.shared.bodies.is_spent()
+            && let Some(bytes) = self.channels.next_copy_bytes(cx.now())
+        {
+            return Listening::CopiesFirst(bytes);
+        }
+        Listening::Yes
     }
 
     #[inline]
@@ -157,13 +176,14 @@ impl Connection {
         match (frame.channel, method) {
             // The broker would discard it, and may have stopped reading.
             _ if matches!(self.stage, Stage::BrokerClosing) && !is_goodbye => {}
+            // This is a heartbeat.
             (0, None) => cx.wire.to_broker.ahead_of_fences().extend_from_slice(frame.bytes),
             (0, Some(method)) => return Ok(self.on_client_method(method, frame, cx)),
             (number, Some(Method::ChannelOpen)) if self.is_open() && self.handshake.allows_channel(number) => {
                 self.channels.open(frame, cx);
             }
             // The broker knows best what to say to it.
-            _ => cx.wire.to_broker.tail().extend_from_slice(frame.bytes),
+            _ => cx.wire.forward_to_broker(frame),
         }
         Ok(Flow::Continue)
     }
@@ -175,18 +195,20 @@ impl Connection {
             (Stage::Open { .. }, Method::ConnectionClose(close)) => {
                 self.channels.release_consumers(cx);
                 self.channels.abandon(&death::closed_by_app(close), cx);
-                if !self.finish_copies(cx) {
+                if self.waits_for_copies(cx) {
                     return Flow::Pause;
                 }
                 self.stage = Stage::ClientClosing { since: cx.now() };
             }
             (Stage::Dismissed { .. }, Method::ConnectionClose(_) | Method::ConnectionCloseOk) => {
-                if method != Method::ConnectionCloseOk {
+                let has_crossed_dampers_close = method != Method::ConnectionCloseOk;
+                if has_crossed_dampers_close {
                     put::close_ok(cx.wire.to_client.tail(), 0);
                 }
                 self.leave(&Death::ByDamper, cx);
                 return Flow::Continue;
             }
+            // A client that repeats its close must not fill the outbox of a broker that has stopped reading.
             (Stage::BrokerClosing, Method::ConnectionClose(_)) if !is_within_slack(cx) => return Flow::Continue,
             (Stage::BrokerClosing, Method::ConnectionCloseOk) => {
                 cx.wire.to_broker.ahead_of_fences().extend_from_slice(frame.bytes);
@@ -195,7 +217,7 @@ impl Connection {
             }
             _ => {}
         }
-        cx.wire.to_broker.tail().extend_from_slice(frame.bytes);
+        cx.wire.forward_to_broker(frame);
         Flow::Continue
     }
 
@@ -210,8 +232,9 @@ impl Connection {
             self.on_broker_method(Method::parse(frame.payload)?, frame, cx);
             return Ok(Flow::Continue);
         }
-        let has_client = !self.is_done_with_client() && !matches!(self.stage, Stage::Dismissed { .. });
-        self.channels.on_broker_frame(frame, has_client, cx).map(|()| Flow::Continue)
+        let has_client = !self.is_done_with_client() && !self.is_dismissed();
+        self.channels.on_broker_frame(frame, has_client, cx)?;
+        Ok(Flow::Continue)
     }
 
     #[cold]
@@ -219,40 +242,50 @@ impl Connection {
         let is_notice = matches!(method, Method::Blocked { .. } | Method::Unblocked);
         let is_withheld = is_notice && cx.info.client.hangs_when_blocked && cx.shedder.sheds_after().is_some();
         if !is_withheld && !self.is_done_with_client() {
-            cx.wire.to_client.tail().extend_from_slice(frame.bytes);
+            cx.wire.forward_to_client(frame);
         }
-        if self.handshake.on_broker_method(method, &mut cx.info) && matches!(self.stage, Stage::Handshake) {
+        self.handshake.on_broker_method(method, &mut cx.info);
+        if self.handshake.is_accepted() && matches!(self.stage, Stage::Handshake) {
             self.stage = Stage::Open { dismiss_at: None };
-        }
-        if matches!(method, Method::ConnectionClose(close) if is_brokers_failure(close.code)) {
-            self.save_buffered(cx);
         }
         match method {
             Method::Blocked { reason } => cx.shedder.on_blocked(reason, &mut cx.timers),
             Method::Unblocked => cx.shedder.on_unblocked(cx.timers.now()),
             Method::UpdateSecretOk => {
-                self.new_secret.take().into_iter().for_each(|secret| cx.mover.request(Request::UpdateSecret(secret)))
+                if let Some(secret) = self.new_secret.take() {
+                    cx.mover.request(Request::UpdateSecret(secret));
+                }
             }
-            Method::ConnectionClose(_) if self.is_done_with_client() => {
-                put::close_ok(cx.wire.to_broker.ahead_of_fences(), 0);
-                self.finish(cx);
-            }
-            Method::ConnectionClose(close) => {
-                self.channels.abandon(&death::closed_by_broker(close, || Duration::MAX), cx);
-                self.channels.end_all(cx);
-                self.stage = Stage::BrokerClosing;
-            }
+            Method::ConnectionClose(close) => self.on_broker_close(close, cx),
             Method::ConnectionCloseOk => self.finish(cx),
             _ => {}
         }
     }
 
+    fn on_broker_close(&mut self, close: Close<'_>, cx: &mut Context) {
+        if is_brokers_failure(close.code) {
+            self.save_buffered(cx);
+        }
+        if self.is_done_with_client() {
+            put::close_ok(cx.wire.to_broker.ahead_of_fences(), 0);
+            return self.finish(cx);
+        }
+        self.channels.abandon(&death::closed_by_broker(close, || Duration::MAX), cx);
+        self.channels.end_all(cx);
+        self.stage = Stage::BrokerClosing;
+    }
+
+    /// The mover has answered a request.
     #[cold]
     pub fn on_reply(&mut self, reply: Reply, cx: &mut Context) {
         let now = cx.now();
-        let (Reply::Stored(ticket) | Reply::NotStored(ticket)) = reply else { return cx.shedder.probe_answered(now) };
-        cx.shedder.health.copy_was_answered(now);
-        self.channels.on_copied(ticket, reply == Reply::Stored(ticket), cx);
+        match reply {
+            Reply::Probed => cx.shedder.probe_answered(now),
+            Reply::Stored(ticket) | Reply::NotStored(ticket) => {
+                cx.shedder.health.copy_was_answered(now);
+                self.channels.on_copied(ticket, matches!(reply, Reply::Stored(_)), cx);
+            }
+        }
     }
 
     #[cold]
@@ -273,56 +306,81 @@ impl Connection {
         if self.is_dead_consumer(cx) && !self.reads_client(cx) {
             self.client_lost();
         }
-        let (now, is_lost) = (cx.now(), self.client_socket == ClientSocket::Lost && !client_frames_wait);
-        match &mut self.stage {
-            Stage::Open { .. } if is_lost => self.leave(&Death::Crash(None), cx),
+        // A client has gone only once the last frame that it sent has been carried out.
+        let has_gone = self.client_socket == ClientSocket::Lost && !client_frames_wait;
+        match self.stage {
+            Stage::Open { .. } if has_gone => self.leave(&Death::Crash(None), cx),
             Stage::Open { .. } => return self.channels.show_next(cx),
-            Stage::Handshake | Stage::BrokerClosing if is_lost => self.finish(cx),
-            Stage::ClientClosing { .. } if is_lost => self.stay_for_the_broker(cx),
-            Stage::ClientClosing { since } => {
-                let patience = cx.shedder.sheds_after().unwrap_or_default().saturating_mul(CLOSE_PATIENCE);
-                if cx.shedder.gives_up_on(*since, patience, &mut cx.timers) {
-                    put::close_ok(cx.wire.to_client.tail(), 0);
-                    self.stay_for_the_broker(cx);
-                }
-            }
-            Stage::Dismissed { until } if client_frames_wait || !(is_lost || takes_client_bytes(cx)) => {
-                *until = None;
-                cx.timers.set_in(Timer::Ending, DISMISSAL_LASTS);
-            }
-            Stage::Dismissed { until } => match *until.get_or_insert(now + DISMISSAL_LASTS) {
-                until if is_lost || now >= until => self.leave(&Death::ByDamper, cx),
-                until => cx.timers.set(Timer::Ending, until),
-            },
+            Stage::Handshake | Stage::BrokerClosing if has_gone => self.finish(cx),
+            Stage::ClientClosing { .. } if has_gone => self.stay_for_the_broker(cx),
+            Stage::ClientClosing { since } => self.answer_close_if_stuck(since, cx),
+            Stage::Dismissed { .. } if has_gone => self.leave(&Death::ByDamper, cx),
+            Stage::Dismissed { until } => self.await_last_frames(until, client_frames_wait, cx),
             _ => {}
         }
-        if matches!(self.stage, Stage::Leaving) && self.finish_copies(cx) {
-            // The broker may drop what it has not read from a socket that just ends: a publish, or one of damper's acks.
-            if !(cx.mover.has_copied() || cx.shedder.has_published() || cx.shedder.health.is_backed_up()) {
-                return self.finish(cx);
-            }
-            put_goodbye(&mut cx.wire);
+        // Each of these stages may have been reached just now.
+        if matches!(self.stage, Stage::Leaving) && !self.waits_for_copies(cx) {
+            self.say_goodbye(cx);
+        }
+        self.cut_if_need_be(cx);
+    }
+
+    /// Answers the client's close in the broker's place, if the broker has kept it waiting for too long.
+    fn answer_close_if_stuck(&mut self, asked_at: Time, cx: &mut Context) {
+        let patience = cx.shedder.sheds_after().unwrap_or_default().saturating_mul(CLOSE_PATIENCE);
+        if cx.shedder.gives_up_on(asked_at, patience, &mut cx.timers) {
+            put::close_ok(cx.wire.to_client.tail(), 0);
             self.stay_for_the_broker(cx);
         }
+    }
+
+    /// Gives a dismissed client its time. That starts again whenever damper is not reading it.
+    fn await_last_frames(&mut self, until: Option<Time>, client_frames_wait: bool, cx: &mut Context) {
+        if client_frames_wait || !takes_client_bytes(cx) {
+            self.stage = Stage::Dismissed { until: None };
+            return cx.timers.set_in(Timer::Ending, DISMISSAL_LASTS);
+        }
+        let until = until.unwrap_or(cx.now() + DISMISSAL_LASTS);
+        if cx.now() >= until {
+            return self.leave(&Death::ByDamper, cx);
+        }
+        self.stage = Stage::Dismissed { until: Some(until) };
+        cx.timers.set(Timer::Ending, until);
+    }
+
+    /// The broker may drop what it has not read from a socket that just ends. So a connection that has carried a publish,
+    /// or an ack of damper's, is closed properly.
+    fn say_goodbye(&mut self, cx: &mut Context) {
+        let has_something_to_lose =
+            cx.mover.has_copied() || cx.shedder.has_published() || cx.shedder.health.is_backed_up();
+        if !has_something_to_lose {
+            return self.finish(cx);
+        }
+        put_goodbye(&mut cx.wire);
+        self.stay_for_the_broker(cx);
+    }
+
+    /// The client has gone, and a close is on its way to the broker.
+    fn stay_for_the_broker(&mut self, cx: &mut Context) {
+        self.channels.end_all(cx);
+        let has_closed = matches!(self.stage, Stage::ClientClosing { .. });
         let (info, mut publishing) = cx.info_and_publishing();
-        if let Stage::Left(departure) = &mut self.stage
-            && departure.must_cut(&mut publishing)
-        {
+        self.stage = Stage::Left(Box::new(Departure::begin(has_closed, &info.shared, &mut publishing)));
+    }
+
+    fn cut_if_need_be(&mut self, cx: &mut Context) {
+        let Stage::Left(departure) = &mut self.stage else { return };
+        let (info, mut publishing) = cx.info_and_publishing();
+        if departure.must_cut(&mut publishing) {
             departure.cut(info, &mut publishing);
             self.finish(cx);
         }
     }
 
-    fn stay_for_the_broker(&mut self, cx: &mut Context) {
-        self.channels.end_all(cx);
-        let (has_closed, (info, mut publishing)) =
-            (matches!(self.stage, Stage::ClientClosing { .. }), cx.info_and_publishing());
-        self.stage = Stage::Left(Box::new(Departure::begin(has_closed, &info.shared, &mut publishing)));
-    }
-
     pub fn client_unwritable(&mut self, cx: &mut Context) {
         if self.client_socket == ClientSocket::Up {
             self.client_socket = ClientSocket::Unwritable;
+            // This wakes the session at once, so that `advance` sees it.
             cx.timers.set(Timer::Ending, cx.timers.now());
         }
     }
@@ -358,12 +416,14 @@ impl Connection {
         self.break_off(&Death::ByDamper, cx);
     }
 
+    /// Ends the connection at once, since the broker cannot be talked to any more.
     pub fn break_off(&mut self, death: &Death, cx: &mut Context) {
         self.save_buffered(cx);
         self.channels.abandon(death, cx);
         self.finish(cx);
     }
 
+    /// Gives the mover the publishes that this connection will not deliver.
     #[cold]
     fn save_buffered(&mut self, cx: &mut Context) {
         if matches!(self.stage, Stage::Handshake | Stage::BrokerClosing | Stage::Finished) {
@@ -375,17 +435,19 @@ impl Connection {
         }
     }
 
+    /// Damper is shutting down. The client is told so once its no-ack consumers have had their last deliveries.
     pub fn dismiss(&mut self, cx: &mut Context) {
-        let Stage::Open { dismiss_at } = &mut self.stage else {
-            if matches!(self.stage, Stage::Handshake | Stage::BrokerClosing) {
-                self.finish(cx);
+        let dismiss_at = match self.stage {
+            Stage::Open { dismiss_at: Some(dismiss_at) } => dismiss_at,
+            Stage::Open { dismiss_at: None } => {
+                let had_no_ack_consumers = self.channels.cancel_no_ack_consumers(cx);
+                if had_no_ack_consumers { cx.now() + LAST_DELIVERIES_TIMEOUT } else { cx.now() }
             }
-            return;
+            Stage::Handshake | Stage::BrokerClosing => return self.finish(cx),
+            _ => return,
         };
-        let dismiss_at = *dismiss_at.get_or_insert_with(|| {
-            cx.now() + if self.channels.cancel_no_ack_consumers(cx) { LAST_DELIVERIES_TIMEOUT } else { Duration::ZERO }
-        });
         if cx.now() < dismiss_at {
+            self.stage = Stage::Open { dismiss_at: Some(dismiss_at) };
             return cx.timers.set(Timer::Ending, dismiss_at);
         }
         self.channels.release_consumers(cx);
@@ -394,11 +456,12 @@ impl Connection {
         self.stage = Stage::Dismissed { until: None };
     }
 
+    /// The client has gone without a close that the broker could be given.
     #[cold]
     fn leave(&mut self, death: &Death, cx: &mut Context) {
         self.channels.release_consumers(cx);
         self.channels.abandon(death, cx);
-        // The connection's close will wait for those.
+        // The connection's close will wait for the copies, and a no-ack consumer would lose messages meanwhile.
         if self.channels.has_copies_to_finish() {
             self.channels.cancel_no_ack_consumers(cx);
         }
@@ -406,43 +469,47 @@ impl Connection {
         self.stage = Stage::Leaving;
     }
 
-    /// True once the channels have no copy in flight, or it has taken too long.
+    /// Whether the connection's close must still wait for copies. Once it need not, what is left of them is given back.
     #[cold]
-    fn finish_copies(&mut self, cx: &mut Context) -> bool {
+    fn waits_for_copies(&mut self, cx: &mut Context) -> bool {
         let hears_answers = self.is_open();
-        let is_busy = self.channels.each().fold(false, |any, channel| channel.finish_copies(hears_answers, cx) | any);
+        let is_busy = self.channels.finish_copies(hears_answers, cx);
         // Waiting spares a duplicate, which is not worth a message that a no-ack consumer takes meanwhile.
         let is_losing = matches!(self.stage, Stage::Leaving) && cx.wire.closing.lost_deliveries() > 0;
-        let is_waiting = is_busy && !is_losing && cx.timers.pause_within(COPIES_TIMEOUT);
-        if !is_waiting {
-            self.channels.each().for_each(|channel| channel.give_back_failures(cx));
+        if is_busy && !is_losing && cx.timers.pause_within(COPIES_TIMEOUT) {
+            return true;
         }
-        !is_waiting
+        self.channels.give_back_failures(cx);
+        false
     }
 
     #[cold]
     fn finish(&mut self, cx: &mut Context) {
         self.channels.end_all(cx);
         cx.shedder.on_connection_end();
-        match std::mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::Finished => return,
-            Stage::Left(departure) => {
-                departure.into_request().into_iter().for_each(|request| cx.mover.request(request))
-            }
-            _ => {}
+        let last_stage = std::mem::replace(&mut self.stage, Stage::Finished);
+        if matches!(last_stage, Stage::Finished) {
+            return;
+        }
+        if let Stage::Left(departure) = last_stage
+            && let Some(request) = departure.into_request()
+        {
+            cx.mover.request(request);
         }
         if cx.shedder.health.is_backed_up() && cx.shedder.has_published() {
-            let (bytes, connection) = (cx.wire.to_broker.backlog(), &cx.info.client.connection_name);
-            tracing::error!(
-                bytes,
-                connection,
-                "the broker's connection ended with publishes still buffered; they are lost"
-            );
-            metrics::counter!("damper_buffer_lost_bytes_total").increment(bytes as u64);
+            report_lost_publishes(cx);
         }
     }
 }
 
+fn report_lost_publishes(cx: &Context) {
+    let bytes = cx.wire.to_broker.backlog();
+    let connection = &cx.info.client.connection_name;
+    tracing::error!(bytes, connection, "the broker's connection ended with publishes still buffered; they are lost");
+    metrics::counter!("damper_buffer_lost_bytes_total").increment(bytes as u64);
+}
+
+/// Whether no more waits for the broker than any connection may have, without a share of the buffer.
 fn is_within_slack(cx: &Context) -> bool {
     (cx.wire.to_broker.backlog() as u64) < SLACK_BYTES
 }

@@ -8,7 +8,7 @@ mod owed_publishes;
 use std::sync::Arc;
 
 use damper_broker::amqp::outbox::Outbox;
-use damper_codec::put;
+use damper_codec::{Frame, put};
 use damper_policy::Time;
 
 pub use self::broker_outbox::{AlarmFence, BrokerOutbox, Fence};
@@ -42,6 +42,17 @@ impl Wire {
     pub fn new(buffer: &Arc<Pool>) -> Self {
         let (to_client, to_broker, closing, owed, heartbeats) = Default::default();
         Self { to_client, to_broker, closing, owed, heartbeats, unread_answers: 0, messages: 0, lease: buffer.lease(0) }
+    }
+
+    /// Passes a frame on unchanged, behind all that the client has sent before.
+    #[inline]
+    pub fn forward_to_broker(&mut self, frame: Frame<'_>) {
+        self.to_broker.tail().extend_from_slice(frame.bytes);
+    }
+
+    #[inline]
+    pub fn forward_to_client(&mut self, frame: Frame<'_>) {
+        self.to_client.tail().extend_from_slice(frame.bytes);
     }
 
     #[inline]

@@ -1,0 +1,270 @@
+//! The short wait that tells a failure from a shutdown.
+//!
+//! A consumer that shuts down hands its prefetched messages back, and only then cancels. On the wire those requeues look
+//! just like failures, so each waits a moment to see whether a cancel follows.
+//!
+//! ```text
+//! requeue ─▶ grace ─┬─ its consumer cancels ─────────────────────▶ handed back
+//!                   ├─ its consumer acks work that it got later ─▶ failed
+//!                   └─ the time is up ───────────────────────────▶ failed
+//! ```
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::{Event, Time};
+
+/// pika rejects its prefetched messages just before it cancels, and both reach damper well within this.
+const GRACE: Duration = Duration::from_millis(50);
+/// Copies that leave together share one write to the broker's disk, which is most of what a copy costs it.
+const EARLY_END_EVERY: Duration = Duration::from_millis(20);
+/// Past this many requeues at once, their order and their number matter to the broker.
+pub const MASS_OF_REQUEUES: usize = 1000;
+
+/// What the grace needs to know of a delivery.
+pub trait Requeueable {
+    /// Rises in the order in which the broker delivered.
+    fn position(&self) -> u64;
+    fn delivered_at(&self) -> Time;
+    fn is_of_same_consumer(&self, other: &Self) -> bool;
+    /// Whether the app polled for it. Such an app has no consumer to cancel.
+    fn was_polled(&self) -> bool;
+    /// Whether its body was kept. If not, it goes straight back to its queue when it fails.
+    fn can_be_copied(&self) -> bool;
+}
+
+/// A delivery that the app has requeued.
+pub struct Requeue<T> {
+    pub delivery: T,
+    /// The time that the engine gave the requeue, which keeps it in order with the queue's other outcomes.
+    pub moment: Time,
+    requeued_at: Time,
+}
+
+#[must_use]
+pub enum GraceStep<T> {
+    /// No cancel can excuse this requeue any more.
+    Failed(Requeue<T>),
+    /// Call `next_due` then. It is `NEVER` if no requeue waits, or if the next one waits for a copy.
+    WaitUntil(Time),
+}
+
+/// The requeues that may yet turn out to be part of a shutdown, oldest first.
+pub struct Grace<T> {
+    requeues: VecDeque<Requeue<T>>,
+    next_early_end_at: Time,
+}
+
+impl<T> Default for Grace<T> {
+    fn default() -> Self {
+        Self { requeues: VecDeque::new(), next_early_end_at: Time::EPOCH }
+    }
+}
+
+impl<T: Requeueable> Grace<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.requeues.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.requeues.is_empty()
+    }
+
+    pub fn deliveries(&self) -> impl Iterator<Item = &T> {
+        self.requeues.iter().map(|requeue| &requeue.delivery)
+    }
+
+    /// When the grace of the oldest requeue ends.
+    pub fn ends_at(&self) -> Time {
+        self.requeues.front().map_or(Time::NEVER, |oldest| oldest.requeued_at + GRACE)
+    }
+
+    /// The app has requeued a delivery.
+    pub fn begin(&mut self, delivery: T, moment: Time, now: Time) -> GraceStep<T> {
+        let requeue = Requeue { delivery, moment, requeued_at: now };
+        if requeue.delivery.was_polled() {
+            return GraceStep::Failed(requeue);
+        }
+        self.requeues.push_back(requeue);
+        GraceStep::WaitUntil(now + GRACE)
+    }
+
+    /// Returns the requeues that this ack shows to be failures: a consumer that finishes work which it got after a requeue
+    /// was not shutting down. Ending their grace early frees their prefetch slots, and spares the broker a walk past them
+    /// at every later ack.
+    pub fn on_ack(&mut self, acked: &T, now: Time) -> Vec<Requeue<T>> {
+        if now < self.next_early_end_at {
+            return Vec::new();
+        }
+        let has_failed = |requeue: &&Requeue<T>| {
+            let came_later = acked.delivered_at() > requeue.requeued_at;
+            // One that cannot be copied waits for `next_due`, which keeps a mass of them in order.
+            came_later && requeue.delivery.is_of_same_consumer(acked) && requeue.delivery.can_be_copied()
+        };
+        let count = self.requeues.iter().take_while(has_failed).count();
+        if count > 0 {
+            self.next_early_end_at = now + EARLY_END_EVERY;
+        }
+        self.requeues.drain(..count).collect()
+    }
+
+    /// A consumer is being cancelled. Returns its requeues, each with what it has turned out to be.
+    ///
+    /// Only the first can have been a failure, the one that made the app stop. But if the app still holds an older
+    /// delivery, whose position is `oldest_in_hand`, then that is the one that it stopped at.
+    pub fn on_cancel(
+        &mut self,
+        is_of_consumer: impl Fn(&T) -> bool,
+        oldest_in_hand: Option<u64>,
+    ) -> Vec<(Requeue<T>, Event<'static>)> {
+        let mut excused = Vec::new();
+        for requeue in self.take_all() {
+            if !is_of_consumer(&requeue.delivery) {
+                self.requeues.push_back(requeue);
+                continue;
+            }
+            let is_first = excused.is_empty();
+            let holds_an_older_one = oldest_in_hand.is_some_and(|oldest| oldest <= requeue.delivery.position());
+            let event = if is_first && !holds_an_older_one { Event::RequeuedAndLeft } else { Event::HandedBack };
+            excused.push((requeue, event));
+        }
+        excused
+    }
+
+    /// Takes the oldest requeue if its time is up. `oldest_copy` is the position of the oldest delivery that is being copied.
+    pub fn next_due(&mut self, oldest_copy: Option<u64>, now: Time) -> GraceStep<T> {
+        let due_at = if self.waits_for_copy(oldest_copy) { Time::NEVER } else { self.ends_at() };
+        if now >= due_at
+            && let Some(oldest) = self.requeues.pop_front()
+        {
+            return GraceStep::Failed(oldest);
+        }
+        // This gives back the memory that a burst took.
+        self.requeues.shrink_to(self.requeues.len() * 4);
+        GraceStep::WaitUntil(due_at)
+    }
+
+    /// For each settlement the broker walks past all older deliveries that are unacked. So a mass of requeues, which
+    /// would go back at once, waits until the older deliveries have been copied and acked.
+    pub fn waits_for_copy(&self, oldest_copy: Option<u64>) -> bool {
+        let Some(next) = self.requeues.front() else { return false };
+        let would_overtake = oldest_copy.is_some_and(|oldest| oldest < next.delivery.position());
+        self.len() > MASS_OF_REQUEUES && !next.delivery.can_be_copied() && would_overtake
+    }
+
+    /// No cancel can come any more, so all of these have failed.
+    pub fn take_all(&mut self) -> VecDeque<Requeue<T>> {
+        std::mem::take(&mut self.requeues)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Clone, Copy, Default)]
+    struct Message {
+        position: u64,
+        consumer: u8,
+        delivered_at: Time,
+        was_polled: bool,
+        has_no_body: bool,
+    }
+
+    impl Requeueable for Message {
+        fn position(&self) -> u64 {
+            self.position
+        }
+
+        fn delivered_at(&self) -> Time {
+            self.delivered_at
+        }
+
+        fn is_of_same_consumer(&self, other: &Self) -> bool {
+            self.consumer == other.consumer
+        }
+
+        fn was_polled(&self) -> bool {
+            self.was_polled
+        }
+
+        fn can_be_copied(&self) -> bool {
+            !self.has_no_body
+        }
+    }
+
+    fn at(millis: u64) -> Time {
+        Time::from_millis(millis)
+    }
+
+    fn message(position: u64) -> Message {
+        Message { position, ..Message::default() }
+    }
+
+    /// All of them are requeued at 100 ms.
+    fn grace_of(messages: impl IntoIterator<Item = Message>) -> Grace<Message> {
+        let mut grace = Grace::default();
+        for message in messages {
+            assert!(matches!(grace.begin(message, at(100), at(100)), GraceStep::WaitUntil(until) if until == at(150)));
+        }
+        grace
+    }
+
+    #[test]
+    fn a_requeue_fails_when_its_time_is_up() {
+        let mut grace = grace_of([message(1)]);
+        assert!(matches!(grace.next_due(None, at(149)), GraceStep::WaitUntil(until) if until == at(150)));
+        assert!(matches!(grace.next_due(None, at(150)), GraceStep::Failed(requeue) if requeue.moment == at(100)));
+        assert!(matches!(grace.next_due(None, at(150)), GraceStep::WaitUntil(Time::NEVER)));
+    }
+
+    #[test]
+    fn a_polled_message_gets_no_grace() {
+        let polled = Message { was_polled: true, ..message(1) };
+        assert!(matches!(Grace::default().begin(polled, at(100), at(100)), GraceStep::Failed(_)));
+    }
+
+    #[test]
+    fn only_an_ack_of_the_same_consumers_later_work_ends_it_early() {
+        let mut grace = grace_of([message(1), message(2)]);
+        let prefetched = Message { delivered_at: at(100), ..message(3) };
+        let later = Message { delivered_at: at(101), ..message(4) };
+        assert!(grace.on_ack(&prefetched, at(110)).is_empty());
+        assert!(grace.on_ack(&Message { consumer: 1, ..later }, at(110)).is_empty());
+        assert_eq!(grace.on_ack(&later, at(110)).len(), 2);
+    }
+
+    #[test]
+    fn early_ends_come_in_batches() {
+        let mut grace = grace_of([message(1)]);
+        let later = Message { delivered_at: at(112), ..message(3) };
+        assert_eq!(grace.on_ack(&Message { delivered_at: at(101), ..later }, at(110)).len(), 1);
+        let _ = grace.begin(message(2), at(111), at(111));
+        assert!(grace.on_ack(&later, at(129)).is_empty());
+        assert_eq!(grace.on_ack(&later, at(130)).len(), 1);
+    }
+
+    #[test]
+    fn a_cancel_excuses_all_but_the_message_that_the_app_stopped_at() {
+        let may_have_failed = |oldest_in_hand| {
+            let mut grace = grace_of([message(2), Message { consumer: 1, ..message(3) }, message(4)]);
+            let excused = grace.on_cancel(|message| message.consumer == 0, oldest_in_hand);
+            assert_eq!(grace.len(), 1);
+            excused.iter().map(|(_, event)| matches!(event, Event::RequeuedAndLeft)).collect::<Vec<_>>()
+        };
+        assert_eq!(may_have_failed(None), [true, false]);
+        assert_eq!(may_have_failed(Some(5)), [true, false]);
+        assert_eq!(may_have_failed(Some(1)), [false, false]);
+    }
+
+    #[test]
+    fn a_mass_without_bodies_waits_for_older_copies() {
+        let bodiless = |position| Message { has_no_body: true, ..message(position) };
+        let mut grace = grace_of((10..).take(MASS_OF_REQUEUES + 1).map(bodiless));
+        assert!(matches!(grace.next_due(Some(9), at(200)), GraceStep::WaitUntil(Time::NEVER)));
+        assert!(matches!(grace.next_due(None, at(200)), GraceStep::Failed(_)));
+        assert!(!grace.waits_for_copy(Some(9)));
+    }
+}
