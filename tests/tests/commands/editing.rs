@@ -1,6 +1,6 @@
 //! `failed edit`.
 
-use damper_tests::{Answer, App, Ran, Relay, Vhost, eventually, eventually_eq, run, sorted};
+use damper_tests::{Answer, App, Ran, Raw, Relay, Vhost, eventually, eventually_eq, run, sorted};
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde_json::json;
@@ -58,7 +58,7 @@ fn an_editor_gets_the_unpacked_body_and_its_habits_are_undone() {
     in_editor(&vhost, typed, "--yes").success();
     in_editor(&vhost, "sed -i s/old/new/", "--edit-headers --yes").success();
     assert_eq!(objects(damper(&vhost, "failed export q --header tenant=new")).len(), 1);
-    let stored = damper_tests::Raw::connect(&vhost.direct).get("q.failed").unwrap().data();
+    let stored = Raw::connect(&vhost.direct).get("q.failed").unwrap().data();
     assert_eq!(packed(GzDecoder::new(&stored[..])), br#"{"amount":"1.5"}"#);
 }
 
@@ -85,7 +85,10 @@ fn a_body_in_the_encoding_of_amqp_1_0_is_not_edited() {
 
 /// The failed queue holds `m-0`, `broken` and its twin `mended`, all of which an outage parked.
 fn with_an_edit_cut_off() -> Vhost {
-    let vhost = scene();
+    cut_off_an_edit(scene())
+}
+
+fn cut_off_an_edit(vhost: Vhost) -> Vhost {
     park(&vhost, json!({ "x-damper-diagnosis": "outage" }), ["m-0", "broken"]);
     // The first ack is the original's.
     let relay = Relay::cutting_at(&vhost.direct, &[0, 60, 0, 80]);
@@ -105,6 +108,42 @@ fn after_an_edit_that_was_cut_off_a_look_shows_one_message_and_a_replay_sends_on
     assert!(damper(&vhost, "failed replay q --contains broken").success().contains("Replayed 0"));
     assert!(!damper(&vhost, "failed replay q").stderr.contains("twin"));
     assert_eq!(sorted(texts(vhost.drain("q"))), ["m-0", "mended"]);
+}
+
+#[test]
+fn nothing_is_moved_while_another_client_may_hide_half_of_an_edit_that_was_cut_off() {
+    for kind in ["quorum", "classic"] {
+        let vhost = Vhost::fresh();
+        vhost.declare("q");
+        vhost.declare_with("q.failed", json!({ "x-queue-type": kind }));
+        vhost.policy("ops", "failed", json!({ "delivery-limit": 2_000_000_000 }));
+        let vhost = cut_off_an_edit(vhost);
+        let mut poller = Raw::connect(&vhost.direct);
+        let held = [(); 2].map(|()| poller.get("q.failed").unwrap().body());
+        assert_eq!(held, ["m-0", "broken"]);
+
+        assert!(damper(&vhost, "failed replay q --force").failure().contains("may be hidden"), "{kind}");
+        assert_eq!(vhost.depth("q"), 0);
+        poller.close();
+        eventually("the messages are back", || vhost.depth("q.failed") == 3);
+        damper(&vhost, "failed replay q").success();
+        assert_eq!(sorted(texts(vhost.drain("q"))), ["m-0", "mended"]);
+    }
+}
+
+#[test]
+fn an_edit_that_was_cut_off_after_its_original_went_holds_nothing_up() {
+    let vhost = with_an_edit_cut_off();
+    let mut raw = Raw::connect(&vhost.direct);
+    for body in ["m-0", "broken"] {
+        let message = raw.get("q.failed").unwrap();
+        assert_eq!(message.body(), body);
+        raw.ack(message.tag());
+    }
+    raw.close();
+    eventually("the queue has no reader", || vhost.consumers("q.failed") == 0 && vhost.depth("q.failed") == 1);
+    damper(&vhost, "failed replay q").success();
+    assert_eq!(texts(vhost.drain("q")), ["mended"]);
 }
 
 #[test]

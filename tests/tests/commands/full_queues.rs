@@ -1,9 +1,14 @@
 //! Looks at a full queue, and moves into one that drops its head, or may.
 
-use damper_tests::{Answer, App, PrivateBroker, QUICK, Vhost, bodies, eventually_eq, sorted};
+use std::io::{Read, Write};
+use std::process::Stdio;
+
+use damper_tests::{Answer, App, PrivateBroker, QUICK, Raw, Vhost, bodies, eventually_eq, sorted};
 use serde_json::{Value, json};
 
-use crate::scene::{blind, damper, dampers_arguments, exported, fed, impose, park, parked, scene, texts};
+use crate::scene::{
+    Running, blind, command, damper, dampers_arguments, exported, fed, impose, park, parked, scene, texts,
+};
 
 fn lines(count: usize) -> String {
     bodies("new", count).iter().map(|body| json!({ "version": 1, "body": body }).to_string() + "\n").collect()
@@ -52,6 +57,49 @@ fn a_replay_and_a_release_push_nothing_out() {
     vhost.publish_with("", "q.damper-wait", &parked(json!({ "x-damper-diagnosis": null })), bodies("w", 9));
     assert!(damper(&vhost, "release q").failure().contains("is full"));
     assert_eq!([texts(vhost.drain("q")), texts(vhost.drain("q.damper-wait"))].concat(), bodies("w", 9));
+}
+
+#[test]
+fn a_replay_counts_what_came_while_it_waited_its_turn() {
+    let vhost = scene();
+    impose(&vhost, "q", json!({ "max-length": 10 }));
+    park(&vhost, json!({}), bodies("m", 8));
+    let mut rival = Raw::connect(&vhost.direct);
+    rival.qos(1);
+    rival.consume("q.failed");
+    let mut replay = Running::spawn(command(&vhost.direct, "failed replay q").stderr(Stdio::piped()));
+    let mut said = Vec::new();
+    while !said.ends_with(b"Waiting") {
+        said.push(0);
+        let last = said.len() - 1;
+        replay.0.stderr.as_mut().unwrap().read_exact(&mut said[last..]).unwrap();
+    }
+    vhost.publish("q", bodies("live", 9));
+    rival.close();
+    assert!(!replay.finishes());
+    assert_eq!(texts(vhost.drain("q")), [bodies("live", 9), bodies("m", 1)].concat());
+}
+
+#[test]
+fn an_import_counts_what_came_while_its_input_paused() {
+    let vhost = bounded("q.failed", 10, json!({ "overflow": "drop-head" }));
+    let mut import = Running::start(&vhost, "failed import q");
+    let mut input = import.0.stdin.take().unwrap();
+    input.write_all(lines(1).as_bytes()).unwrap();
+    eventually_eq("imported", 1, || vhost.depth("q.failed"));
+    park(&vhost, json!({}), bodies("old", 9));
+    input.write_all(lines(5).as_bytes()).unwrap();
+    drop(input);
+    assert!(!import.finishes());
+    assert_eq!(texts(vhost.drain("q.failed")), [bodies("new", 1), bodies("old", 9)].concat());
+}
+
+#[test]
+fn an_edit_counts_the_messages_that_it_holds() {
+    let vhost = bounded("q.failed", 5, json!({ "overflow": "drop-head" }));
+    park(&vhost, json!({}), bodies("m", 5));
+    assert!(damper(&vhost, "failed edit q --contains m-3 --set-header a=b --yes").failure().contains("is full"));
+    assert_eq!(exported(&vhost, "q"), bodies("m", 5));
 }
 
 #[test]

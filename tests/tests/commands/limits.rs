@@ -3,7 +3,8 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
-use damper_tests::{Args, Raw, Vhost, bodies, damper_binary, eventually_eq, run};
+use damper_tests::{Args, Raw, Vhost, block_on, bodies, damper_binary, eventually_eq, run};
+use lapin::options::QueueDeclareOptions;
 use serde_json::{Value, json};
 
 use crate::scene::{
@@ -174,6 +175,39 @@ fn a_classic_queue_and_an_empty_one_need_no_policies() {
     park(&vhost, json!({}), ["a"]);
     let list = run(&mut command(&vhost.user("", "", ".*"), "failed list q --management off"));
     assert!(list.stderr.is_empty() && list.success().starts_with("1 message"));
+}
+
+#[test]
+fn an_auto_delete_queue_outlives_every_command() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    let auto_delete = QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+    block_on(vhost.channel().queue_declare("q.failed".into(), auto_delete, Default::default())).unwrap();
+    park(&vhost, json!({}), bodies("m", 50));
+
+    let reader = vhost.user("", "", ".*");
+    assert!(run(&mut command(&reader, "failed list q --management off")).success().starts_with("50 messages"));
+    vhost.tag(&reader, "management");
+    run(&mut command(&reader, &format!("failed show q --management {}", vhost.management()))).success();
+    blind(&vhost, "failed list q --force").success();
+    for line in ["replay q --limit 1", "purge q --limit 1 --yes", "edit q --contains m-49 --set-header a=b --yes"] {
+        damper(&vhost, &format!("failed {line}")).success();
+    }
+    assert_eq!(exported(&vhost, "q"), bodies("m", 50)[2..]);
+    assert_eq!(texts(vhost.drain("q")), ["m-0"]);
+}
+
+#[test]
+fn the_limit_of_a_queue_that_was_only_guessed_is_not_lifted() {
+    let vhost = Vhost::fresh();
+    vhost.declare_with("live", json!({ "x-queue-type": "quorum" }));
+    vhost.policy("ops", "^live$", json!({ "delivery-limit": 3 }));
+    vhost.publish("live", ["work"]);
+    for line in ["failed list live --foreign", "failed list live --foreign --lift-limit"] {
+        let refusal = damper(&vhost, line).failure();
+        assert!(refusal.contains("only a guess") && !refusal.contains("set_policy"), "{refusal}");
+    }
+    assert_eq!(policies(&vhost), ["ops"]);
 }
 
 #[test]

@@ -89,7 +89,10 @@ fn routes_are_followed_through_other_exchanges_and_no_further_than_is_sure() {
     assert_eq!(texts(vhost.drain("billing")), ["far.billing", "stray.billing", "replayed"]);
 
     managed(&vhost, &format!("failed replay {OF_BILLING} --routing-key far.mail --force")).success();
+    managed(&vhost, &format!("failed purge {OF_BILLING} --yes --force")).success();
     managed(&vhost, &format!("failed replay {OF_BILLING} --force")).success();
+    assert_eq!(vhost.depth("billing"), 0);
+    managed(&vhost, &format!("failed replay {OF_BILLING} --routing-key far.both --force")).success();
     assert_eq!(texts(vhost.drain("billing")), ["far.both"]);
     assert_eq!(texts(vhost.drain("billing.errors")), ["far.mail", "stray.mail", "unbound", "by-header"]);
 }

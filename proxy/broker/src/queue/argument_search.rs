@@ -19,6 +19,8 @@ pub struct ArgumentSearch {
     queue: String,
     is_durable: bool,
     is_auto_delete: bool,
+    /// The broker has accepted the two flags above. It compares them before any argument.
+    knows_flags: bool,
     guess: Arguments,
     /// Each argument and value that a refusal has led to. One that comes twice shows that the search is stuck.
     tried: Vec<(String, Value)>,
@@ -47,7 +49,14 @@ impl ArgumentSearch {
 
     /// A good guess saves refusals, each of which is an error in the broker's log.
     pub fn from_guess(queue: &str, guess: Arguments) -> Self {
-        Self { queue: queue.to_owned(), is_durable: true, is_auto_delete: false, guess, tried: Vec::new() }
+        Self {
+            queue: queue.to_owned(),
+            is_durable: true,
+            is_auto_delete: false,
+            knows_flags: false,
+            guess,
+            tried: Vec::new(),
+        }
     }
 
     pub fn declare(&self) -> AMQPClass {
@@ -62,10 +71,20 @@ impl ArgumentSearch {
         }))
     }
 
+    /// `None` until an answer has shown it, which is usually the first.
+    pub fn is_auto_delete(&self) -> Option<bool> {
+        self.knows_flags.then_some(self.is_auto_delete)
+    }
+
     /// Takes the broker's answer to `declare`.
     pub fn on_answer(&mut self, answer: Result<(), &Refusal>) -> SearchStep {
-        let Err(refusal) = answer else { return SearchStep::Done(Ok(self.guess.clone())) };
-        match (refusal.code, Difference::read(&refusal.text)) {
+        let Err(refusal) = answer else {
+            self.knows_flags = true;
+            return SearchStep::Done(Ok(self.guess.clone()));
+        };
+        let difference = Difference::read(&refusal.text);
+        self.knows_flags |= difference.as_ref().is_some_and(|difference| difference.key.starts_with("x-"));
+        match (refusal.code, difference) {
             (ACCESS_REFUSED, _) => self.give_up("the login may not configure the queue"),
             (PRECONDITION_FAILED, Some(difference)) if difference.key == INVALID.0 => {
                 SearchStep::Done(Ok(self.guess.clone()))

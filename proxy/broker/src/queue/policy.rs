@@ -10,8 +10,7 @@ use super::arguments::QueueKind;
 
 /// A policy with a key that a type of queue does not support passes over such queues altogether.
 const FOR_STREAMS: &[&str] = &["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
-const FOR_QUORUM: &[&str] =
-    &["delivery-limit", "dead-letter-strategy", "max-in-memory-length", "max-in-memory-bytes", "target-group-size"];
+const FOR_QUORUM: &[&str] = &["delivery-limit", "dead-letter-strategy"];
 const FOR_CLASSIC: &[&str] = &[
     "max-priority",
     "queue-mode",
@@ -21,6 +20,16 @@ const FOR_CLASSIC: &[&str] = &[
     "ha-sync-mode",
     "ha-promote-on-shutdown",
     "ha-promote-on-failure",
+];
+
+/// Some versions of RabbitMQ apply a policy with one of these keys to a classic queue, and others pass over it.
+const DOUBTFUL_FOR_CLASSIC: &[&str] = &[
+    "queue-leader-locator",
+    "max-in-memory-length",
+    "max-in-memory-bytes",
+    "target-group-size",
+    "selector-fields",
+    "selector-field-max-bytes",
 ];
 
 /// One policy of each level applies to a queue.
@@ -79,19 +88,26 @@ impl Policy {
         Self { level, ..self }
     }
 
-    /// `None` if its pattern uses something of PCRE's that the library lacks.
+    /// `None` if that depends on the broker's version, or the pattern uses something of PCRE's that the library lacks.
     pub fn matches(&self, queue: &str, kind: QueueKind) -> Option<bool> {
         let (own_kind, unsupported) = match kind {
             QueueKind::Quorum => ("quorum_queues", [FOR_CLASSIC, FOR_STREAMS]),
             QueueKind::Classic => ("classic_queues", [FOR_QUORUM, FOR_STREAMS]),
             QueueKind::Stream => ("streams", [FOR_CLASSIC, FOR_QUORUM]),
         };
-        if !["all", "queues", own_kind].contains(&self.apply_to.as_str())
-            || unsupported.into_iter().flatten().any(|key| self.definition.contains_key(*key))
-        {
+        let is_for_this_kind = ["all", "queues", own_kind].contains(&self.apply_to.as_str());
+        if !is_for_this_kind || unsupported.into_iter().any(|keys| self.sets_any_of(keys)) {
             return Some(false);
         }
-        self.pattern.compiled.as_ref()?.is_match(bytewise(queue).as_str()).ok()
+        let fits_name = self.pattern.compiled.as_ref()?.is_match(bytewise(queue).as_str()).ok()?;
+        if fits_name && kind == QueueKind::Classic && self.sets_any_of(DOUBTFUL_FOR_CLASSIC) {
+            return None;
+        }
+        Some(fits_name)
+    }
+
+    fn sets_any_of(&self, keys: &[&str]) -> bool {
+        keys.iter().any(|key| self.definition.contains_key(*key))
     }
 
     /// Such as "the operator policy 'limits'".
@@ -101,7 +117,7 @@ impl Policy {
 }
 
 impl Policies {
-    /// The one of each level that applies. Where a tie or an unreadable pattern leaves that open, all that may.
+    /// The one of each level that applies. Where a tie or a doubtful match leaves that open, all that may.
     pub fn applying(&self, queue: &str, kind: QueueKind) -> Vec<Policy> {
         let verdicts: Vec<_> = self.0.iter().map(|policy| (policy, policy.matches(queue, kind))).collect();
         let is_outranked = |policy: &Policy| {
@@ -118,6 +134,22 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_key_that_versions_treat_differently_leaves_both_policies_possible() {
+        let policy = |name: &str, priority: i64, key: &str| {
+            let fields = json!({
+                "name": name, "pattern": "^q$", "apply-to": "all", "priority": priority, "definition": { key: 1 },
+            });
+            serde_json::from_value(fields).unwrap()
+        };
+        for key in ["queue-leader-locator", "max-in-memory-length", "max-in-memory-bytes", "target-group-size"] {
+            let policies = Policies(vec![policy("low", 0, "max-length"), policy("high", 1, key)]);
+            assert_eq!(policies.applying("q", QueueKind::Classic).len(), 2, "{key}");
+            assert_eq!(policies.applying("q", QueueKind::Quorum).len(), 1, "{key}");
+            assert_eq!(policies.applying("other", QueueKind::Classic), [], "{key}");
+        }
+    }
 
     #[test]
     fn what_may_apply_is_never_left_out() {

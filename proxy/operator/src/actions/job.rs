@@ -13,6 +13,8 @@ use super::error::Result;
 pub enum Lifting {
     Refused,
     Agreed,
+    /// The queue was guessed and may be an app's live queue, so a lift is neither offered nor applied.
+    NotOnAGuess,
     /// Puts the question to the operator.
     Ask(fn(&str, &Caller) -> Result<bool>),
 }

@@ -146,6 +146,7 @@ fn rewrite_due_times(
     };
     let mut copy_all = || {
         while let Some(entry) = scan.next(u64::MAX)? {
+            publisher.leave_room_for(scan.held());
             let header = entry.message.header();
             let now = clock::now();
             // A message that somebody else put here is due already.

@@ -49,7 +49,7 @@ impl Examination<'_> {
         let (mut harms, mut to_fix, mut exemptions) = (Vec::new(), Vec::new(), Vec::new());
         for policy in &queue.policies {
             let doubt = match policy.matches(&queue.name, queue.kind) {
-                None => " (if it applies: damper cannot read its pattern)",
+                None => " (if it applies: damper cannot read its pattern, or it depends on the version)",
                 Some(_) => "",
             };
             for (key, value) in &policy.definition {

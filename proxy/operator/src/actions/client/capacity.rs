@@ -13,10 +13,19 @@ const STATISTICS_PATIENCE: Duration = Duration::from_secs(8);
 const STATISTICS_POLL: Duration = Duration::from_secs(1);
 
 pub struct Capacity {
+    broker: Broker,
+    queue: String,
     limit: LengthLimit,
+    /// The queue's messages at the last count, and those that were taken in since.
     ready: u64,
+    /// The messages that this command holds unacked, and may hand back to the queue.
+    held: u64,
     /// AMQP does not say how many bytes a queue holds, so all its messages are taken to be this large.
     largest_message: u64,
+    /// The limit is in bytes, and the queue has been empty so far, so the size of its own messages is not known.
+    must_learn_size: bool,
+    /// Once a message has not fitted, no later one may overtake it.
+    has_refused: bool,
 }
 
 impl Capacity {
@@ -35,31 +44,89 @@ impl Capacity {
             }
         };
         let Some(limit) = limit else { return Ok(None) };
-        let mut capacity = Self { limit, ready: 0, largest_message: 1 };
-        capacity.recount(client, queue)?;
-        if limit.bytes < u64::MAX && capacity.ready > 0 {
-            capacity.largest_message = usual_size(client, broker, view)?;
-        }
+        let mut capacity = Self {
+            broker: broker.clone(),
+            queue: queue.to_owned(),
+            limit,
+            ready: 0,
+            held: 0,
+            largest_message: 1,
+            must_learn_size: limit.bytes < u64::MAX,
+            has_refused: false,
+        };
+        capacity.recount(client)?;
         Ok(Some(capacity))
     }
 
-    pub fn recount(&mut self, client: &mut Client, queue: &str) -> Result {
-        self.ready = client.depth(queue)?.unwrap_or_default().ready;
+    pub fn set_held(&mut self, held: u64) {
+        self.held = held;
+    }
+
+    pub fn recount(&mut self, client: &mut Client) -> Result {
+        if self.must_learn_size && self.count(client)? > 0 {
+            self.largest_message = self.largest_message.max(self.usual_size(client)?);
+            self.must_learn_size = false;
+        }
+        self.ready = self.count(client)?;
         Ok(())
     }
 
-    /// Counts a message in, if it fits.
-    pub fn take(&mut self, size: u64, queue: &str) -> Result {
+    /// Counts a message in, if it fits. The first of a batch gets a fresh count, since any time may have passed.
+    pub fn take(&mut self, client: &mut Client, size: u64, begins_batch: bool) -> Result {
+        if self.has_refused {
+            return Err(self.why_full());
+        }
+        if begins_batch {
+            self.recount(client)?;
+        }
         self.largest_message = self.largest_message.max(size);
-        if self.is_full() {
-            return Err(format!("'{queue}' is full, and would drop its oldest messages; try again once it has room"));
+        if self.room() == 0 {
+            self.has_refused = true;
+            return Err(self.why_full());
         }
         self.ready += 1;
         Ok(())
     }
 
-    pub fn is_full(&self) -> bool {
-        self.ready >= self.limit.in_messages_of(self.largest_message)
+    /// From now on the queue holds this command's own messages, whose size is known.
+    pub fn note_sent(&mut self) {
+        self.must_learn_size = false;
+    }
+
+    /// How many more messages fit.
+    pub fn room(&self) -> u64 {
+        self.limit.in_messages_of(self.largest_message).saturating_sub(self.ready + self.held)
+    }
+
+    pub fn why_full(&self) -> String {
+        format!("'{}' is full, and would drop its oldest messages; try again once it has room", self.queue)
+    }
+
+    fn count(&self, client: &mut Client) -> Result<u64> {
+        Ok(client.depth(&self.queue)?.unwrap_or_default().ready)
+    }
+
+    /// The average size of what the queue holds, which only the management API can tell.
+    fn usual_size(&self, client: &mut Client) -> Result<u64> {
+        let start = Instant::now();
+        loop {
+            let view = self.broker.management.view(&client.cluster_name, &self.queue);
+            if let Some(size) = view.as_ref().ok().and_then(average_size) {
+                return Ok(size);
+            }
+            if self.broker.takes_risks || self.count(client)? == 0 {
+                return Ok(1);
+            }
+            view?;
+            if start.elapsed() > STATISTICS_PATIENCE {
+                return Err(format!(
+                    "'{}' deletes its oldest messages at a limit in bytes, and the API at --management does not say how \
+                     many it holds; try again once it is empty, or add --force to take the risk",
+                    self.queue
+                ));
+            }
+            std::thread::sleep(STATISTICS_POLL);
+        }
     }
 }
 
@@ -81,26 +148,8 @@ fn declared_limit(facts: &QueueFacts) -> Option<LengthLimit> {
     Some(if limit.drops_head { limit } else { LengthLimit { bytes: u64::MAX, ..limit } })
 }
 
-/// The average size of what a queue that is not empty holds.
-fn usual_size(client: &mut Client, broker: &Broker, mut view: QueueView) -> Result<u64> {
-    let queue = view.facts.name.clone();
-    let start = Instant::now();
-    loop {
-        let bytes = view.statistics["message_bytes_ready"].as_u64();
-        let count = view.statistics["messages_ready"].as_u64();
-        if let (Some(bytes), Some(count @ 1..)) = (bytes, count) {
-            return Ok(bytes.div_ceil(count));
-        }
-        if broker.takes_risks || client.depth(&queue)?.unwrap_or_default().ready == 0 {
-            return Ok(1);
-        }
-        if start.elapsed() > STATISTICS_PATIENCE {
-            return Err(format!(
-                "'{queue}' deletes its oldest messages at a limit in bytes, and the API at --management does not say how \
-                 many it holds; try again once it is empty, or add --force to take the risk"
-            ));
-        }
-        std::thread::sleep(STATISTICS_POLL);
-        view = broker.management.view(&client.cluster_name, &queue)?;
-    }
+fn average_size(view: &QueueView) -> Option<u64> {
+    let bytes = view.statistics["message_bytes_ready"].as_u64()?;
+    let count = view.statistics["messages_ready"].as_u64()?;
+    (count > 0).then(|| bytes.div_ceil(count))
 }

@@ -30,9 +30,32 @@ impl Client {
         }
     }
 
+    /// Whether the broker deletes the queue when its last consumer leaves. `None` if that cannot be found out.
+    pub fn is_auto_delete(&mut self, broker: &Broker, queue: &str) -> Result<Option<bool>> {
+        if let Some(is_auto_delete) = self.auto_delete_by_declare(queue)? {
+            return Ok(Some(is_auto_delete));
+        }
+        let view = broker.management.view(&self.cluster_name, queue);
+        Ok(view.ok().and_then(|view| view.statistics["auto_delete"].as_bool()))
+    }
+
+    fn auto_delete_by_declare(&mut self, queue: &str) -> Result<Option<bool>> {
+        if self.is_other_product {
+            return Ok(None);
+        }
+        let mut search = ArgumentSearch::new(queue);
+        loop {
+            let answer = self.attempt(&search.declare())?;
+            let step = search.on_answer(answer.as_ref().map(drop));
+            if search.is_auto_delete().is_some() || step != SearchStep::DeclareAgain {
+                return Ok(search.is_auto_delete());
+            }
+        }
+    }
+
     fn kind_by_consume(&mut self, queue: &str) -> Result<Option<QueueKind>> {
-        // A broker that knows no streams would start the consumer.
-        if self.version < (3, 9) || self.is_other_product {
+        // An older broker may start the consumer, whose leaving would delete an auto-delete queue.
+        if self.version < (3, 10) || self.is_other_product {
             return Ok(None);
         }
         let Err(refusal) = self.attempt(&calls::ask_queue_type(queue))? else {

@@ -20,6 +20,8 @@ pub struct Publisher<T> {
     queue: String,
     capacity: Option<Capacity>,
     batch: Vec<T>,
+    /// Where each message of the batch begins in the client's output, which is sent only by `confirm`.
+    offsets: Vec<usize>,
     first_tag: u64,
 }
 
@@ -48,6 +50,7 @@ impl<T> Publisher<T> {
             queue: queue.to_owned(),
             capacity,
             batch: Vec::new(),
+            offsets: Vec::new(),
             first_tag: 1,
         })
     }
@@ -84,11 +87,19 @@ impl<T> Publisher<T> {
         if let Some(capacity) = &mut self.capacity {
             // From 4.3, a quorum queue counts the headers too.
             let headers = if self.client.version >= (4, 3) { size as u64 } else { 0 };
-            capacity.take(header.body_size + headers, &self.queue)?;
+            capacity.take(&mut self.client, header.body_size + headers, self.batch.is_empty())?;
         }
+        self.offsets.push(self.client.out().len());
         let publish = put::Publish { exchange, routing_key, mandatory: true, header };
         self.client.publish(CHANNEL, &publish, body);
         Ok(())
+    }
+
+    /// For a command that holds `held` messages of this same queue, for which there must be room when they come back.
+    pub fn leave_room_for(&mut self, held: u64) {
+        if let Some(capacity) = &mut self.capacity {
+            capacity.set_held(held);
+        }
     }
 
     pub fn has_batch(&self) -> bool {
@@ -100,24 +111,51 @@ impl<T> Publisher<T> {
         self.batch.push(token);
         self.batch.len() >= BATCH_MESSAGES
             || self.client.out().len() >= BATCH_BYTES
-            || self.capacity.as_ref().is_some_and(Capacity::is_full)
+            || self.capacity.as_ref().is_some_and(|capacity| capacity.room() == 0)
     }
 
     /// Sends the batch and waits for the broker's answers.
     pub fn confirm(&mut self) -> Confirms<T> {
-        let mut answers = vec![None; self.batch.len()];
+        let fitted = self.withdraw_what_no_longer_fits();
+        let mut answers = vec![None; self.offsets.len()];
+        self.offsets.clear();
         let mut outcome = self.client.await_confirms(self.first_tag, &mut answers, &self.queue);
         self.first_tag += answers.len() as u64;
-        let (mut accepted, mut failed) = (Vec::new(), Vec::new());
-        for (token, answer) in self.batch.drain(..).zip(answers) {
-            if answer == Some(Outcome::Ack) { accepted.push(token) } else { failed.push(token) }
+
+        let mut accepted = Vec::new();
+        let mut failed = Vec::new();
+        for (index, token) in self.batch.drain(..).enumerate() {
+            match answers.get(index) {
+                Some(Some(Outcome::Ack)) => accepted.push(token),
+                _ => failed.push(token),
+            }
         }
-        if outcome.is_ok() && !failed.is_empty() {
+        if outcome.is_ok() && accepted.len() < answers.len() {
             outcome = Err(format!("'{}' is full or unavailable: the broker refused a message for it", self.queue));
         }
-        if let Some(capacity) = &mut self.capacity {
-            outcome = outcome.and_then(|()| capacity.recount(&mut self.client, &self.queue));
+        Confirms { accepted, failed, outcome: outcome.and(fitted) }
+    }
+
+    /// A batch can take long to gather, so the queue is counted once more just before it is sent. The error says why
+    /// the end of the batch, or all of it, will not be sent.
+    fn withdraw_what_no_longer_fits(&mut self) -> Result {
+        let Some(capacity) = &mut self.capacity else { return Ok(()) };
+        if self.offsets.is_empty() {
+            return Ok(());
         }
-        Confirms { accepted, failed, outcome }
+        // The count would send the batch ahead of itself.
+        let mut frames = std::mem::take(self.client.out());
+        let counted = capacity.recount(&mut self.client);
+        let room = if counted.is_ok() { capacity.room() } else { 0 };
+        let fitting = self.offsets.len().min(usize::try_from(room).unwrap_or(usize::MAX));
+        let mut outcome = counted;
+        if let Some(&end) = self.offsets.get(fitting) {
+            frames.truncate(end);
+            self.offsets.truncate(fitting);
+            outcome = outcome.and(Err(capacity.why_full()));
+        }
+        capacity.note_sent();
+        self.client.out().append(&mut frames);
+        outcome
     }
 }

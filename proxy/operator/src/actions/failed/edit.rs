@@ -151,7 +151,6 @@ impl Edit {
             return Err("a message that waits for a retry cannot be edited; wait until it is parked".to_owned());
         }
         let mut client = Client::connect(&job.broker)?;
-        // It counts the queue now, since what the walk holds would be missing from a later count.
         let mut publisher = QueuePublisher::open(&mut client, job, names, &names.failed)?;
         let identity = self.original().identity();
         let filter = Filter::exactly(vec![identity], found_by.to_owned());
@@ -176,6 +175,7 @@ impl Edit {
     ) -> Result {
         let gone = || format!("the message has left '{}' meanwhile, so nothing was changed", failed.names.failed);
         let unacked = walk.next(1)?.ok_or_else(gone)?;
+        publisher.batch().leave_room_for(walk.scan.held());
         let stored = self.store(&unacked.message, failed, client, publisher);
         match stored {
             Ok(()) => walk.scan.remove(&unacked),

@@ -77,9 +77,8 @@ impl Owners {
             (None, _) if !surely_reaches_named => return Ok(None),
             (None, count) => format!("'{exchange}' sends that key to {count} queues, and any may have failed it"),
         };
-        // `--force` is given for other reasons too, so by itself it claims nothing that the queue may never have had.
-        let is_vouched_for = surely_reaches_named || self.vouched_key.as_deref() == Some(&key);
-        if job.force && is_vouched_for {
+        // `--force` is given for other reasons too, so by itself it claims nothing.
+        if job.force && self.vouched_key.as_deref() == Some(&key) {
             return Ok(self.named.clone());
         }
         Err(Doubt { why, key: key.into_owned() })

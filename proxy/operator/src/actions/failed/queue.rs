@@ -10,7 +10,7 @@ use super::owners::{Doubt, Owners};
 use crate::actions::caller::Update;
 use crate::actions::client::{Client, Presence};
 use crate::actions::error::Result;
-use crate::actions::job::{Job, queue_name};
+use crate::actions::job::{Job, Lifting, queue_name};
 use crate::actions::message::parked::Parked;
 use crate::actions::receipts::Recorder;
 use crate::actions::scan::may_hide;
@@ -80,7 +80,10 @@ impl FailedQueue {
         let is_telling = is_named_like_an_error_queue(&queue) || queue == format!("{}.failed", job.queue);
         let is_guess = name.is_none() && (!is_telling || (whole && queue != job.queue));
         let needs_record = name.is_none() && !whole;
-        let found = Self::locate(job, Some(&queue), whole)?;
+        let mut found = Self::locate(job, Some(&queue), whole)?;
+        if is_guess {
+            found.job.lifting = Lifting::NotOnAGuess;
+        }
         if name.is_none() {
             found.job.note(format!("Reading the dead letters in '{queue}'. --failed-queue names another queue."));
         }

@@ -5,9 +5,11 @@
 //! Each mark is an exchange with no bindings.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use amq_protocol::types::FieldTable;
 use damper_broker::amqp::calls::{declare_exchange, delete_exchange};
+use damper_broker::queue::QueueKind;
 use damper_broker::stored::{Names, REPLACES, edit_mark_of, lock_of};
 
 use crate::actions::caller::Update;
@@ -16,7 +18,11 @@ use crate::actions::error::Result;
 use crate::actions::job::Job;
 use crate::actions::message::parked::Parked;
 use crate::actions::receipts::Recorder;
-use crate::actions::scan::{Purpose, Scan, Source, Unacked};
+use crate::actions::scan::{Purpose, Scan, Source, Unacked, may_hide};
+use crate::actions::text::messages;
+
+/// A classic queue reports its unacked messages every 5 s.
+const STATISTICS_DELAY: Duration = Duration::from_secs(6);
 
 /// The identities of the originals.
 pub type Originals = BTreeSet<u64>;
@@ -53,6 +59,16 @@ pub fn unmark(client: &mut Client, queue: &str, originals: impl IntoIterator<Ite
 
 /// Those whose edit was cut off after their twin had reached the failed queue.
 pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
+    search(job, names).map(|found| found.originals)
+}
+
+struct Search {
+    originals: Originals,
+    /// How many messages the queue showed.
+    seen: u64,
+}
+
+fn search(job: &Job, names: &Names) -> Result<Search> {
     Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Look }, |scan| {
         let mut originals = Originals::new();
         while let Some(unacked) = scan.next(u64::MAX)? {
@@ -66,24 +82,71 @@ pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
                 unfinished.insert(original);
             }
         }
-        Ok(unfinished)
+        Ok(Search { originals: unfinished, seen: scan.count().seen })
     })
 }
 
-/// Removes the original of any edit that was cut off, and then the marks.
+/// Removes the original of any edit that was cut off, and then the marks. It is an error if the original or its twin
+/// may be hidden, because whichever an action moved now, the other would follow later.
 pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
     let mut client = Client::connect(&job.broker)?;
     if !is_marked(&mut client, Source { job, names, queue: &names.failed, purpose: Purpose::Remove })? {
         return Ok(());
     }
-    let originals = find_originals(job, names)?;
-    if !originals.is_empty() {
-        remove(job, names, &originals)?;
+    let Search { originals, seen } = search(job, names)?;
+    let removed = if originals.is_empty() { 0 } else { remove(job, names, &originals)? };
+    // One edit at most is unfinished. If both its messages were found, nothing else can matter.
+    if removed == 0
+        && let Some(why) = why_some_may_be_hidden(&mut client, job, &names.failed, seen)?
+    {
+        return Err(format!(
+            "an edit in '{}' was cut off, and its original or its mended message may be hidden, so the queue stays as \
+             it is: {why}",
+            names.failed
+        ));
     }
     unmark(&mut client, &names.failed, originals)
 }
 
-fn remove(job: &Job, names: &Names, originals: &Originals) -> Result {
+/// `None` if the queue has no more than the `seen` messages that a scan has just handed back.
+fn why_some_may_be_hidden(client: &mut Client, job: &Job, queue: &str, seen: u64) -> Result<Option<String>> {
+    if client.queue_kind(&job.broker, queue)? != Ok(QueueKind::Quorum)
+        && let Some(why) = why_some_may_be_unacked(client, job, queue)?
+    {
+        return Ok(Some(why));
+    }
+    let depth = client.depth(queue)?.unwrap_or_default();
+    if depth.consumers > 0 {
+        return Ok(Some("another client is reading it; run this again once that has finished".to_owned()));
+    }
+    if depth.ready != seen {
+        return Ok(Some("messages came or went meanwhile; run this again".to_owned()));
+    }
+    if job.force {
+        return Ok(None);
+    }
+    Ok(may_hide(client, &job.broker, queue)?.map(|why| format!("{why}. If it hides nothing now, add --force")))
+}
+
+/// A classic queue does not count a client that holds messages from `basic.get` as a consumer.
+fn why_some_may_be_unacked(client: &Client, job: &Job, queue: &str) -> Result<Option<String>> {
+    let management = &job.broker.management;
+    if management.reach(&client.cluster_name).is_ok() {
+        job.note(format!("An edit was cut off. Waiting for '{queue}' to report whether a client holds any message."));
+        job.caller.sleep(STATISTICS_DELAY)?;
+    }
+    Ok(match management.unacked(&client.cluster_name, queue) {
+        Ok(Some(0)) => None,
+        Ok(Some(count)) => Some(format!("a client holds {} unacked; run this again after it", messages(count))),
+        Ok(None) | Err(_) if job.force => None,
+        Ok(None) | Err(_) => Some(
+            "the management API does not say whether a client holds any unacked. If none does, add --force".to_owned(),
+        ),
+    })
+}
+
+/// Returns how many it found.
+fn remove(job: &Job, names: &Names, originals: &Originals) -> Result<u64> {
     let mut recorder = Recorder::new(job, "edit", "the original of an edit that was cut off");
     let mut count = 0;
     let outcome = Scan::run(Source { job, names, queue: &names.failed, purpose: Purpose::Remove }, |scan| {
@@ -102,7 +165,7 @@ fn remove(job: &Job, names: &Names, originals: &Originals) -> Result {
         Ok(())
     });
     recorder.finish(count, &outcome);
-    outcome
+    outcome.map(|()| count)
 }
 
 fn mark_of_original(queue: &str, identity: u64) -> String {

@@ -13,13 +13,14 @@ use damper_host::management::ManagementApi;
 use damper_policy::QueueType;
 use hyper::Method;
 use serde_json::Value;
-use tokio::runtime::Handle;
 
 use self::allowance::Allowance;
 pub use self::listing::{Exchange, ListedQueue};
 use self::routes::Binding;
 pub use self::routes::{Reach, Routing};
 use crate::actions::error::Result;
+
+const TOO_SLOW: &str = "the management API is too slow, or does not answer";
 
 #[derive(Clone)]
 pub struct Management {
@@ -96,7 +97,8 @@ impl Management {
     pub fn set_policy(&self, name: &str, policy: &Value) -> Result {
         let api = self.api()?;
         let path = format!("{}/{}", api.path_in_vhost("policies"), ManagementApi::encoded(name));
-        match Handle::current().block_on(api.send(Method::PUT, &path, policy.to_string())) {
+        let answer = self.allowance.spend_on(api.send(Method::PUT, &path, policy.to_string()));
+        match answer.ok_or(TOO_SLOW)? {
             Ok(Some(_)) => Ok(()),
             Ok(None) => Err("the management API takes no policies for this vhost".to_owned()),
             Err(ApiError::Refused(_)) => Err("the login lacks the tag 'policymaker'".to_owned()),
@@ -162,7 +164,7 @@ impl Management {
 
     fn wait_for<T>(&self, answer: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
         let answer = self.allowance.spend_on(answer);
-        Ok(answer.ok_or("the management API is too slow, or does not answer")??)
+        Ok(answer.ok_or(TOO_SLOW)??)
     }
 
     fn api(&self) -> Result<&ManagementApi> {

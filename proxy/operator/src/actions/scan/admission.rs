@@ -15,10 +15,20 @@ use crate::actions::client::Client;
 use crate::actions::error::Result;
 use crate::actions::job::{Job, Lifting};
 use crate::actions::management::QueueView;
+use crate::actions::text::shell_word;
 
-/// A quorum queue reports its settings every 5 s.
-const EFFECT_PATIENCE: Duration = Duration::from_secs(30);
+/// A quorum queue reports its settings every 5 s, and a busy one may miss a turn.
+const EFFECT_PATIENCE: Duration = Duration::from_secs(20);
 const EFFECT_POLL: Duration = Duration::from_secs(1);
+
+/// What shows that a change of policy has reached the queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Evidence {
+    /// It reported a limit before, and has stopped.
+    NoLimitReported,
+    /// It may never have reported anything, so silence shows nothing.
+    NewLimitReported,
+}
 
 /// For a queue that may count what is handed back. Lifts its limit if the operator agrees.
 pub fn require_safe_hand_back(job: &Job, client: &Client, queue: &str) -> Result {
@@ -37,9 +47,10 @@ fn make_safe(job: &Job, client: &Client, queue: &str) -> Result {
     match hazard(&settings, client) {
         Some(hazard) => lift(job, client, &view, &settings).map_err(|fix| format!("{hazard}\n{fix}"))?,
         None if reported_limit(&view, settings, client).is_none() => return Ok(()),
-        None => {}
+        // The policies have no limit any more, and the queue has not caught up.
+        None => return await_effect(job, client, queue, Evidence::NoLimitReported),
     }
-    await_effect(job, client, queue)
+    await_effect(job, client, queue, Evidence::NewLimitReported)
 }
 
 fn ask(job: &Job, client: &Client, queue: &str) -> Result<(QueueView, QueueSettings)> {
@@ -78,6 +89,13 @@ fn reported_limit(view: &QueueView, settings: QueueSettings, client: &Client) ->
 
 fn lift(job: &Job, client: &Client, view: &QueueView, settings: &QueueSettings) -> Result {
     let queue = &settings.name;
+    if matches!(job.lifting, Lifting::NotOnAGuess) {
+        let queue = shell_word(queue);
+        return Err(format!(
+            "{queue} is only a guess, and may hold an app's live work, so its limit stays. If it is meant, add \
+             --failed-queue {queue}"
+        ));
+    }
     let vhost = &job.broker.vhost;
     let lift = Lift::plan(settings, &view.statistics, client.version.0, vhost)?;
     let command = lift.command(vhost);
@@ -104,25 +122,43 @@ fn is_agreed(job: &Job, client: &Client, settings: &QueueSettings) -> Result<boo
             job.note(hazard(settings, client).unwrap_or_default());
             ask("Lift that for this queue, with a policy that keeps its other settings?", &job.caller)
         }
-        Lifting::Ask(_) | Lifting::Refused => Ok(false),
+        Lifting::Ask(_) | Lifting::Refused | Lifting::NotOnAGuess => Ok(false),
     }
 }
 
 /// The broker answers a new policy with success even if it could not pass it on to the queue.
-fn await_effect(job: &Job, client: &Client, queue: &str) -> Result {
+fn await_effect(job: &Job, client: &Client, queue: &str, evidence: Evidence) -> Result {
+    job.note(format!("Waiting for '{queue}' to report that it has no delivery limit, which takes about 5 s."));
     let start = Instant::now();
     loop {
         let (view, settings) = ask(job, client, queue)?;
+        let has_reported = evidence == Evidence::NoLimitReported || reports_its_limit(&view);
         let still_delays = settings.delays_requeues();
-        if reported_limit(&view, settings, client).is_none() && !still_delays {
+        if has_reported && !still_delays && reported_limit(&view, settings, client).is_none() {
             return Ok(());
         }
         if start.elapsed() > EFFECT_PATIENCE {
-            return Err(format!(
-                "'{queue}' still reports a delivery limit or a delayed retry, which its policy should have lifted.\n\
-                 See whether the queue has a leader, and set that policy again."
-            ));
+            return Err(why_not_in_effect(queue, has_reported));
         }
         job.caller.sleep(EFFECT_POLL)?;
     }
+}
+
+/// A queue has no statistics while it is new or has no leader, or if the broker collects no metrics.
+fn reports_its_limit(view: &QueueView) -> bool {
+    let policy_in_effect = view.statistics["effective_policy_definition"].as_object();
+    !view.statistics["delivery_limit"].is_null() || policy_in_effect.is_some_and(|keys| !keys.is_empty())
+}
+
+fn why_not_in_effect(queue: &str, has_reported: bool) -> String {
+    if has_reported {
+        return format!(
+            "'{queue}' still reports a delivery limit or a delayed retry, which its policy should have lifted.\n\
+             See whether the queue has a leader, and set that policy again."
+        );
+    }
+    format!(
+        "'{queue}' does not report whether its new policy is in effect.\n\
+         If the broker collects no metrics, see that the queue has a leader, and run this again."
+    )
 }

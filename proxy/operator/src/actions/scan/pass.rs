@@ -6,7 +6,7 @@ use damper_broker::queue::QueueKind;
 
 use super::admission::require_safe_hand_back;
 use super::lock;
-use super::reader::{Reader, Unacked};
+use super::reader::{Fetch, Reader, Unacked};
 use super::source::{Purpose, Source};
 use crate::actions::caller::Update;
 use crate::actions::client::{Client, Confirms};
@@ -40,9 +40,11 @@ impl<'a> Scan<'a> {
     /// Runs `work`, and then hands back what it left, however it ended.
     pub fn run<T>(source: Source<'a>, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut client = Client::connect(&source.job.broker)?;
-        let may_be_quorum = may_be_quorum(source, &mut client)?;
+        let kind = readable_kind(source, &mut client)?;
+        let may_be_quorum = kind != Some(QueueKind::Classic);
         let start = lock::acquire(source, &mut client)?;
-        let mut reader = Reader::new(client, source.queue, start);
+        let fetch = if start.ready > 0 { safe_fetch(source, kind, &mut client)? } else { Fetch::Get };
+        let mut reader = Reader::new(client, source.queue, start, fetch);
         let doubts_count = start.ready == 0 && source.purpose == Purpose::Empty;
         let total = if doubts_count { reader.ask_for_one()? } else { start.ready };
         if may_be_quorum && total > 0 {
@@ -71,6 +73,11 @@ impl<'a> Scan<'a> {
 
     pub fn count(&self) -> Count {
         self.count
+    }
+
+    /// How many messages are missing from the queue's count because this scan holds them.
+    pub fn held(&self) -> u64 {
+        self.reader.held()
     }
 
     /// For a question that must be asked while no other command has the queue.
@@ -146,14 +153,24 @@ impl<'a> Scan<'a> {
     }
 }
 
-/// Refuses a stream, whatever its count says: an ack removes nothing from one, and a consumer gets only what comes later.
-fn may_be_quorum(Source { job, queue, .. }: Source<'_>, client: &mut Client) -> Result<bool> {
+/// A consumer is used only where it is known that its leaving does not delete the queue.
+fn safe_fetch(Source { job, queue, .. }: Source<'_>, kind: Option<QueueKind>, client: &mut Client) -> Result<Fetch> {
+    // A quorum queue cannot be auto-delete.
+    if kind == Some(QueueKind::Quorum) || client.is_auto_delete(&job.broker, queue)? == Some(false) {
+        return Ok(Fetch::Consume);
+    }
+    Ok(Fetch::Get)
+}
+
+/// `None` if the type is not known, or there is no such queue. A stream is refused whatever its count says, because an
+/// ack removes nothing from one, and a consumer gets only what comes later.
+fn readable_kind(Source { job, queue, .. }: Source<'_>, client: &mut Client) -> Result<Option<QueueKind>> {
     if client.sure_depth(&job.broker, queue)?.is_none() {
-        return Ok(false);
+        return Ok(None);
     }
     match client.queue_kind(&job.broker, queue)? {
-        Ok(QueueKind::Classic) => Ok(false),
-        Ok(QueueKind::Quorum) | Err(_) => Ok(true),
+        Err(_) => Ok(None),
+        Ok(kind @ (QueueKind::Classic | QueueKind::Quorum)) => Ok(Some(kind)),
         Ok(QueueKind::Stream) => Err(format!(
             "'{queue}' is a stream, and damper reads only queues. Read it with a consumer that sets x-stream-offset to \
              'first', or shovel it into a queue."

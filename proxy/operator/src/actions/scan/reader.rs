@@ -5,6 +5,9 @@
 //! - A quorum queue keeps the order of what a closing channel returns. So windows close one by one.
 //! - Nothing is acked until a window is whole and its consumer cancelled, so no message is taken unasked.
 //! - Acks go in a few commits for each window, so that the broker never holds any back. See `FREE_COMMITS`.
+//!
+//! The broker deletes an auto-delete queue, with its messages, when its last consumer leaves. So a queue that may be
+//! one gets no consumer, and its windows are filled with `basic.get`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -44,6 +47,26 @@ impl Unacked {
     }
 }
 
+/// How a reader takes messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fetch {
+    Consume,
+    /// This costs a round trip for each message, and other clients do not see it on a classic queue.
+    Get,
+}
+
+/// Where a window's next message comes from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Supply {
+    /// Its consumer is running.
+    Consumer,
+    /// Each must be asked for.
+    Gets,
+    /// All that it will hold have been sent.
+    #[default]
+    Ended,
+}
+
 #[derive(Default)]
 struct Window {
     channel: u16,
@@ -53,12 +76,13 @@ struct Window {
     removed: u64,
     unsent_acks: Vec<u64>,
     commits: u64,
-    cancelled: bool,
+    supply: Supply,
 }
 
 pub struct Reader {
     client: Client,
     queue: String,
+    fetch: Fetch,
     /// Oldest first, and at most one for each channel that the broker allows.
     open: Vec<Window>,
     ahead: VecDeque<Unacked>,
@@ -73,10 +97,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(client: Client, queue: &str, start: Depth) -> Self {
+    pub fn new(client: Client, queue: &str, start: Depth, fetch: Fetch) -> Self {
         Self {
             client,
             queue: queue.to_owned(),
+            fetch,
             open: Vec::new(),
             ahead: VecDeque::new(),
             ahead_bytes: 0,
@@ -133,16 +158,27 @@ impl Reader {
         self.unrequested + on_the_way + self.ahead.len() as u64
     }
 
+    /// How many messages are missing from the queue's count because this holds them.
+    pub fn held(&self) -> u64 {
+        self.open.iter().map(Window::held).sum()
+    }
+
     /// Makes a first window with `basic.get`, which is surer than a count. Returns how many it holds.
     pub fn ask_for_one(&mut self) -> Result<u64> {
         let channel = CONTROL + 1;
         self.client.call_on(channel, &calls::open_channel())??;
         self.client.call_on(channel, &calls::select_transactions())??;
-        if Method::parse(&self.client.call_on(channel, &calls::get(&self.queue))??) == Ok(Method::GetEmpty) {
+        if !self.get_one(channel)? {
             return self.client.close_channel(channel).map(|()| 0);
         }
-        self.open.push(Window { channel, size: 1, cancelled: true, ..Window::default() });
+        self.open.push(Window { channel, size: 1, supply: Supply::Ended, ..Window::default() });
         Ok(1)
+    }
+
+    /// Returns whether the queue had a message, which then comes as the client's next delivery.
+    fn get_one(&mut self, channel: u16) -> Result<bool> {
+        let answer = self.client.call_on(channel, &calls::get(&self.queue))??;
+        Ok(Method::parse(&answer) != Ok(Method::GetEmpty))
     }
 
     /// Whether `next` would open no window.
@@ -161,19 +197,30 @@ impl Reader {
         let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
         let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
         let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
-        let select = calls::select_transactions();
-        let consume = calls::consume(&self.queue, TAG, FieldTable::default());
-        for call in [calls::open_channel(), calls::prefetch(size as u16), select, consume] {
-            self.client.call_on(channel, &call)??;
-        }
+        self.client.call_on(channel, &calls::open_channel())??;
+        self.client.call_on(channel, &calls::select_transactions())??;
+        let supply = match self.fetch {
+            Fetch::Get => Supply::Gets,
+            Fetch::Consume => {
+                self.client.call_on(channel, &calls::prefetch(size as u16))??;
+                self.client.call_on(channel, &calls::consume(&self.queue, TAG, FieldTable::default()))??;
+                Supply::Consumer
+            }
+        };
         self.unrequested -= size;
-        self.open.push(Window { channel, size, ..Window::default() });
+        self.open.push(Window { channel, size, supply, ..Window::default() });
         Ok(())
     }
 
     /// Waits for one delivery, or ends the window if the queue has run out.
     fn await_delivery(&mut self) -> Result {
-        let (start, mut seen_empty) = (Instant::now(), 0);
+        if let Some(&Window { channel, supply: Supply::Gets, .. }) = self.open.last()
+            && !self.get_one(channel)?
+        {
+            return self.cut_short();
+        }
+        let start = Instant::now();
+        let mut seen_empty = 0;
         let message = loop {
             match self.client.event(QUIET)? {
                 Some(Event::Delivery(message)) => break message,
@@ -275,13 +322,20 @@ impl Reader {
 }
 
 impl Window {
+    fn held(&self) -> u64 {
+        // What a consumer has not received yet is on its way.
+        let taken = if self.supply == Supply::Gets { self.received } else { self.size };
+        taken - self.removed
+    }
+
     fn is_worth_a_commit(&self) -> bool {
         let unsent = self.unsent_acks.len() as u64;
         self.commits < FREE_COMMITS || unsent * FREE_COMMITS >= self.size || self.removed + unsent == self.size
     }
 
     fn cancel(&mut self, client: &mut Client) -> Result {
-        if !std::mem::replace(&mut self.cancelled, true) {
+        if self.supply == Supply::Consumer {
+            self.supply = Supply::Ended;
             client.call_on(self.channel, &calls::cancel(TAG))??;
         }
         Ok(())
