@@ -13,15 +13,16 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// The longest pause is this many times what the broker last took, so it works on two in three of its time for others.
+/// The longest pause is this many times what the broker last took. The average is half of that, so the broker spends
+/// two thirds of its time on other work.
 const PAUSE_FACTOR: u32 = 4;
-/// Spreads out a fleet that begins together on a quick broker. It is short beside a first backoff.
+/// This spreads out a fleet that begins together on a quick broker. It is short beside a first backoff.
 const LEAST_SPREAD: Duration = Duration::from_millis(50);
 /// However slow the broker is, a queue gets its turn.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Another side connection's declare ends without a word to this one.
+/// Another side connection's declare ends without a word to this one, which must therefore look for itself.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
-/// In case whoever had the turn has gone without finishing it.
+/// Whoever had the turn may have gone without finishing it. This is far longer than damper waits for an answer.
 const LONGEST_TURN: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]

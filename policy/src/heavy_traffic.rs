@@ -1,4 +1,8 @@
 //! Whether traffic is so heavy that larger batches are worth a wait for the CPU.
+//!
+//! ```text
+//! light ── a window fills up ─▶ heavy ── a window ends unfilled ─▶ resting ── a second passes ─▶ light
+//! ```
 
 use std::time::Duration;
 
@@ -7,13 +11,15 @@ use crate::Time;
 /// This many within `WINDOW` are 10,000 a second. Batching lighter traffic beside busy tasks would raise its median
 /// latency from 0.3 ms to 3.9 ms.
 const MESSAGES: u32 = 1000;
+/// Batching ends this soon after the traffic has.
 const WINDOW: Duration = Duration::from_millis(100);
-/// The waits may be what ended the heavy traffic, as with a small prefetch. Trying again at once would keep such a flow slow.
+/// The waits may be what ended the heavy traffic, as with a small prefetch. Trying again at once would keep such a flow
+/// slow.
 const REST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct HeavyTraffic {
-    is_on: bool,
+    is_heavy: bool,
     messages: u32,
     window_ends_at: Time,
     rests_until: Time,
@@ -23,19 +29,27 @@ impl HeavyTraffic {
     /// Counts publishes and deliveries. Returns whether traffic is heavy, if that has changed.
     #[inline]
     pub fn count(&mut self, messages: u32, now: Time) -> Option<bool> {
-        let was_on = self.is_on;
-        if now >= self.window_ends_at {
-            if std::mem::take(&mut self.is_on) {
+        let was_heavy = self.is_heavy;
+        let has_window_ended_unfilled = now >= self.window_ends_at;
+        if has_window_ended_unfilled {
+            if self.is_heavy {
+                self.is_heavy = false;
                 self.rests_until = self.window_ends_at + REST;
             }
-            (self.messages, self.window_ends_at) = (0, now + WINDOW);
+            self.begin_window(now);
         }
         self.messages = self.messages.saturating_add(messages);
         if self.messages >= MESSAGES {
-            self.is_on = now >= self.rests_until;
-            (self.messages, self.window_ends_at) = (0, now + WINDOW);
+            self.is_heavy = now >= self.rests_until;
+            self.begin_window(now);
         }
-        (self.is_on != was_on).then_some(self.is_on)
+        (self.is_heavy != was_heavy).then_some(self.is_heavy)
+    }
+
+    #[inline]
+    fn begin_window(&mut self, now: Time) {
+        self.messages = 0;
+        self.window_ends_at = now + WINDOW;
     }
 }
 

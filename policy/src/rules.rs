@@ -37,6 +37,7 @@ impl Mode {
         matches!(self, Self::Auto | Self::Wait | Self::Hold)
     }
 
+    /// Whether a failed message may be copied to the wait queue.
     pub fn may_wait(self) -> bool {
         matches!(self, Self::Auto | Self::Wait)
     }
@@ -61,6 +62,7 @@ pub enum KindRule {
 /// What happens when the app retries a message by publishing it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Republish {
+    /// It is counted and reported, and nothing is changed.
     Report,
     /// It also backs off, and is parked.
     Cap,
@@ -70,8 +72,9 @@ pub enum Republish {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Retry {
     pub mode: Mode,
-    /// Deliveries, the first included.
+    /// How many deliveries a message gets, the first included.
     pub max_attempts: u32,
+    /// The longest delay before the first retry. It doubles for each further one, up to `max_backoff`.
     pub backoff: Duration,
     pub max_backoff: Duration,
     /// A framework that has its own limit gets the deliveries that it needs, past `max_attempts`.
@@ -86,8 +89,11 @@ pub struct Retry {
     /// First deliveries are slowed too while the whole queue is in an outage.
     pub brake: bool,
     pub republish: Republish,
+    /// How long an app that has work may settle nothing before its queue counts as stalled.
     pub stalled_after: Duration,
+    /// How long after a delivery a clean close still counts as a crash, and how long the app gets with a suspect.
     pub crash_window: Duration,
+    /// The size limit of the wait queue.
     pub max_waiting_bytes: u64,
     pub queue_type: QueueType,
 }

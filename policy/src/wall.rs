@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// Reading two clocks in turn is never exact.
+/// Reading two clocks in turn is never exact, so a smaller change is not followed.
 const TOLERANCE_MILLIS: u64 = 50;
 
 /// How far the wall clock has moved beyond the steady one, by a step or while the machine slept. Times in headers
@@ -32,12 +32,12 @@ impl WallOffset {
 }
 
 fn shift(time: Time, millis: i64) -> Time {
-    let span = Duration::from_millis(millis.unsigned_abs());
-    match time {
-        Time::EPOCH | Time::NEVER => time,
-        _ if millis >= 0 => time + span,
-        _ => Time::EPOCH + (time - (Time::EPOCH + span)),
+    // These two stand for "before anything" and "never" on either clock.
+    if time == Time::EPOCH || time == Time::NEVER {
+        return time;
     }
+    let span = Duration::from_millis(millis.unsigned_abs());
+    if millis >= 0 { time + span } else { time.earlier_by(span) }
 }
 
 #[cfg(test)]

@@ -1,17 +1,17 @@
-//! First deliveries that wait while their whole queue is in an outage. They fill the prefetch, so the broker keeps
-//! the rest.
+//! With `retry.brake`, first deliveries wait here while their whole queue is in an outage, and go on at `outage_rate`.
+//! They fill the prefetch, so the broker keeps the rest of the backlog in its queue, in order.
 
-use std::collections::VecDeque;
-
-use super::withheld::{Turn, Withheld, withdraw};
+use super::withheld::{Turn, Waiting, Withheld};
 use crate::Time;
 
-/// A delivery waits for at most this part of the time that it may be held, since it may yet fail and be held.
+/// A delivery waits for at most one part in this many of the time that it may stay unacked. The rest is left for the
+/// app to run it, and for a hold if it fails.
 const SHARE_OF_LONGEST_HOLD: u32 = 6;
 
 pub struct Brake<K, T> {
-    /// One for each queue. None is empty.
-    lines: Vec<VecDeque<(K, T)>>,
+    /// There is one for each queue, and none is empty.
+    lines: Vec<Waiting<K, T>>,
+    /// Of all lines together. Each ack asks for it.
     waiting: usize,
 }
 
@@ -27,38 +27,61 @@ impl<K: Copy + Eq, T: Withheld> Brake<K, T> {
 
     pub fn withhold(&mut self, owner: K, delivery: T) {
         self.waiting += 1;
-        match self.lines.iter_mut().find(|line| line.front().is_some_and(|(_, it)| it.is_of_same_queue(&delivery))) {
-            Some(line) => line.push_back((owner, delivery)),
-            None => self.lines.push([(owner, delivery)].into()),
+        let is_for_its_queue =
+            |line: &Waiting<K, T>| line.first().is_some_and(|(_, it)| it.is_of_same_queue(&delivery));
+        match self.lines.iter().position(is_for_its_queue) {
+            Some(index) => self.lines[index].push(owner, delivery),
+            None => {
+                let mut line = Waiting::new();
+                line.push(owner, delivery);
+                self.lines.push(line);
+            }
         }
     }
 
     pub fn in_line(&self) -> impl Iterator<Item = &(K, T)> {
-        self.lines.iter().flatten()
+        self.lines.iter().flat_map(Waiting::iter)
     }
 
     pub fn withdraw(&mut self, owner: K, leaves: impl Fn(&T) -> bool) -> Vec<T> {
-        let gone: Vec<_> = self.lines.iter_mut().flat_map(|line| withdraw(line, owner, &leaves)).collect();
+        let mut withdrawn = Vec::new();
+        for line in &mut self.lines {
+            withdrawn.extend(line.withdraw(owner, &leaves));
+        }
         self.lines.retain(|line| !line.is_empty());
-        self.waiting -= gone.len();
-        gone
+        self.waiting -= withdrawn.len();
+        withdrawn
     }
 
-    /// With no room for bodies the brake lets go.
     pub fn next_turn(&mut self, has_room: bool, can_take: impl Fn(K) -> bool, now: Time) -> Turn<K, T> {
-        let mut again_at = Time::NEVER;
-        let may_go = |line: &VecDeque<(K, T)>| {
-            let Some((_, next)) = line.front().filter(|(owner, _)| can_take(*owner)) else { return false };
-            if !has_room || now - next.attempt().began_at >= next.longest_hold() / SHARE_OF_LONGEST_HOLD {
-                return true;
+        let mut ask_again_at = Time::NEVER;
+        for index in 0..self.lines.len() {
+            let Some((owner, next)) = self.lines[index].first() else { continue };
+            if !can_take(owner) {
+                continue;
             }
-            let paid = next.ask(|engine| engine.pass_brake(now)).unwrap_or(Ok(()));
-            paid.inspect_err(|at| again_at = again_at.min(*at)).is_ok()
-        };
-        let next = self.lines.iter().position(may_go).and_then(|at| self.lines[at].pop_front());
-        let Some((owner, mut delivery)) = next else { return Turn::Wait(again_at) };
-        self.lines.retain(|line| !line.is_empty());
-        (self.waiting, delivery.attempt_mut().began_at) = (self.waiting - 1, now);
-        Turn::Show(owner, delivery)
+            match pass(next, has_room, now) {
+                Ok(()) => return self.show_first_of(index, now),
+                Err(at) => ask_again_at = ask_again_at.min(at),
+            }
+        }
+        Turn::Wait(ask_again_at)
     }
+
+    fn show_first_of(&mut self, index: usize, now: Time) -> Turn<K, T> {
+        let turn = self.lines[index].show_first(now);
+        self.lines.retain(|line| !line.is_empty());
+        self.waiting -= 1;
+        turn
+    }
+}
+
+/// Lets a delivery through, or says when to ask again. With no room for bodies, the brake lets go.
+fn pass(delivery: &impl Withheld, has_room: bool, now: Time) -> Result<(), Time> {
+    let waited = now - delivery.attempt().began_at;
+    let longest_wait = delivery.longest_hold() / SHARE_OF_LONGEST_HOLD;
+    if !has_room || waited >= longest_wait {
+        return Ok(());
+    }
+    delivery.ask(|engine| engine.pass_brake(now)).unwrap_or(Ok(()))
 }

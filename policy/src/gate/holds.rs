@@ -1,130 +1,145 @@
-//! One queue's deliveries that wait unacked, and then go back to it.
+//! The deliveries that one owner holds unacked, of whichever queues.
+//!
+//! | A held delivery that | Is | After |
+//! | --- | --- | --- |
+//! | Waits for a retry | Requeued | Its backoff, and any outage |
+//! | Waits for an outage, and could not be copied | Offered to the mover again | 5 s |
+//! | Is at the cap, and could not be parked | Offered to the mover again | 2 s |
+//! | Has not been parked for all that | Requeued, so that the app gets another try | `max_backoff` |
+//! | Only lacked room in memory | Requeued | There is room |
+//! | Nears the broker's consumer timeout | Requeued, and held again when it comes back | `longest_hold` |
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::hold_line::{HoldLine, Release, Wait};
 use super::withheld::Withheld;
-use crate::{RetryLine, Time, WaitingRetry};
+use crate::{Pending, Time};
 
-const COPY_AGAIN_AFTER: Duration = Duration::from_secs(5);
-/// An operator's `retry` comes on another connection.
-const LOOK_FOR_A_HURRY_EVERY: Duration = Duration::from_secs(1);
+/// A message that could not be parked takes up a place in the prefetch, so it is offered again soon.
+const PARK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
-/// What a hold waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Wait {
-    pub until: Time,
-    /// Ask sooner if there is room again to remember a history.
-    pub needs_room: bool,
+pub struct Holds<T> {
+    /// There is one for each queue, and none is empty.
+    lines: Vec<HoldLine<T>>,
+    /// Of all lines together. Each ack asks for it.
+    len: usize,
 }
 
-pub struct HoldLine<T> {
-    /// Each is paid for from the queue's budget.
-    retries: RetryLine<T>,
-    /// By the time that each is due, and its serial number.
-    others: BTreeMap<(Time, u64), T>,
-    /// No later than the arrival of the oldest.
-    oldest_at: Time,
-    /// When the retries that have kept their bodies are offered to the mover again.
-    copy_at: Time,
-}
-
-impl<T: Withheld> HoldLine<T> {
+impl<T: Withheld> Holds<T> {
     pub fn new() -> Self {
-        Self { retries: RetryLine::default(), others: BTreeMap::new(), oldest_at: Time::NEVER, copy_at: Time::NEVER }
+        Self { lines: Vec::new(), len: 0 }
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
-        self.retries.len() + self.others.len()
+        self.len
     }
 
     pub fn deliveries(&self) -> impl Iterator<Item = &T> {
-        self.retries.items().chain(self.others.values())
+        self.lines.iter().flat_map(HoldLine::deliveries)
     }
 
-    pub fn oldest_at(&self) -> Time {
-        self.deliveries().map(|held| held.attempt().began_at).min().unwrap_or(Time::NEVER)
+    pub fn into_deliveries(self) -> impl Iterator<Item = T> {
+        self.lines.into_iter().flat_map(HoldLine::into_deliveries)
     }
 
-    fn any(&self) -> Option<&T> {
-        self.retries.any().or_else(|| self.others.values().next())
+    /// When the oldest came.
+    pub fn oldest_at(&self) -> Option<Time> {
+        self.lines.iter().map(HoldLine::oldest_at).min()
     }
 
-    pub fn is_for(&self, delivery: &T) -> bool {
-        self.any().is_some_and(|first| first.is_of_same_queue(delivery))
-    }
-
-    pub fn push(&mut self, delivery: T, is_retry: bool, until: Time, now: Time) {
-        self.oldest_at = self.oldest_at.min(delivery.attempt().began_at);
-        match delivery.shared_queue().filter(|_| is_retry) {
-            Some(queue) => {
-                if delivery.has_body() {
-                    self.copy_at = self.copy_at.min(now + COPY_AGAIN_AFTER);
+    /// Keeps a delivery until what is pending for it may happen. Its body stays only if it will be offered to the
+    /// mover again, and there is room. Returns when to call `release`.
+    pub fn hold(&mut self, mut delivery: T, pending: Pending, has_room: bool, now: Time) -> Time {
+        let release = match pending {
+            Pending::Retry { due_at } => {
+                if !has_room || !is_worth_copying_later(&delivery, due_at) {
+                    delivery.forget_body();
                 }
-                let retry = WaitingRetry { waits_since: now, ..delivery.attempt().to_retry(delivery.serial(), until) };
-                self.retries.push(retry, delivery, &mut (*queue).as_ref().lock(), now)
+                Release::AsRetry(due_at)
             }
-            None => drop(self.others.insert((until, delivery.serial()), delivery)),
-        }
+            Pending::Park { show_at } => {
+                let show_at = limit_wait_for_parking(&mut delivery, show_at, now);
+                if !has_room {
+                    delivery.forget_body();
+                }
+                let offer_again_at = if delivery.has_body() { now + PARK_AGAIN_AFTER } else { Time::NEVER };
+                Release::At(show_at.min(offer_again_at))
+            }
+        };
+        self.push(delivery, release, now)
     }
 
-    pub fn into_deliveries(mut self) -> impl Iterator<Item = T> {
-        self.retries.take_if(|_| true).into_iter().chain(self.others.into_values())
+    /// Keeps a delivery only until there is room for it to come back. Returns when to call `release`.
+    pub fn hold_for_room(&mut self, delivery: T, now: Time) -> Time {
+        self.push(delivery, Release::At(now), now)
     }
 
-    /// Those that the broker's consumer timeout would soon catch. They are held again when they come back.
-    pub fn take_stale(&mut self, wait: &mut Wait, now: Time) -> Vec<T> {
-        let longest = self.any().map_or(Duration::MAX, T::longest_hold);
-        let mut stale = Vec::new();
-        if now >= self.oldest_at + longest {
-            // Those nearly as old go too, so that the line is not searched for each.
-            let is_stale = |delivery: &T| now >= delivery.attempt().began_at + longest / 4 * 3;
-            let others: BTreeMap<_, _>;
-            (others, self.others) = std::mem::take(&mut self.others).into_iter().partition(|(_, held)| is_stale(held));
-            stale.extend(self.retries.take_if(is_stale).into_iter().chain(others.into_values()));
-            self.oldest_at = self.oldest_at();
-        }
-        wait.until = wait.until.min(self.oldest_at + longest);
-        stale
+    fn push(&mut self, delivery: T, release: Release, now: Time) -> Time {
+        let stale_at = delivery.attempt().began_at + delivery.longest_hold();
+        self.line_for(&delivery).push(delivery, release, now);
+        self.len += 1;
+        release.due_at().min(stale_at)
     }
 
-    /// It needs no timer, since a line that waits for an outage is looked at often.
-    pub fn take_to_copy(&mut self, now: Time) -> Vec<T> {
-        if now < self.copy_at {
-            return Vec::new();
+    fn line_for(&mut self, delivery: &T) -> &mut HoldLine<T> {
+        let index = self.lines.iter().position(|line| line.is_for(delivery)).unwrap_or(self.lines.len());
+        if index == self.lines.len() {
+            self.lines.push(HoldLine::new());
         }
-        self.copy_at = Time::NEVER;
-        self.retries.take_if(T::has_body)
+        &mut self.lines[index]
     }
 
-    /// `recall` is asked about one that has nothing pending, and waits only for its turn.
-    pub fn take_due(&mut self, recall: impl FnOnce() -> Result<(), Time>, wait: &mut Wait, now: Time) -> Option<T> {
-        if !self.any()?.can_be_remembered() {
-            wait.needs_room = true;
-            return None;
+    /// Gives `requeue` the deliveries whose hold is over. Returns those to offer to the mover again, and what the rest
+    /// wait for. `recall` is asked before one that only lacked room is requeued.
+    pub fn release(
+        &mut self,
+        mut requeue: impl FnMut(T),
+        mut recall: impl FnMut() -> Result<(), Time>,
+        now: Time,
+    ) -> (Vec<T>, Wait) {
+        let mut to_copy = Vec::new();
+        let mut wait = Wait::FOR_NOTHING;
+        for line in &mut self.lines {
+            for delivery in line.take_stale(&mut wait, now) {
+                requeue(delivery);
+            }
+            while let Some(delivery) = line.take_due(&mut recall, &mut wait, now) {
+                if can_still_be_parked(&delivery, now) {
+                    to_copy.push(delivery);
+                } else {
+                    requeue(delivery);
+                }
+            }
+            to_copy.extend(line.take_to_copy(now));
         }
-        let due = self.take_retry(now).or_else(|at| self.take_other(recall, now).map_err(|other| other.min(at)));
-        due.map_err(|again_at| wait.until = wait.until.min(again_at)).ok()
+        self.lines.retain(|line| line.len() > 0);
+        self.len = self.lines.iter().map(HoldLine::len).sum();
+        (to_copy, wait)
     }
+}
 
-    fn take_retry(&mut self, now: Time) -> Result<T, Time> {
-        let queue = self.retries.any().and_then(T::shared_queue).ok_or(Time::NEVER)?;
-        let taken = self.retries.take(&mut (*queue).as_ref().lock(), 1.0, now);
-        let (retry, mut delivery) = taken.map_err(|again_at| again_at.min(now + LOOK_FOR_A_HURRY_EVERY))?;
-        let history = delivery.attempt_mut().history.get_or_insert_default();
-        (history.pending, history.attempts) = (None, retry.failures);
-        Ok(delivery)
+/// A retry that should have been copied must not keep its place in the prefetch for a whole outage.
+fn is_worth_copying_later(delivery: &impl Withheld, due_at: Time) -> bool {
+    let retry = delivery.attempt().to_retry(0, due_at);
+    let answer = delivery.ask(|engine| engine.rules().mode.may_wait() && engine.schedule().waits_for_outage(&retry));
+    answer.unwrap_or(false)
+}
+
+/// The first time that a message cannot be parked, this sets when the app gets another try. Returns that time.
+fn limit_wait_for_parking(delivery: &mut impl Withheld, show_at: Time, now: Time) -> Time {
+    if show_at != Time::NEVER {
+        return show_at;
     }
+    let Some(max_backoff) = delivery.ask(|engine| engine.rules().max_backoff) else { return show_at };
+    let show_at = now + max_backoff;
+    delivery.attempt_mut().history_mut().pending = Some(Pending::Park { show_at });
+    show_at
+}
 
-    fn take_other(&mut self, recall: impl FnOnce() -> Result<(), Time>, now: Time) -> Result<T, Time> {
-        let first = self.others.first_entry().ok_or(Time::NEVER)?;
-        if now < first.key().0 {
-            return Err(first.key().0);
-        }
-        if first.get().attempt().pending().is_none() {
-            recall()?;
-        }
-        Ok(first.remove())
+fn can_still_be_parked(delivery: &impl Withheld, now: Time) -> bool {
+    match delivery.attempt().pending() {
+        Some(Pending::Park { show_at }) => now < show_at && delivery.has_body(),
+        Some(Pending::Retry { .. }) | None => false,
     }
 }

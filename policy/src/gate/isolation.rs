@@ -1,22 +1,36 @@
 //! After a death, and for the last attempt after a failed batch, the app gets each suspect alone. The next failure then
-//! names the culprit.
+//! names the culprit. The time in which the app has one suspect is its trial.
+//!
+//! ```text
+//! idle ── a suspect comes ─▶ draining ── the app holds nothing ─▶ on trial ── the app settles it ─▶ idle
+//!                               │                                    │
+//!                               └─ the app settles nothing for too long ─▶ suspended ── time passes ─▶ idle
+//! ```
+//!
+//! Say that the app dies with A, B and C, and all three come back. It gets A, and acks it. It gets B, and dies again,
+//! so only B is charged. Deliveries that are no suspects wait in the same line meanwhile, which keeps their order.
+//!
+//! An app that acks only in batches never settles a single message. So when the trial's patience runs out, isolation
+//! is suspended for a while, and all go through together.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::withheld::{Turn, Withheld, batch_patience, withdraw};
+use super::withheld::{Turn, Waiting, Withheld, batch_patience, separation_of, suspension_after};
 use crate::{Separation, Time};
 
+/// A requeued delivery needs about this long to come back from the broker and take its place in the line.
 const RECALL_EVERY: Duration = Duration::from_millis(5);
-/// All the suspects of a first death together may hold the app up for this long, once in the second time.
+/// A first death is most likely the network's doing, so all its suspects together may hold the app up for only this
+/// long.
 const QUICK_TRIALS_LAST: Duration = Duration::from_millis(250);
-const QUICK_TRIALS_EVERY: Duration = Duration::from_secs(10);
+/// Suspects may keep coming, as from a fleet that restarts. With this rest they cost under 3% of the app's time.
+const REST_AFTER_QUICK_TRIALS: Duration = Duration::from_secs(10);
 
 /// What keeps a suspect from being alone.
 #[derive(Clone, Copy, Default)]
 pub struct Work {
     pub app_has_some: bool,
-    /// A death would turn them into duplicates.
+    /// A death would turn these copies into duplicates.
     pub has_copies_in_flight: bool,
 }
 
@@ -25,38 +39,61 @@ struct Trial {
     /// How long the app may go without settling anything.
     patience: Duration,
     /// It is given up then, whatever the app does.
-    ends_at: Time,
-    may_kill: bool,
+    deadline: Time,
+    may_kill_app: bool,
 }
 
 impl Trial {
+    /// Whether there is work that this trial must not overlap with other deliveries.
     fn is_busy(self, work: Work) -> bool {
-        work.app_has_some || (self.may_kill && work.has_copies_in_flight)
+        work.app_has_some || (self.may_kill_app && work.has_copies_in_flight)
+    }
+
+    fn ends_at(self, app_progressed_at: Time) -> Time {
+        self.deadline.min(app_progressed_at + self.patience)
+    }
+}
+
+/// The short spell in which the suspects of a first death are tried.
+#[derive(Default)]
+struct QuickTrials {
+    end_at: Option<Time>,
+}
+
+impl QuickTrials {
+    /// Begins a spell if the rest after the last one is over. Returns a trial if a spell is on.
+    fn admit(&mut self, now: Time) -> Option<Trial> {
+        let end_at = match self.end_at {
+            Some(end_at) if now < end_at + REST_AFTER_QUICK_TRIALS => end_at,
+            _ => now + QUICK_TRIALS_LAST,
+        };
+        self.end_at = Some(end_at);
+        // The patience is far longer than the spell, so an app that is merely slow does not suspend isolation.
+        let trial = Trial { patience: REST_AFTER_QUICK_TRIALS, deadline: end_at, may_kill_app: true };
+        (now < end_at).then_some(trial)
     }
 }
 
 pub struct Isolation<K, T> {
-    /// Deliveries that wait their turn, each with its owner.
-    line: VecDeque<(K, T)>,
-    /// Of the suspect that the app has now.
+    line: Waiting<K, T>,
+    /// The trial of the suspect that the app has now.
     trial: Option<Trial>,
-    quick_trials_end_at: Time,
-    progress_at: Time,
-    /// The app does not settle one at a time, so until then suspects go through together.
+    quick_trials: QuickTrials,
+    /// When the app last settled a message, or was given one from this line.
+    progressed_at: Time,
     suspended_until: Time,
-    recall_at: Time,
+    next_recall_at: Time,
 }
 
 impl<K: Copy + Eq, T: Withheld> Isolation<K, T> {
     pub fn new() -> Self {
-        let never = Time::EPOCH;
         Self {
-            line: VecDeque::new(),
+            line: Waiting::new(),
             trial: None,
-            quick_trials_end_at: never,
-            progress_at: never,
-            suspended_until: never,
-            recall_at: never,
+            quick_trials: QuickTrials::default(),
+            progressed_at: Time::EPOCH,
+            suspended_until: Time::EPOCH,
+            next_recall_at: Time::EPOCH,
         }
     }
 
@@ -65,12 +102,10 @@ impl<K: Copy + Eq, T: Withheld> Isolation<K, T> {
         self.trial.is_some() || !self.line.is_empty()
     }
 
-    pub fn is_trying(&self, now: Time) -> bool {
-        self.trial_ends_at().is_some_and(|ends_at| now < ends_at)
-    }
-
-    pub fn trial_ends_at(&self) -> Option<Time> {
-        self.trial.map(|trial| trial.ends_at.min(self.progress_at + trial.patience))
+    /// When the app's time with its suspect is up, if it has one and that is still to come.
+    pub fn trial_lasts_until(&self, now: Time) -> Option<Time> {
+        let ends_at = self.trial?.ends_at(self.progressed_at);
+        (now < ends_at).then_some(ends_at)
     }
 
     #[inline]
@@ -78,30 +113,33 @@ impl<K: Copy + Eq, T: Withheld> Isolation<K, T> {
         self.line.len()
     }
 
-    /// Whether one that found no room in the line may be requeued, or when to ask again. They go singly, so that
+    /// Lets one delivery that found no room in the line be requeued, or says when to ask again. They go singly, so that
     /// each finds room and spends a quorum queue's delivery limit only once.
     pub fn recall(&mut self, now: Time) -> Result<(), Time> {
-        if !self.line.is_empty() || now < self.recall_at {
+        if !self.line.is_empty() || now < self.next_recall_at {
             return Err(now + RECALL_EVERY);
         }
-        self.recall_at = now + RECALL_EVERY;
+        self.next_recall_at = now + RECALL_EVERY;
         Ok(())
     }
 
+    /// Ends a suspension, and the rest after quick trials.
     pub fn resume(&mut self) {
-        (self.suspended_until, self.quick_trials_end_at) = (Time::EPOCH, Time::EPOCH);
+        self.suspended_until = Time::EPOCH;
+        self.quick_trials = QuickTrials::default();
     }
 
     #[inline]
     pub fn progressed(&mut self, now: Time) {
-        self.progress_at = now;
+        self.progressed_at = now;
     }
 
     pub fn withhold(&mut self, owner: K, delivery: T, now: Time) {
+        // The app may have been idle, and its patience must not count that time.
         if !self.is_active() {
-            self.progress_at = now;
+            self.progressed_at = now;
         }
-        self.line.push_back((owner, delivery));
+        self.line.push(owner, delivery);
     }
 
     pub fn in_line(&self) -> impl Iterator<Item = &(K, T)> {
@@ -109,45 +147,58 @@ impl<K: Copy + Eq, T: Withheld> Isolation<K, T> {
     }
 
     pub fn withdraw(&mut self, owner: K, leaves: impl Fn(&T) -> bool) -> Vec<T> {
-        withdraw(&mut self.line, owner, leaves)
+        self.line.withdraw(owner, leaves)
     }
 
     pub fn next_turn(&mut self, work: Work, can_take: impl Fn(K) -> bool, now: Time) -> Turn<K, T> {
-        self.trial.take_if(|trial| !trial.is_busy(work));
-        while let Some((owner, next)) = self.line.front() {
-            let suspicion = trial_of(next, &mut self.quick_trials_end_at, now).filter(|_| now >= self.suspended_until);
-            match self.trial.or(suspicion).filter(|trial| trial.is_busy(work)) {
-                Some(Trial { ends_at, .. }) if now >= ends_at => self.trial = None,
-                Some(Trial { patience, ends_at, .. }) if now < self.progress_at + patience => {
-                    return Turn::Wait(ends_at.min(self.progress_at + patience));
-                }
-                Some(Trial { patience, .. }) => {
-                    (self.trial, self.suspended_until) = (None, now + patience.saturating_mul(2))
-                }
-                None if !can_take(*owner) => break,
-                None => {
-                    let Some((owner, mut delivery)) = self.line.pop_front() else { break };
-                    (self.trial, self.progress_at, delivery.attempt_mut().began_at) = (suspicion, now, now);
-                    return Turn::Show(owner, delivery);
-                }
+        let has_app_finished_trial = self.trial.is_some_and(|trial| !trial.is_busy(work));
+        if has_app_finished_trial {
+            self.trial = None;
+        }
+        while let Some((owner, next)) = self.line.first() {
+            let mut next_trial = trial_for(next, &mut self.quick_trials, now);
+            if now < self.suspended_until {
+                next_trial = None;
             }
+
+            // The next delivery waits for the suspect before it. If it is a suspect, it waits for any other work too.
+            let blocking_trial = self.trial.or(next_trial).filter(|trial| trial.is_busy(work));
+            if let Some(trial) = blocking_trial {
+                let ends_at = trial.ends_at(self.progressed_at);
+                if now < ends_at {
+                    return Turn::Wait(ends_at);
+                }
+                self.give_up(trial, now);
+                continue;
+            }
+
+            if !can_take(owner) {
+                break;
+            }
+            self.trial = next_trial;
+            self.progressed_at = now;
+            return self.line.show_first(now);
         }
         Turn::Wait(Time::NEVER)
     }
+
+    fn give_up(&mut self, trial: Trial, now: Time) {
+        self.trial = None;
+        let has_patience_run_out = now < trial.deadline;
+        if has_patience_run_out {
+            self.suspended_until = now + suspension_after(trial.patience);
+        }
+    }
 }
 
-fn trial_of(delivery: &impl Withheld, quick_trials_end_at: &mut Time, now: Time) -> Option<Trial> {
-    let (company, crash_window) = delivery.ask(|it| (it.separation(delivery.attempt()), it.rules().crash_window))?;
-    let trial = |patience, ends_at, may_kill| Trial { patience, ends_at, may_kill };
-    match company {
+/// `None` for a delivery that need not be alone.
+fn trial_for(delivery: &impl Withheld, quick_trials: &mut QuickTrials, now: Time) -> Option<Trial> {
+    match separation_of(delivery) {
         Separation::None | Separation::Group(_) => None,
-        Separation::AloneAfterBatch => Some(trial(batch_patience(crash_window), Time::NEVER, false)),
-        Separation::AloneAfterDeath(patience) => Some(trial(patience, Time::NEVER, true)),
-        Separation::AloneIfQuick => {
-            if *quick_trials_end_at == Time::EPOCH || now >= *quick_trials_end_at + QUICK_TRIALS_EVERY {
-                *quick_trials_end_at = now + QUICK_TRIALS_LAST;
-            }
-            (now < *quick_trials_end_at).then(|| trial(QUICK_TRIALS_EVERY, *quick_trials_end_at, true))
+        Separation::AloneAfterBatch => {
+            Some(Trial { patience: batch_patience(delivery), deadline: Time::NEVER, may_kill_app: false })
         }
+        Separation::AloneAfterDeath(patience) => Some(Trial { patience, deadline: Time::NEVER, may_kill_app: true }),
+        Separation::AloneIfQuick => quick_trials.admit(now),
     }
 }

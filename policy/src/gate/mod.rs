@@ -1,36 +1,48 @@
 //! Which deliveries the app may have now. The gate keeps the others, and says when each may go on.
+//!
+//! ```text
+//!              ┌─ a crash suspect, or anything behind one ─▶ `Isolation` ─┐
+//! from the     ├─ the retry of a failed batch ─────────────▶ `Groups` ────┤
+//! broker ──────┼─ a first delivery in an outage ───────────▶ `Brake` ─────┼─▶ to the app
+//!              └─ anything else ──────────────────────────────────────────┘
+//!
+//! a failure of which there is no copy ─▶ `Holds` ─▶ back to its queue, or to the mover again
+//! ```
+//!
+//! The caller asks `line_for` about a delivery, hands it to `wait_its_turn`, and then calls `next_turn` until that says
+//! to wait. The lines are served from the top. So while the app has a crash suspect, a group that is ready stays where
+//! it is, since a death would otherwise blame its members too.
 
 mod brake;
 mod groups;
+mod hold_line;
 mod holds;
 mod isolation;
 mod withheld;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use brake::Brake;
 use groups::Groups;
-use holds::HoldLine;
-pub use holds::Wait;
+pub use hold_line::Wait;
+use holds::Holds;
 use isolation::Isolation;
 pub use isolation::Work;
 pub use withheld::{Turn, Withheld};
 
 use crate::{Attempt, Pending, Separation, Time};
 
-/// How often a message that could not be parked is offered to the mover again.
-const PARK_AGAIN_AFTER: Duration = Duration::from_secs(2);
-
-/// One for each connection, because a process that dies takes all of its consumers with it. Each delivery `T` has an
-/// owner `K`, which is the one that can show or requeue it.
+/// There is one for each connection, because a process that dies takes all of its consumers with it. Each delivery `T`
+/// has an owner `K`, which is the channel that can show or requeue it.
+///
+/// Where a method takes `has_room`, that says whether there is memory to keep more bodies.
 pub struct DeliveryGate<K, T> {
     isolation: Isolation<K, T>,
     groups: Groups<K, T>,
     brake: Brake<K, T>,
-    /// With their count.
-    holds: BTreeMap<K, (usize, Vec<HoldLine<T>>)>,
-    /// When an owner last ended while the app had work from another. What it had by then was not alone.
+    /// None of these is empty.
+    holds: BTreeMap<K, Holds<T>>,
+    /// When an owner last ended while the app had work from another. What the app had by then was not alone.
     had_company_at: Time,
     has_seen_settlement: bool,
 }
@@ -45,55 +57,24 @@ pub enum Line {
 
 impl<K: Copy + Ord, T: Withheld> Default for DeliveryGate<K, T> {
     fn default() -> Self {
-        let (isolation, groups, brake, holds) = (Isolation::new(), Groups::new(), Brake::new(), BTreeMap::new());
-        Self { isolation, groups, brake, holds, had_company_at: Time::EPOCH, has_seen_settlement: false }
+        Self {
+            isolation: Isolation::new(),
+            groups: Groups::new(),
+            brake: Brake::new(),
+            holds: BTreeMap::new(),
+            had_company_at: Time::EPOCH,
+            has_seen_settlement: false,
+        }
     }
 }
 
+/// What the app has done.
 impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
-    /// While this is false and its queue is not braking, a delivery with no history may pass without asking.
-    #[inline]
-    pub fn is_isolating(&self) -> bool {
-        self.isolation.is_active()
-    }
-
-    /// Whether `next_turn` has anything to do.
-    #[inline]
-    pub fn has_turns(&self) -> bool {
-        self.is_isolating() || self.waiting_their_turn() > 0
-    }
-
-    /// If not, the client may only be looking.
-    pub fn has_seen_settlement(&self) -> bool {
-        self.has_seen_settlement
-    }
-
-    /// The app has a suspect, and its time with it is not up.
-    pub fn is_trying(&self, now: Time) -> bool {
-        self.isolation.is_trying(now)
-    }
-
-    /// Of all owners.
-    #[inline]
-    pub fn waiting_their_turn(&self) -> usize {
-        self.isolation.waiting() + self.groups.waiting() + self.brake.waiting()
-    }
-
-    #[inline]
-    pub fn held(&self, owner: K) -> usize {
-        self.holds.get(&owner).map_or(0, |(count, _)| *count)
-    }
-
-    /// All of an owner's that are held or wait their turn.
-    pub fn withheld(&self, owner: K) -> impl Iterator<Item = &T> {
-        let in_line = self.isolation.in_line().chain(self.groups.in_line()).chain(self.brake.in_line());
-        let held = self.holds.get(&owner).into_iter().flat_map(|(_, lines)| lines).flat_map(HoldLine::deliveries);
-        in_line.filter(move |(its, _)| *its == owner).map(|(_, delivery)| delivery).chain(held)
-    }
-
+    /// The app has acked or rejected a delivery.
     #[inline]
     pub fn settled(&mut self, attempt: &Attempt, is_polled: bool, now: Time) {
         self.has_seen_settlement = true;
+        // An app can poll without end, and must not keep its consumers' deliveries waiting by that.
         if !is_polled {
             self.isolation.progressed(now);
         }
@@ -102,11 +83,17 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
         }
     }
 
-    /// A death with a suspect shows that they must go alone after all.
+    /// If not, the client may only be looking at messages.
+    pub fn has_seen_settlement(&self) -> bool {
+        self.has_seen_settlement
+    }
+
+    /// A consumer has died with a suspect, which shows that suspects must go alone after all.
     pub fn found_suspect(&mut self) {
         self.isolation.resume();
     }
 
+    /// An owner has ended while the app had work from another.
     pub fn had_company(&mut self, now: Time) {
         self.had_company_at = now;
     }
@@ -114,31 +101,71 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
     pub fn has_had_company_since(&self, time: Time) -> bool {
         self.had_company_at >= time
     }
+}
 
-    /// `None` lets a delivery pass. One that the app polled for waits only if it may have killed the app, and
-    /// the app is not just looking.
+/// Deliveries that wait their turn.
+impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
+    /// While this is false and its queue is not braking, a delivery with no history may pass without asking.
+    #[inline]
+    pub fn is_isolating(&self) -> bool {
+        self.isolation.is_active()
+    }
+
+    /// Whether the app has a suspect, and its time with it is not up.
+    pub fn is_trying(&self, now: Time) -> bool {
+        self.isolation.trial_lasts_until(now).is_some()
+    }
+
+    /// Whether `next_turn` has anything to do.
+    #[inline]
+    pub fn has_turns(&self) -> bool {
+        self.is_isolating() || self.waiting_their_turn() > 0
+    }
+
+    /// This counts those of all owners.
+    #[inline]
+    pub fn waiting_their_turn(&self) -> usize {
+        self.isolation.waiting() + self.groups.waiting() + self.brake.waiting()
+    }
+
+    /// `None` lets a delivery pass.
     pub fn line_for(&self, delivery: &T, is_polled: bool) -> Option<Line> {
         let attempt = delivery.attempt();
-        match delivery.ask(|engine| (engine.separation(attempt), engine.is_braking()))? {
-            _ if is_polled && !self.has_seen_settlement && !attempt.has_killed_a_poller() => None,
-            (Separation::AloneIfQuick | Separation::AloneAfterDeath(_), _) => Some(Line::Isolation),
-            _ if is_polled => None,
-            (Separation::AloneAfterBatch, _) => Some(Line::Isolation),
-            (Separation::Group(_), _) => Some(Line::Groups),
-            (Separation::None, true) if attempt.failures() == 0 => Some(Line::Brake),
-            (Separation::None, _) => self.is_isolating().then_some(Line::Isolation),
+        let (separation, is_braking) = delivery.ask(|engine| (engine.separation(attempt), engine.is_braking()))?;
+        if is_polled {
+            return self.line_for_polled(attempt, separation);
+        }
+        match separation {
+            Separation::AloneIfQuick | Separation::AloneAfterDeath(_) | Separation::AloneAfterBatch => {
+                Some(Line::Isolation)
+            }
+            Separation::Group(_) => Some(Line::Groups),
+            Separation::None if is_braking && attempt.failures() == 0 => Some(Line::Brake),
+            Separation::None if self.is_isolating() => Some(Line::Isolation),
+            Separation::None => None,
         }
     }
 
-    /// With no room for its body it is held, and requeued once the isolation's line is empty. Not reading instead would
-    /// keep the broker's answers from the app. The other lines let go. Returns when to call `release_held`.
+    /// The app waits for the answer to its `basic.get`, so only a message that may have killed it is kept back.
+    fn line_for_polled(&self, attempt: &Attempt, separation: Separation) -> Option<Line> {
+        let is_crash_suspect = matches!(separation, Separation::AloneIfQuick | Separation::AloneAfterDeath(_));
+        // A worker that a suspect kills at its first poll has settled nothing either.
+        let is_worker = self.has_seen_settlement || attempt.has_killed_a_poller();
+        (is_crash_suspect && is_worker).then_some(Line::Isolation)
+    }
+
+    /// Returns when to call `release_held`.
+    ///
+    /// With no room for bodies, the groups and the brake let go, but the isolation cannot. The delivery is then held
+    /// without its body, and requeued once the isolation's line is empty. To stop reading instead would keep the
+    /// broker's answers from the app.
     #[must_use]
     pub fn wait_its_turn(&mut self, owner: K, mut delivery: T, line: Line, has_room: bool, now: Time) -> Time {
+        if !has_room && self.isolation.waiting() > 0 {
+            delivery.forget_body();
+            return self.holds_of(owner).hold_for_room(delivery, now);
+        }
         match line {
-            _ if !has_room && self.isolation.waiting() > 0 => {
-                delivery.forget_body();
-                return self.push(owner, delivery, false, now, now);
-            }
             Line::Isolation => self.isolation.withhold(owner, delivery, now),
             Line::Groups => self.groups.withhold(owner, delivery),
             Line::Brake => self.brake.withhold(owner, delivery),
@@ -146,114 +173,93 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
         Time::NEVER
     }
 
+    /// `can_take` says whether an owner is able to show a delivery right now.
     pub fn next_turn(&mut self, work: Work, has_room: bool, can_take: impl Fn(K) -> bool, now: Time) -> Turn<K, T> {
         if !work.app_has_some {
             self.groups.end_group();
         }
-        let turn = self.isolation.next_turn(work, &can_take, now);
-        if matches!(turn, Turn::Show(..)) || self.isolation.waiting() > 0 {
-            return turn;
+
+        let isolations_turn = self.isolation.next_turn(work, &can_take, now);
+        if matches!(isolations_turn, Turn::Show(..)) || self.isolation.waiting() > 0 {
+            return isolations_turn;
         }
-        if let Some(ends_at) = self.isolation.trial_ends_at().filter(|ends_at| now < *ends_at) {
+        if let Some(ends_at) = self.isolation.trial_lasts_until(now) {
             return Turn::Wait(ends_at);
         }
-        match self.groups.next_turn(has_room, &can_take, now) {
-            Turn::Wait(until) => match self.brake.next_turn(has_room, can_take, now) {
-                Turn::Wait(other) => Turn::Wait(until.min(other)),
-                show => show,
-            },
-            show => show,
-        }
+
+        let groups_turn = self.groups.next_turn(has_room, &can_take, now);
+        let Turn::Wait(next_group_at) = groups_turn else { return groups_turn };
+        let brakes_turn = self.brake.next_turn(has_room, &can_take, now);
+        let Turn::Wait(brake_opens_at) = brakes_turn else { return brakes_turn };
+        Turn::Wait(next_group_at.min(brake_opens_at))
     }
 
-    /// Takes those of an owner's deliveries that `leaves` picks out of the lines.
+    /// Takes those of an owner's deliveries that `leaves` picks out of the lines, in the order in which they came.
     pub fn withdraw(&mut self, owner: K, leaves: impl Fn(&T) -> bool) -> Vec<T> {
-        let mut gone = self.isolation.withdraw(owner, &leaves);
-        gone.extend(self.groups.withdraw(owner, &leaves).into_iter().chain(self.brake.withdraw(owner, leaves)));
-        gone.sort_by_key(T::serial);
-        gone
+        let mut withdrawn = self.isolation.withdraw(owner, &leaves);
+        withdrawn.extend(self.groups.withdraw(owner, &leaves));
+        withdrawn.extend(self.brake.withdraw(owner, &leaves));
+        withdrawn.sort_by_key(T::serial);
+        withdrawn
+    }
+
+    /// All of an owner's deliveries that wait their turn or are held.
+    pub fn withheld(&self, owner: K) -> impl Iterator<Item = &T> {
+        let of_all_owners = self.isolation.in_line().chain(self.groups.in_line()).chain(self.brake.in_line());
+        let in_line = of_all_owners.filter(move |(its_owner, _)| *its_owner == owner).map(|(_, delivery)| delivery);
+        let held = self.holds.get(&owner).into_iter().flat_map(Holds::deliveries);
+        in_line.chain(held)
+    }
+}
+
+/// Deliveries that are held.
+impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
+    #[inline]
+    pub fn held(&self, owner: K) -> usize {
+        self.holds.get(&owner).map_or(0, Holds::len)
+    }
+
+    /// When the oldest of an owner's held deliveries came.
+    pub fn held_since(&self, owner: K) -> Option<Time> {
+        self.holds.get(&owner)?.oldest_at()
     }
 
     /// Keeps a delivery until what is pending for it may happen. Returns when to call `release_held`.
     #[must_use]
-    pub fn hold(&mut self, owner: K, mut delivery: T, mut pending: Pending, has_room: bool, now: Time) -> Time {
-        if let (Pending::Park { show_at: Time::NEVER }, Some(longest)) =
-            (pending, delivery.ask(|engine| engine.rules().max_backoff))
-        {
-            pending = Pending::Park { show_at: now + longest };
-            delivery.attempt_mut().history.get_or_insert_default().pending = Some(pending);
-        }
-        // One that could not be copied must not keep its place in the prefetch for a whole outage.
-        let is_offered_again = match pending {
-            Pending::Retry { due_at } => {
-                let retry = |delivery: &T| delivery.attempt().to_retry(0, due_at);
-                delivery.ask(|it| it.copies(pending) && it.schedule().waits_for_outage(&retry(&delivery))) == Some(true)
-            }
-            Pending::Park { .. } => true,
-        };
-        if !is_offered_again || !has_room {
-            delivery.forget_body();
-        }
-        let (is_retry, until) = match pending {
-            Pending::Retry { due_at } => (true, due_at),
-            Pending::Park { show_at } if delivery.has_body() => (false, show_at.min(now + PARK_AGAIN_AFTER)),
-            Pending::Park { show_at } => (false, show_at),
-        };
-        self.push(owner, delivery, is_retry, until, now)
+    pub fn hold(&mut self, owner: K, delivery: T, pending: Pending, has_room: bool, now: Time) -> Time {
+        self.holds_of(owner).hold(delivery, pending, has_room, now)
     }
 
     /// Keeps a delivery only until there is room for its history. Returns when to call `release_held`.
     #[must_use]
     pub fn hold_until_remembered(&mut self, owner: K, delivery: T, now: Time) -> Time {
-        self.push(owner, delivery, false, now, now)
+        self.holds_of(owner).hold_for_room(delivery, now)
     }
 
-    fn push(&mut self, owner: K, delivery: T, is_retry: bool, until: Time, now: Time) -> Time {
-        let (count, lines) = self.holds.entry(owner).or_default();
-        let at = lines.iter().position(|line| line.is_for(&delivery)).unwrap_or_else(|| {
-            lines.push(HoldLine::new());
-            lines.len() - 1
-        });
-        let stale_at = delivery.attempt().began_at + delivery.longest_hold();
-        lines[at].push(delivery, is_retry, until, now);
-        *count += 1;
-        until.min(stale_at)
+    fn holds_of(&mut self, owner: K) -> &mut Holds<T> {
+        self.holds.entry(owner).or_insert_with(Holds::new)
     }
 
-    /// Gives `requeue` the deliveries whose hold is over, and returns those to offer for copying again.
-    pub fn release_held(&mut self, owner: K, mut requeue: impl FnMut(T), now: Time) -> (Vec<T>, Wait) {
-        let (mut to_copy, mut wait) = (Vec::new(), Wait { until: Time::NEVER, needs_room: false });
-        let Some((_, mut lines)) = self.holds.remove(&owner) else { return (to_copy, wait) };
-        for line in &mut lines {
-            line.take_stale(&mut wait, now).into_iter().for_each(&mut requeue);
-            while let Some(delivery) = line.take_due(|| self.isolation.recall(now), &mut wait, now) {
-                match delivery.attempt().pending() {
-                    Some(Pending::Park { show_at }) if now < show_at && delivery.has_body() => to_copy.push(delivery),
-                    _ => requeue(delivery),
-                }
-            }
-            to_copy.extend(line.take_to_copy(now));
+    /// Gives `requeue` the deliveries whose hold is over. Returns those to offer to the mover again, and what the rest
+    /// wait for.
+    pub fn release_held(&mut self, owner: K, requeue: impl FnMut(T), now: Time) -> (Vec<T>, Wait) {
+        let Some(holds) = self.holds.get_mut(&owner) else { return (Vec::new(), Wait::FOR_NOTHING) };
+        let released = holds.release(requeue, || self.isolation.recall(now), now);
+        if holds.len() == 0 {
+            self.holds.remove(&owner);
         }
-        lines.retain(|line| line.len() > 0);
-        if !lines.is_empty() {
-            self.holds.insert(owner, (lines.iter().map(HoldLine::len).sum(), lines));
-        }
-        (to_copy, wait)
-    }
-
-    /// When the oldest of an owner's held deliveries came.
-    pub fn held_since(&self, owner: K) -> Option<Time> {
-        self.holds.get(&owner)?.1.iter().map(HoldLine::oldest_at).min()
+        released
     }
 
     pub fn take_held(&mut self, owner: K) -> impl Iterator<Item = T> + use<K, T> {
-        self.holds.remove(&owner).into_iter().flat_map(|(_, lines)| lines).flat_map(HoldLine::into_deliveries)
+        self.holds.remove(&owner).into_iter().flat_map(Holds::into_deliveries)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
+    use std::time::Duration;
 
     use parking_lot::Mutex;
 
@@ -320,7 +326,10 @@ mod tests {
         let mut shown = Vec::new();
         loop {
             match gate.next_turn(work, true, |()| true, Time::from_millis(millis)) {
-                Turn::Show((), message) => (work, ()) = (BUSY, shown.push(message.0)),
+                Turn::Show((), message) => {
+                    work = BUSY;
+                    shown.push(message.0);
+                }
                 Turn::Wait(until) => return (shown, (gate.waiting_their_turn() > 0).then(|| until.as_millis())),
             }
         }

@@ -1,4 +1,7 @@
 //! How long a failed message waits, and when it has had enough.
+//!
+//! The delay doubles with each failure. With the defaults a message waits for 0.5 to 1 s, 1 to 2 s, 2 to 4 s and 4 to
+//! 8 s, and is parked at its fifth failure.
 
 use std::time::Duration;
 
@@ -24,12 +27,15 @@ pub fn judge(retry: &Retry, attempts: u32, cap: u32, random: &mut fastrand::Rng)
     // The attempts that a framework gets on top must not keep its error queue waiting for hours.
     let attempts = attempts.min(retry.max_attempts - 1);
     // The upper half keeps a floor under the delay and still spreads a burst.
-    Verdict::RetryAfter(backoff(retry, attempts).mul_f64(0.5 + random.f64() / 2.0))
+    let half_to_whole = 0.5 + random.f64() / 2.0;
+    Verdict::RetryAfter(backoff(retry, attempts).mul_f64(half_to_whole))
 }
 
 /// The longest wait after this many failed deliveries.
 fn backoff(retry: &Retry, attempts: u32) -> Duration {
-    retry.backoff.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1))).min(retry.max_backoff)
+    let doublings = attempts.saturating_sub(1);
+    let factor = 2u32.saturating_pow(doublings);
+    retry.backoff.saturating_mul(factor).min(retry.max_backoff)
 }
 
 #[cfg(test)]

@@ -1,7 +1,17 @@
 //! The pace of one queue's retries: a ceiling, a trickle, and in between a budget that successes earn.
+//!
+//! ```text
+//! each success earns two ──┐
+//!                          ├─▶ savings ── at most at `rate` ─▶ retries
+//! `outage_rate` a second ──┘
+//! ```
+//!
+//! With the defaults, five retries a second go while nothing succeeds. When the dependency is back, each of those
+//! succeeds and earns two more, so the pace soon reaches the ceiling of 100 a second. That ceiling then doubles each
+//! second for as long as the retries succeed. Savings are small, so when the dependency fails again, the pace is back
+//! at the trickle after a quarter of a second's worth.
 
 use std::num::NonZeroU32;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use governor::clock::{Clock, FakeRelativeClock};
@@ -10,55 +20,25 @@ use governor::nanos::Nanos;
 use governor::state::{InMemoryState, NotKeyed};
 use governor::{Quota, RateLimiter};
 
+use super::auto_rate::AutoRate;
 use crate::{Retry, Time};
 
-/// More than one, so that retries which succeed ramp the pace up exponentially.
+/// This is more than one, so that retries which succeed ramp the pace up exponentially.
 const EARNED_BY_A_SUCCESS: u32 = 2;
-/// Old successes say nothing about the dependency now.
+/// Savings pay for this many seconds at the ceiling, so that a long healthy run buys only a short burst.
+const SECONDS_SAVED: f64 = 0.25;
+/// Older successes say nothing about the dependency now.
 const SAVINGS_LAST: Duration = Duration::from_secs(30);
-/// While the trickle is the constraint, a success may earn a retry at any moment.
-const LONGEST_WAIT_FOR_EARNINGS: Duration = Duration::from_millis(50);
-
-/// Retries may reach the app this far ahead of the rate before releases wait for them.
+/// While the trickle is the constraint, a success may earn a retry at any moment, and wakes nobody.
+const LOOK_FOR_EARNINGS_EVERY: Duration = Duration::from_millis(50);
+/// Retries leave in batches of up to 50 ms, so they may reach the app a little more than that ahead of the rate.
 const ARRIVAL_SLACK: Duration = Duration::from_millis(75);
+/// However large a bunch of arrivals was, it does not stop the next retries for longer.
 const LONGEST_ARRIVAL_DEBT: Duration = Duration::from_secs(1);
-/// Where `rate = "auto"` starts, and how far it may double.
-const AUTO_RATES: RangeInclusive<f64> = 100.0..=102_400.0;
-const SECOND: Duration = Duration::from_secs(1);
-const AUTO_RATE_LASTS: Duration = Duration::from_secs(5);
-
-/// A ceiling that doubles each second while nine retries in ten succeed.
-struct AutoRate {
-    lowest: f64,
-    rate: f64,
-    counted_from: Time,
-    successes: u32,
-    failures: u32,
-}
-
-impl AutoRate {
-    /// Returns the rate if it has changed.
-    fn review(&mut self, now: Time) -> Option<f64> {
-        let counted_for = now - self.counted_from;
-        if counted_for < SECOND {
-            return None;
-        }
-        let (successes, failures, before) = (f64::from(self.successes), f64::from(self.failures), self.rate);
-        // It stays near what the app really takes, so that a relapse meets no flood.
-        self.rate = match successes / counted_for.as_secs_f64() / self.rate {
-            _ if failures * 9.0 > successes || counted_for > AUTO_RATE_LASTS => self.lowest,
-            0.5.. => (self.rate * 2.0).min(*AUTO_RATES.end()),
-            0.25.. => self.rate,
-            _ => self.rate / 2.0,
-        }
-        .max(self.lowest);
-        (self.counted_from, self.successes, self.failures) = (now, 0, 0);
-        (self.rate != before).then_some(self.rate)
-    }
-}
 
 pub struct Budget {
-    auto: Option<AutoRate>,
+    /// `None` where the rate is set.
+    auto_rate: Option<AutoRate>,
     ceiling: Pace,
     trickle: Pace,
     saved: u32,
@@ -70,10 +50,9 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(retry: &Retry, now: Time) -> Self {
-        let rate = retry.rate.unwrap_or(AUTO_RATES.start().max(retry.outage_rate));
-        let auto = AutoRate { lowest: rate, rate, counted_from: now, successes: 0, failures: 0 };
+        let rate = retry.rate.unwrap_or(AutoRate::lowest(retry));
         Self {
-            auto: retry.rate.is_none().then_some(auto),
+            auto_rate: retry.rate.is_none().then(|| AutoRate::new(rate, now)),
             ceiling: Pace::new(rate, now),
             trickle: Pace::new(retry.outage_rate.min(rate), now),
             saved: 0,
@@ -83,6 +62,7 @@ impl Budget {
         }
     }
 
+    /// A message of the queue has succeeded, whether or not it was a retry.
     pub fn earn(&mut self, now: Time) {
         self.saved = self.saved.saturating_add(EARNED_BY_A_SUCCESS).min(self.most_saved);
         self.earned_at = now;
@@ -90,58 +70,73 @@ impl Budget {
 
     pub fn retry_ended(&mut self, has_succeeded: bool, now: Time) {
         self.review_rate(now);
-        if let Some(auto) = &mut self.auto {
-            let count = if has_succeeded { &mut auto.successes } else { &mut auto.failures };
-            *count = count.saturating_add(1);
+        if let Some(auto_rate) = &mut self.auto_rate {
+            auto_rate.count(has_succeeded);
         }
     }
 
     fn review_rate(&mut self, now: Time) {
-        if let Some(rate) = self.auto.as_mut().and_then(|auto| auto.review(now)) {
-            (self.ceiling, self.most_saved) = (Pace::new(rate, now), most_saved(rate));
-            self.saved = self.saved.min(self.most_saved);
-        }
+        let Some(auto_rate) = &mut self.auto_rate else { return };
+        let Some(new_rate) = auto_rate.review(now) else { return };
+        self.ceiling = Pace::new(new_rate, now);
+        self.most_saved = most_saved(new_rate);
+        self.saved = self.saved.min(self.most_saved);
     }
 
-    /// Retries that queued behind a backlog reach the app in a bunch, however evenly they were released.
+    /// A retry has reached the app. Those that queued behind a backlog come in a bunch, however evenly they were
+    /// released, and the next releases then wait for the rate to catch up.
     pub fn arrived(&mut self, now: Time) {
         let paced_to = self.arrivals_paced_to.max(now) + self.ceiling.period;
         self.arrivals_paced_to = paced_to.min(now + LONGEST_ARRIVAL_DEBT);
     }
 
-    /// How long retries may gather into a batch of at most `most` without falling behind the pace. Under 50 ms.
+    /// How long releases must wait because too many retries have just reached the app.
+    fn arrival_debt(&self, now: Time) -> Duration {
+        let ahead_of_rate = self.arrivals_paced_to - now;
+        let allowed_ahead = ARRIVAL_SLACK + self.ceiling.period;
+        ahead_of_rate.saturating_sub(allowed_ahead)
+    }
+
+    /// How long retries may gather into a batch of at most `most` without falling behind the pace. It is under 50 ms.
     pub fn time_to_gather(&self, most: u32) -> Duration {
-        let under = |pace: &Pace| pace.period * most.min(pace.burst.get() - 1);
-        if self.saved == 0 { under(&self.trickle).min(under(&self.ceiling)) } else { under(&self.ceiling) }
+        let under_ceiling = self.ceiling.time_to_gather(most);
+        if self.saved > 0 { under_ceiling } else { under_ceiling.min(self.trickle.time_to_gather(most)) }
     }
 
     /// Pays for one retry, or says when to ask again.
     pub fn spend(&mut self, now: Time) -> Result<(), Time> {
         self.review_rate(now);
-        let ahead = (self.arrivals_paced_to - now).saturating_sub(ARRIVAL_SLACK + self.ceiling.period);
-        if !ahead.is_zero() {
-            // A time has no finer step.
-            return Err(now + ahead.max(Duration::from_micros(1)));
+        let debt = self.arrival_debt(now);
+        if !debt.is_zero() {
+            return Err(now + debt.max(Time::STEP));
         }
         if now - self.earned_at > SAVINGS_LAST {
             self.saved = 0;
         }
         if self.saved == 0 {
-            self.trickle.take(now).map_err(|at| at.min(now + LONGEST_WAIT_FOR_EARNINGS))?;
-            self.saved = 1;
-            self.earned_at = now;
+            self.save_one_from_trickle(now)?;
         }
         self.ceiling.take(now)?;
         self.saved -= 1;
         Ok(())
     }
+
+    fn save_one_from_trickle(&mut self, now: Time) -> Result<(), Time> {
+        if let Err(again_at) = self.trickle.take(now) {
+            return Err(again_at.min(now + LOOK_FOR_EARNINGS_EVERY));
+        }
+        self.saved = 1;
+        self.earned_at = now;
+        Ok(())
+    }
 }
 
 fn most_saved(rate: f64) -> u32 {
-    (rate / 4.0).ceil().max(2.0) as u32
+    let retries = (rate * SECONDS_SAVED).ceil() as u32;
+    retries.max(EARNED_BY_A_SUCCESS)
 }
 
-/// A governor limiter on the caller's time.
+/// A rate limiter that runs on the caller's time.
 struct Pace {
     limiter: RateLimiter<NotKeyed, InMemoryState, FakeRelativeClock, NoOpMiddleware<Nanos>>,
     period: Duration,
@@ -150,24 +145,33 @@ struct Pace {
 }
 
 impl Pace {
+    /// These keep the period between 10 ns and about a day, which the limiter's nanoseconds can hold.
+    const SLOWEST: f64 = 1e-5;
+    const FASTEST: f64 = 1e8;
+    /// A twentieth of a second's worth may go at once. That absorbs timer lag without showing as a burst.
+    const BURSTS_A_SECOND: f64 = 20.0;
+
     fn new(per_second: f64, now: Time) -> Self {
-        let period = Duration::from_secs_f64(1.0 / per_second.clamp(1e-5, 1e8));
-        // A twentieth of a second's worth absorbs timer lag without showing as a burst.
-        let burst = NonZeroU32::new((per_second / 20.0) as u32).unwrap_or(NonZeroU32::MIN);
+        let period = Duration::from_secs_f64(1.0 / per_second.clamp(Self::SLOWEST, Self::FASTEST));
+        let burst = NonZeroU32::new((per_second / Self::BURSTS_A_SECOND) as u32).unwrap_or(NonZeroU32::MIN);
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
-        Self {
-            limiter: RateLimiter::direct_with_clock(quota, FakeRelativeClock::default()),
-            period,
-            burst,
-            advanced_to: now,
-        }
+        let limiter = RateLimiter::direct_with_clock(quota, FakeRelativeClock::default());
+        Self { limiter, period, burst, advanced_to: now }
     }
 
+    /// Lets one through, or says when to ask again.
     fn take(&mut self, now: Time) -> Result<(), Time> {
         let clock = self.limiter.clock();
         clock.advance(now - self.advanced_to);
         self.advanced_to = self.advanced_to.max(now);
-        self.limiter.check().map_err(|denial| now + denial.wait_time_from(clock.now()) + Duration::from_micros(1))
+        let Err(denial) = self.limiter.check() else { return Ok(()) };
+        // A `Time` drops the wait's nanoseconds, so one step more is needed to be past it.
+        Err(now + denial.wait_time_from(clock.now()) + Time::STEP)
+    }
+
+    /// The limiter saves up only one burst, so a longer wait would lose some of the rate.
+    fn time_to_gather(&self, most: u32) -> Duration {
+        self.period * most.min(self.burst.get() - 1)
     }
 }
 
@@ -224,7 +228,10 @@ mod tests {
                         budget.earn(now);
                     }
                     match budget.spend(now) {
-                        Ok(()) => (granted, batch_at) = (granted + 1.0, now + budget.time_to_gather(250)),
+                        Ok(()) => {
+                            granted += 1.0;
+                            batch_at = now + budget.time_to_gather(250);
+                        }
                         Err(again_at) => now = again_at.max(batch_at),
                     }
                 }

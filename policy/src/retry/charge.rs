@@ -18,7 +18,7 @@ use crate::{Retry, Time};
 
 /// A rolling restart can hand a message to a second worker that is about to stop, but hardly to a third.
 const SHUTDOWNS_TO_PASS: u8 = 2;
-/// Some clients recover once after they reconnect. A second recover over the same message is a loop.
+/// An app may recover once for reasons of its own. Only a second recover over the same message suggests a loop.
 const RECOVERS_TO_PASS: u8 = 1;
 
 pub(super) enum Finding {

@@ -1,4 +1,9 @@
-//! The ways in which a consumer can end while it holds messages, and which of those messages are suspects.
+//! The ways in which a consumer can end while it holds messages, and which of those messages are to blame.
+//!
+//! ```text
+//! held at a death ── `suspects` ─▶ suspect ── `convicts` ─▶ culprit: it is charged an attempt
+//!                                     └─ if not ─▶ it comes back, and the app gets it alone
+//! ```
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +11,8 @@ use std::time::Duration;
 use super::history::{Attempt, Reason};
 use crate::Time;
 
-/// A message held for this many crash windows is a scheduled task, however its consumer ends.
+/// A message that was held for this many crash windows, which is ten minutes by default, is taken for a scheduled task.
+/// It was only waiting, however its consumer ends.
 const SCHEDULED_AFTER_WINDOWS: u32 = 60;
 
 /// Who had the message.
@@ -14,13 +20,14 @@ const SCHEDULED_AFTER_WINDOWS: u32 = 60;
 pub struct Consumer<'a> {
     pub description: &'a Arc<String>,
     pub is_cancelled: bool,
+    /// It uses `basic.get`.
     pub polls: bool,
     /// It polls, and has never settled a message.
     pub only_looks: bool,
 }
 
 pub enum Death {
-    /// A lost socket, or a close with this error.
+    /// The socket was lost, or the channel was closed with this error.
     Crash(Option<Arc<String>>),
     CleanClose,
     /// An unacked delivery was this old. It `is_certain` unless the broker has only cancelled the consumer, as it
@@ -60,42 +67,56 @@ impl Death {
         crash_window: Duration,
         now: Time,
     ) -> bool {
-        let longest_held = match self {
-            // A polling worker that a suspect kills at its first poll has settled nothing either.
-            Self::CleanClose | Self::Recover if consumer.only_looks && !attempt.has_killed_a_poller() => return false,
-            Self::Silence { since } if attempt.running_since() > *since => return false,
-            Self::ConsumerTimeout { .. } => Duration::MAX,
+        let cannot_have_run = attempt.is_late || now < attempt.facts().runs_at;
+        if cannot_have_run {
+            return false;
+        }
+        let running_for = now - attempt.running_since();
+        let scheduled_after = crash_window.saturating_mul(SCHEDULED_AFTER_WINDOWS);
+        // A polling worker that a suspect kills at its first poll has settled nothing either.
+        let was_only_a_look = consumer.only_looks && !attempt.has_killed_a_poller();
+        match self {
+            Self::BrokerFailure | Self::ByDamper => false,
+            Self::CleanClose | Self::Recover if was_only_a_look => false,
+            Self::ConsumerTimeout { .. } => true,
+            // What counts is the moment when the client fell silent, not when the broker noticed.
             Self::Silence { since } => {
-                (now - *since).saturating_add(crash_window.saturating_mul(SCHEDULED_AFTER_WINDOWS))
+                let was_running = attempt.running_since() <= *since;
+                let silent_for = now - *since;
+                was_running && running_for < silent_for.saturating_add(scheduled_after)
             }
-            Self::Crash(_) | Self::Recover if !consumer.is_cancelled => {
-                crash_window.saturating_mul(SCHEDULED_AFTER_WINDOWS)
-            }
-            Self::Crash(_) | Self::Recover | Self::CleanClose => crash_window,
-            Self::BrokerFailure | Self::ByDamper => return false,
-        };
-        !attempt.is_late && now >= attempt.facts().runs_at && now - attempt.running_since() < longest_held
+            Self::Crash(_) | Self::Recover if !consumer.is_cancelled => running_for < scheduled_after,
+            // This looks like a shutdown, so only a message that the app has just got can have caused it.
+            Self::Crash(_) | Self::Recover | Self::CleanClose => running_for < crash_window,
+        }
     }
 
     /// Whether a suspect is to blame.
     pub(super) fn convicts(&self, attempt: &Attempt, scene: Scene, crash_window: Duration, now: Time) -> bool {
-        let was_suspect = attempt.suspicion().is_some();
+        let was_suspect_before = attempt.suspicion().is_some();
         match self {
-            Self::ConsumerTimeout { is_certain, .. } => *is_certain || was_suspect,
-            // It outlasts its trial, so others have joined it by then.
-            Self::Silence { .. } => scene.is_alone || (was_suspect && scene.is_oldest),
+            Self::ConsumerTimeout { is_certain, .. } => *is_certain || was_suspect_before,
+            // A silence outlasts its suspect's trial, so other messages have joined that one by then.
+            Self::Silence { .. } => scene.is_alone || (was_suspect_before && scene.is_oldest),
             Self::Recover => scene.is_alone,
-            // The app went on to later messages for a whole window, so this one was waiting, not running.
-            _ => scene.is_alone && !(scene.was_overtaken && now - attempt.running_since() >= crash_window),
+            Self::Crash(_) | Self::CleanClose | Self::BrokerFailure | Self::ByDamper => {
+                // The app went on to later messages for a whole window, so it was not running this one.
+                let was_only_waiting = scene.was_overtaken && now - attempt.running_since() >= crash_window;
+                scene.is_alone && !was_only_waiting
+            }
         }
     }
 
-    /// A first death gets only a quick trial. A silence takes minutes, so it counts as two.
+    /// How many deaths this counts as. The suspects of a first death get only a quick trial. A silence or a timeout
+    /// takes minutes to happen again, so its suspects skip that one.
     pub(super) fn weight(&self) -> u32 {
-        if matches!(self, Self::Silence { .. } | Self::ConsumerTimeout { .. }) { 2 } else { 1 }
+        match self {
+            Self::Silence { .. } | Self::ConsumerTimeout { .. } => 2,
+            _ => 1,
+        }
     }
 
-    /// The reason and the error that a culprit is charged with.
+    /// What a culprit is charged with.
     pub(super) fn reason_and_error(&self) -> (Reason, Option<Arc<String>>) {
         let error = |text: &str| Some(Arc::new(text.to_owned()));
         match self {
@@ -108,28 +129,32 @@ impl Death {
     }
 }
 
-/// What else the app held and did before a death.
+/// What else the app held and did before a death, as seen from one suspect.
 #[derive(Clone, Copy, Default)]
 pub struct Scene {
     /// The app had no other suspect.
     pub is_alone: bool,
+    /// The app had held it for longer than any other suspect.
     pub is_oldest: bool,
     /// The app had settled a message that it got later.
     pub was_overtaken: bool,
 }
 
-/// Which of the deliveries that the app holds, oldest first, has run into a consumer `timeout`. The app last finished an
-/// older one at `free_since`, and until then the others may only have waited in its prefetch buffer.
+/// Which of the deliveries that the app holds, oldest first, is to blame for a consumer `timeout`. The app last
+/// finished an older one at `free_since`, and until then the others may only have waited in its prefetch buffer.
 pub fn timed_out<'a>(
     in_hand: impl IntoIterator<Item = &'a Attempt>,
     timeout: Duration,
     free_since: Time,
     now: Time,
 ) -> Option<usize> {
-    let (place, oldest) = in_hand.into_iter().enumerate().find(|(_, it)| it.facts().runs_at <= it.began_at)?;
-    // Behind a scheduled task, it is that which has timed out unless this one would have too.
-    let least = if place == 0 { timeout / 2 } else { timeout };
-    (now - oldest.began_at.max(free_since) >= least).then_some(place)
+    let (index, oldest) = in_hand.into_iter().enumerate().find(|(_, attempt)| !attempt.was_scheduled())?;
+    let running_for = now - oldest.began_at.max(free_since);
+    // An older scheduled task explains the timeout, unless this one would have run into it too. With none, it is enough
+    // that the app spent half of the time on this one.
+    let is_behind_scheduled_task = index > 0;
+    let time_to_blame = if is_behind_scheduled_task { timeout } else { timeout / 2 };
+    (running_for >= time_to_blame).then_some(index)
 }
 
 #[cfg(test)]

@@ -24,18 +24,17 @@ use super::evidence::Failed;
 use super::facts::{Facts, Kind};
 use super::health::{Condition, Diagnosis, Health, Signs};
 use super::history::{Attempt, Failure, History, OutageMark, Pending, Reason, WaitingRetry};
-use super::outages::{OutageNews, Outages};
+use super::outages::Outages;
 use super::pacer::Pacer;
 use super::republishes::Republishes;
 use super::schedule::Schedule;
 use super::separation::Separation;
+use super::tracked::OutageNews;
 use crate::{Mode, Retry, Time};
 
 /// An idle kind is remembered for twice `max_outage`, so that it outlasts the messages that wait for it. Where that
 /// setting is short, this still covers a kind whose messages are rare.
 const KINDS_KEPT_AT_LEAST: Duration = Duration::from_secs(3600);
-/// How long `damper retry` shows its signal to the sidecars that poll for it.
-pub const RETRY_SIGNAL_LASTS: Duration = Duration::from_secs(3);
 
 pub struct RetryEngine {
     /// These have the mode in force, which need not be the setting.
@@ -393,7 +392,7 @@ impl RetryEngine {
         self.republishes.republished(kind, now);
         let Some(attempts) = failures else {
             // The app may mean to send an equal body, so this alone never shows an outage.
-            self.health.count_failure(now);
+            self.health.count_toward_storm(now);
             return;
         };
         self.health.failed(now);
@@ -406,13 +405,9 @@ impl RetryEngine {
     }
 
     /// Makes all that waits due now, whether it waits for its backoff or for an outage. The budget and a pause still
-    /// apply. Returns false for what may be the same order again.
-    pub fn retry_now(&mut self, now: Time) -> bool {
-        let is_repeat = self.retry_ordered_at.is_some_and(|ordered_at| now - ordered_at < RETRY_SIGNAL_LASTS);
-        if !is_repeat {
-            self.retry_ordered_at = Some(now);
-        }
-        !is_repeat
+    /// apply.
+    pub fn retry_now(&mut self, now: Time) {
+        self.retry_ordered_at = Some(now);
     }
 
     /// Returns the queue's condition if it has changed, and the outages that have begun or ended.
@@ -460,6 +455,15 @@ mod tests {
         (decision.counted, decision.next)
     }
 
+    /// One message meets the same event three times.
+    fn counts_after_each_of_three(engine: &mut RetryEngine, event: Event<'_>) -> [u32; 3] {
+        let mut attempt = Attempt::default();
+        [event; 3].map(|event| {
+            tell(engine, &mut attempt, event);
+            attempt.failures()
+        })
+    }
+
     #[test]
     fn a_requeue_waits_and_is_parked_at_the_cap() {
         let (mut engine, mut attempt) = (engine(Mode::Wait), Attempt::default());
@@ -487,7 +491,9 @@ mod tests {
     #[test]
     fn a_first_reject_that_was_the_last_attempt_gets_no_other_in_an_outage() {
         let mut engine = engine(Mode::Wait);
-        (0..3).for_each(|_| _ = tell(&mut engine, &mut Attempt::default(), Event::Requeued));
+        for _ in 0..3 {
+            tell(&mut engine, &mut Attempt::default(), Event::Requeued);
+        }
         let history =
             Some(Box::new(History { came_round: true, attempts: 2, first_failed_at: Some(NOW), ..History::default() }));
         let arrival = Arrival::DeadLettered { for_the_first_time: true, is_unpaid: true };
@@ -524,8 +530,8 @@ mod tests {
         for (event, expected) in
             [(recover, [0, 1, 2]), (Event::RequeuedAndLeft, [0, 0, 1]), (Event::HandedBack, [0; 3])]
         {
-            let (mut engine, mut attempt) = (engine(Mode::Wait), Attempt::default());
-            assert_eq!([(); 3].map(|()| (tell(&mut engine, &mut attempt, event), attempt.failures()).1), expected);
+            let mut engine = engine(Mode::Wait);
+            assert_eq!(counts_after_each_of_three(&mut engine, event), expected);
         }
     }
 
@@ -533,9 +539,9 @@ mod tests {
     fn a_doubtful_timeout_or_a_silence_is_charged_with_the_second() {
         let cancel = Death::ConsumerTimeout { after: Duration::ZERO, is_certain: false };
         for death in [cancel, Death::Silence { since: NOW }] {
-            let (mut engine, mut attempt) = (RetryEngine::new(&Retry::default(), NOW), Attempt::default());
+            let mut engine = RetryEngine::new(&Retry::default(), NOW);
             let event = Event::Abandoned(&death, Scene { is_oldest: true, ..Scene::default() });
-            assert_eq!([(); 3].map(|()| (tell(&mut engine, &mut attempt, event), attempt.failures()).1), [0, 2, 3]);
+            assert_eq!(counts_after_each_of_three(&mut engine, event), [0, 2, 3]);
         }
     }
 

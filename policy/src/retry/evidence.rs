@@ -4,22 +4,35 @@
 //! working ── three messages fail ─▶ in an outage ── a success ─▶ recovering ── ten successes ─▶ working
 //!                                        ▲──────────── three messages fail ──────────┘
 //! ```
+//!
+//! The three must be different messages, with no success between them. So if A, B and C fail in a row, an outage
+//! begins. If A fails five times, or if something succeeds between B and C, none does.
+//!
+//! The state is not stored, but follows from times: there is an outage while the last failure in it is later than the
+//! last success. That is because news comes out of order. A requeue is judged only after its grace, and a copy from the
+//! wait queue tells what another sidecar saw a while ago.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::Time;
 
+/// Two bad messages in a row are common. More than three would let an outage spend more last attempts before it shows.
 const FAILURES_FOR_AN_OUTAGE: usize = 3;
+/// A dependency that is down may still let a few calls through, but hardly this many.
 const SUCCESSES_FOR_A_RECOVERY: usize = 10;
-/// While recovering, a last attempt waits at least this long for the success of the retry before it.
-const OUTCOME_TIMEOUT: Duration = Duration::from_secs(1);
+/// While recovering, a last attempt waits at least this long for the outcome of the retry before it. That is time for
+/// a retry to pass through the broker and a quick app.
+const SHORTEST_WAIT_FOR_OUTCOME: Duration = Duration::from_secs(1);
+/// An outage's age at least doubles from one probe to the next, so that a long one costs few of them.
+const LEAST_PROBE_GROWTH: f64 = 2.0;
 
 /// One failed delivery.
 #[derive(Clone, Copy)]
 pub struct Failed {
     pub at: Time,
     pub first_failed_at: Time,
-    /// With this one.
+    /// The message's failed deliveries, with this one.
     pub attempts: u32,
     /// It has waited in an outage.
     pub has_waited: bool,
@@ -36,16 +49,12 @@ impl Failed {
 
 #[derive(Default)]
 pub struct Evidence {
-    /// The last ten, as a ring.
-    successes: [Time; SUCCESSES_FOR_A_RECOVERY],
-    oldest_success: u8,
-    /// The different messages that have failed with no success between them, and when the last one did.
-    failed: [(u64, u32); FAILURES_FOR_AN_OUTAGE],
-    failed_count: u8,
-    failed_at: Time,
-    /// When the last outage began, and when it was last known to go on.
-    outage_from: Time,
-    outage_at: Time,
+    successes: RecentSuccesses,
+    run: FailureRun,
+    /// When the last outage began.
+    outage_began_at: Time,
+    /// When it was last known to go on.
+    outage_seen_at: Time,
     probed_at: Time,
     /// Something else has recovered, so the next probe need not wait.
     is_probe_due: bool,
@@ -55,37 +64,30 @@ pub struct Evidence {
 
 impl Evidence {
     pub fn last_success(&self) -> Time {
-        self.successes[(usize::from(self.oldest_success) + SUCCESSES_FOR_A_RECOVERY - 1) % SUCCESSES_FOR_A_RECOVERY]
+        self.successes.newest()
     }
 
-    fn has_had_ten_successes_since(&self, time: Time) -> bool {
-        self.successes[usize::from(self.oldest_success)] >= time
-    }
-
-    fn has_success_between(&self, from: Time, to: Time) -> bool {
-        self.successes.iter().any(|success| (from..to).contains(success))
+    pub fn last_failure(&self) -> Time {
+        self.run.last_at.max(self.outage_seen_at)
     }
 
     #[inline]
     pub fn in_outage(&self) -> bool {
-        self.outage_at > self.last_success()
+        self.outage_seen_at > self.last_success()
     }
 
-    /// In an outage, or recovering from one.
+    /// Whether it is in an outage, or recovering from one.
     pub fn is_in_doubt(&self) -> bool {
-        !self.has_had_ten_successes_since(self.outage_at)
+        !self.successes.show_recovery_since(self.outage_seen_at)
     }
 
-    pub fn outage(&self) -> std::ops::Range<Time> {
-        self.outage_from..self.outage_at
+    /// From the beginning of the last outage until it was last known to go on.
+    pub fn outage(&self) -> Range<Time> {
+        self.outage_began_at..self.outage_seen_at
     }
 
     pub fn heard_at(&self) -> Time {
         self.heard_at
-    }
-
-    pub fn last_failure(&self) -> Time {
-        self.failed_at.max(self.outage_at)
     }
 
     /// Returns whether that ends an outage.
@@ -95,68 +97,68 @@ impl Evidence {
         self.succeeded_elsewhere(at)
     }
 
+    /// A copy tells of a success that another sidecar saw. Returns whether that ends an outage.
     #[inline]
     pub fn succeeded_elsewhere(&mut self, at: Time) -> bool {
         let was_in_outage = self.in_outage();
-        if at > self.last_success() {
-            self.successes[usize::from(self.oldest_success)] = at;
-            self.oldest_success = (self.oldest_success + 1) % SUCCESSES_FOR_A_RECOVERY as u8;
-        }
+        self.successes.add(at);
         was_in_outage && !self.in_outage()
     }
 
-    /// Returns whether it failed in an outage. A requeue is judged after its grace, so later successes may be known.
-    pub fn failed(&mut self, failure: Failed, may_count: bool) -> bool {
+    /// Returns whether the message failed in an outage, which it may have begun.
+    pub fn failed(&mut self, failure: Failed, may_begin_outage: bool) -> bool {
         let at = failure.at;
         self.heard_at = self.heard_at.max(at);
-        if self.has_had_ten_successes_since(at) || self.has_success_between(at, self.last_failure()) {
+        if self.is_outdated(at) {
             return false;
         }
-        if self.outage_at == Time::EPOCH || self.has_success_between(self.outage_at, at) {
-            if self.has_success_between(self.failed_at, at) {
-                self.failed_count = 0;
+        if !self.had_outage_at(at) {
+            if self.successes.any_between(self.run.last_at, at) {
+                self.run.clear();
             }
-            self.failed_at = self.failed_at.max(at);
-            if !(may_count && self.is_news(failure) && self.count(failure)) {
+            self.run.last_at = self.run.last_at.max(at);
+            if !may_begin_outage || !self.speaks_for_others(failure) {
                 return false;
             }
-            self.outage_from = at;
+            self.run.add(failure);
+            if !self.run.shows_outage() {
+                return false;
+            }
+            self.outage_began_at = at;
         }
-        self.outage_at = self.outage_at.max(at);
-        if failure.attempts > 1 {
+        self.outage_seen_at = self.outage_seen_at.max(at);
+        let was_probe = failure.attempts > 1;
+        if was_probe {
             self.probed_at = self.probed_at.max(at);
         }
         true
     }
 
-    /// A message that has failed while others succeeded says nothing more about them.
-    fn is_news(&self, Failed { first_failed_at, attempts, has_waited, came_round, .. }: Failed) -> bool {
-        attempts == 1
-            || (has_waited && !self.has_had_ten_successes_since(first_failed_at))
-            || (came_round && self.last_success() < first_failed_at)
+    /// Whether a failure is reported too late to matter: a recovery has followed it, or a success and newer failures.
+    fn is_outdated(&self, failed_at: Time) -> bool {
+        self.successes.show_recovery_since(failed_at) || self.successes.any_between(failed_at, self.last_failure())
     }
 
-    /// Returns whether it is the third. A message is known by its first failure, and by a count that has risen.
-    fn count(&mut self, failure: Failed) -> bool {
-        let (count, message) =
-            (usize::from(self.failed_count), (failure.first_failed_at.as_millis(), failure.attempts));
-        match self.failed[..count].iter().position(|known| known.0 == message.0 && known.1 < message.1) {
-            Some(same) => self.failed[same] = message,
-            None if count < FAILURES_FOR_AN_OUTAGE => {
-                (self.failed[count], self.failed_count) = (message, count as u8 + 1)
-            }
-            None => {}
-        }
-        usize::from(self.failed_count) == FAILURES_FOR_AN_OUTAGE
+    /// Whether an outage had been seen, and no success had ended it by that time.
+    fn had_outage_at(&self, time: Time) -> bool {
+        self.outage_seen_at != Time::EPOCH && !self.successes.any_between(self.outage_seen_at, time)
+    }
+
+    /// A message that has failed while others succeeded is likely to be poison, and says nothing more about them.
+    fn speaks_for_others(&self, failure: Failed) -> bool {
+        let is_first_failure = failure.attempts == 1;
+        let awaits_recovery = failure.has_waited && !self.successes.show_recovery_since(failure.first_failed_at);
+        let has_looped_in_outage = failure.came_round && self.last_success() < failure.first_failed_at;
+        is_first_failure || awaits_recovery || has_looped_in_outage
     }
 
     /// A copy says that there was an outage at that time. It goes on unless a success has come since.
     pub fn was_in_outage(&mut self, at: Time, first_failed_at: Time, was_probe: bool) {
         if at > self.last_success() {
-            let from = first_failed_at.max(self.last_success());
-            self.outage_from = if self.in_outage() { self.outage_from.min(from) } else { from };
+            let began_at = first_failed_at.max(self.last_success());
+            self.outage_began_at = if self.in_outage() { self.outage_began_at.min(began_at) } else { began_at };
         }
-        self.outage_at = self.outage_at.max(at);
+        self.outage_seen_at = self.outage_seen_at.max(at);
         if was_probe {
             self.probed_at = self.probed_at.max(at);
         }
@@ -165,7 +167,7 @@ impl Evidence {
     /// An outage that no success has ended counts from now.
     pub fn restart(&mut self, now: Time) {
         if self.in_outage() {
-            self.outage_from = now;
+            self.outage_began_at = now;
         }
     }
 
@@ -174,34 +176,124 @@ impl Evidence {
     }
 
     pub fn probed(&mut self, now: Time) {
-        (self.probed_at, self.is_probe_due) = (now, false);
+        self.probed_at = now;
+        self.is_probe_due = false;
     }
 
     pub fn probed_at(&self) -> Time {
         self.probed_at
     }
 
-    /// The gap doubles, but only as far as it takes to make `spare` attempts last `until` then. It grows faster where
-    /// doubling would run out of them.
-    pub fn next_probe_at(&self, spare: f64, until: Time, shortest_gap: Duration) -> Time {
+    /// Each probe spends one of the `spare_attempts` that the waiting messages have, and those must last `until` then.
+    ///
+    /// With 30 attempts for an hour, probes go after 0.2, 0.4, 0.8 s and so on, until the gap is long enough for the
+    /// rest to cover the hour evenly. With 3 attempts the gap must grow faster, and they go after about 5 s, 2 minutes
+    /// and an hour. With 30,000 the gap stays at the shortest.
+    pub fn next_probe_at(&self, spare_attempts: f64, until: Time, shortest_gap: Duration) -> Time {
         if self.is_probe_due {
             return self.probed_at + shortest_gap;
         }
-        let last = self.probed_at.max(self.outage_from);
-        let (age, left) = ((last - self.outage_from).max(shortest_gap).as_secs_f64(), (until - last).as_secs_f64());
-        let growth = (1.0 + left / age).powf(1.0 / spare).max(2.0);
-        let gap = (age * (growth - 1.0)).min(left / spare);
-        last + Duration::try_from_secs_f64(gap).unwrap_or_default().max(shortest_gap)
+        let last_probe_at = self.probed_at.max(self.outage_began_at);
+        let age = (last_probe_at - self.outage_began_at).max(shortest_gap).as_secs_f64();
+        let time_left = (until - last_probe_at).as_secs_f64();
+
+        let growth_in_all = 1.0 + time_left / age;
+        let growth_by_probe = growth_in_all.powf(1.0 / spare_attempts).max(LEAST_PROBE_GROWTH);
+        let growing_gap = age * (growth_by_probe - 1.0);
+        let even_gap = time_left / spare_attempts;
+
+        let gap = Duration::try_from_secs_f64(growing_gap.min(even_gap)).unwrap_or_default();
+        last_probe_at + gap.max(shortest_gap)
     }
 
-    /// While recovering they go one at a time, so that a stray success costs few messages.
+    /// While recovering, last attempts go one at a time, so that a stray success costs few messages.
     pub fn next_last_attempt_at(&self, time_to_fail: Duration) -> Time {
-        let time_to_fail = if self.heard_at > self.probed_at { Duration::ZERO } else { time_to_fail };
-        if self.last_success() > self.probed_at {
-            Time::EPOCH
-        } else {
-            self.probed_at + time_to_fail.max(OUTCOME_TIMEOUT)
+        let has_succeeded_since_probe = self.last_success() > self.probed_at;
+        if has_succeeded_since_probe {
+            return Time::EPOCH;
         }
+        let has_failed_since_probe = self.heard_at > self.probed_at;
+        if has_failed_since_probe {
+            return self.probed_at + SHORTEST_WAIT_FOR_OUTCOME;
+        }
+        self.probed_at + time_to_fail.max(SHORTEST_WAIT_FOR_OUTCOME)
+    }
+}
+
+/// The times of the last ten successes, as a ring. An empty place holds `Time::EPOCH`.
+#[derive(Default)]
+struct RecentSuccesses {
+    times: [Time; SUCCESSES_FOR_A_RECOVERY],
+    oldest_index: usize,
+}
+
+impl RecentSuccesses {
+    #[inline]
+    fn newest(&self) -> Time {
+        let newest_index = self.oldest_index.checked_sub(1).unwrap_or(SUCCESSES_FOR_A_RECOVERY - 1);
+        self.times[newest_index]
+    }
+
+    /// A success that is older than the newest is dropped, which keeps the ring in order.
+    #[inline]
+    fn add(&mut self, at: Time) {
+        if at > self.newest() {
+            self.times[self.oldest_index] = at;
+            self.oldest_index = (self.oldest_index + 1) % SUCCESSES_FOR_A_RECOVERY;
+        }
+    }
+
+    /// Whether all ten have come since then.
+    fn show_recovery_since(&self, time: Time) -> bool {
+        self.times[self.oldest_index] >= time
+    }
+
+    fn any_between(&self, from: Time, to: Time) -> bool {
+        self.times.iter().any(|success| (from..to).contains(success))
+    }
+}
+
+/// The different messages that have failed with no success between them.
+#[derive(Default)]
+struct FailureRun {
+    messages: [FailedMessage; FAILURES_FOR_AN_OUTAGE],
+    len: usize,
+    /// The last failure outside an outage, even if it did not count toward the run.
+    last_at: Time,
+}
+
+/// Messages need have no id, so one is known by the time of its first failure, which its copy keeps to the millisecond.
+#[derive(Clone, Copy, Default)]
+struct FailedMessage {
+    first_failed_millis: u64,
+    attempts: u32,
+}
+
+impl FailedMessage {
+    /// Two messages can first fail in the same millisecond, but only the same one comes back with a higher count.
+    fn is_retry_of(self, earlier: Self) -> bool {
+        self.first_failed_millis == earlier.first_failed_millis && self.attempts > earlier.attempts
+    }
+}
+
+impl FailureRun {
+    fn add(&mut self, failure: Failed) {
+        let message =
+            FailedMessage { first_failed_millis: failure.first_failed_at.as_millis(), attempts: failure.attempts };
+        if let Some(known) = self.messages[..self.len].iter_mut().find(|known| message.is_retry_of(**known)) {
+            *known = message;
+        } else if self.len < FAILURES_FOR_AN_OUTAGE {
+            self.messages[self.len] = message;
+            self.len += 1;
+        }
+    }
+
+    fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    fn shows_outage(&self) -> bool {
+        self.len == FAILURES_FOR_AN_OUTAGE
     }
 }
 

@@ -4,7 +4,8 @@ use std::num::NonZeroU32;
 
 use crate::Time;
 
-/// Messages that are likely to need the same dependencies, as a hash.
+/// Stands for messages that are likely to need the same dependencies. It is a hash of what `retry.kind` names, and is
+/// never zero, so that an `Option` of it takes no more room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kind(NonZeroU32);
 

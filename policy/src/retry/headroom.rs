@@ -14,7 +14,7 @@ const SHARE: u64 = 10;
 const SMALLEST_ROOMY_LIMIT: u64 = 100;
 /// Publishers can fill the queue at any moment, so a count shows room only for the retries that are due right then.
 const COUNT_SHOWS_ROOM_FOR: Duration = Duration::from_millis(20);
-/// Each count is one passive declare.
+/// Each count costs the broker a passive declare, and a full queue is in no hurry for more messages.
 const COUNT_FULL_QUEUE_EVERY: Duration = Duration::from_millis(250);
 
 /// `u64::MAX` stands for no bound.
@@ -43,7 +43,7 @@ impl LengthLimit {
 enum Ready {
     #[default]
     NotCounted,
-    /// With the retries that have returned since.
+    /// The retries that have returned since the count are added to it.
     Counted { messages: u64, at: Time },
     /// The broker does not let this login count them.
     Forbidden,
@@ -67,6 +67,7 @@ impl Headroom {
         self.limit = limit;
     }
 
+    /// A message with a body of this size has failed.
     pub fn saw_body(&mut self, bytes: u64) {
         self.largest_body = self.largest_body.max(bytes);
         self.bodies_seen += 1;
@@ -75,7 +76,8 @@ impl Headroom {
 
     /// About how many bytes so many failed messages have.
     pub fn bytes_of(&self, messages: u64) -> u64 {
-        messages.saturating_mul(self.bytes_seen.div_ceil(self.bodies_seen.max(1)))
+        let average_body = self.bytes_seen.div_ceil(self.bodies_seen.max(1));
+        messages.saturating_mul(average_body)
     }
 
     pub fn counted(&mut self, messages: u64, now: Time) {
@@ -93,34 +95,46 @@ impl Headroom {
     }
 
     /// Whether further failures must stay in the queue, now that this many wait outside it.
+    ///
+    /// With a limit of 1,000, that is so once 100 wait, or once the queue and its retries together reach 900.
     pub fn is_near_limit(&self, waiting: u64) -> bool {
         let Some(limit) = self.limit else { return false };
-        let most = limit.in_messages_of(self.largest_body);
         let ready = match self.ready {
             Ready::NotCounted => 0,
             Ready::Counted { messages, .. } => messages,
             Ready::Forbidden => return true,
         };
-        most < SMALLEST_ROOMY_LIMIT || waiting >= most / SHARE || ready.saturating_add(waiting) >= most - most / SHARE
+        let capacity = limit.in_messages_of(self.largest_body);
+        let is_small = capacity < SMALLEST_ROOMY_LIMIT;
+        let do_many_wait = waiting >= capacity / SHARE;
+        is_small || do_many_wait || is_nearly_full(ready.saturating_add(waiting), capacity)
     }
 
     /// Whether a retry can return without pushing another message out. If not, says when a new count is due.
     pub fn room_for_retry(&self, now: Time) -> Result<(), Time> {
-        let Some(limit) = self.limit.filter(|limit| limit.drops_head) else { return Ok(()) };
-        let (messages, counted_at) = match self.ready {
+        let Some(limit) = self.limit else { return Ok(()) };
+        // Such a queue refuses the retry if it is full, and nothing is lost.
+        if !limit.drops_head {
+            return Ok(());
+        }
+        let (ready, counted_at) = match self.ready {
             Ready::NotCounted => return Err(now),
             Ready::Counted { messages, at } => (messages, at),
             // What waits already would otherwise never return.
             Ready::Forbidden => return Ok(()),
         };
-        let most = limit.in_messages_of(self.largest_body);
         // An empty queue has nothing to lose, however small its limit seems.
-        let has_room = messages == 0 || messages < most - most / SHARE;
-        if !has_room {
+        if ready > 0 && is_nearly_full(ready, limit.in_messages_of(self.largest_body)) {
             return Err(counted_at + COUNT_FULL_QUEUE_EVERY);
         }
-        if now - counted_at < COUNT_SHOWS_ROOM_FOR { Ok(()) } else { Err(now) }
+        let is_count_fresh = now - counted_at < COUNT_SHOWS_ROOM_FOR;
+        if is_count_fresh { Ok(()) } else { Err(now) }
     }
+}
+
+fn is_nearly_full(messages: u64, capacity: u64) -> bool {
+    let kept_free = capacity / SHARE;
+    messages >= capacity - kept_free
 }
 
 #[cfg(test)]

@@ -1,19 +1,21 @@
 //! One queue's recent successes and failures, and what they say about it.
+//!
+//! This is for the operator and for a parked message's diagnosis. It decides no retry: `Outages` does that.
 
 use std::time::Duration;
 
-use super::outages::EVIDENT_AFTER;
+use super::tracked::EVIDENT_AFTER;
 use crate::Time;
 
-const WINDOW_SECONDS: usize = 10;
-/// Fewer failures in the window than this are everyday noise.
+/// This is long enough to even out a bursty app, and short enough to show a storm while it happens.
+const WINDOW_SECONDS: u64 = 10;
+/// Fewer failures than this are everyday noise.
 const FAILURES_TO_NOTICE: u64 = 10;
 /// A storm begins at one failure in twenty, and ends at one in fifty, so that it does not flap.
 const STORM_BEGINS_ONE_IN: u64 = 20;
 const STORM_ENDS_ONE_IN: u64 = 50;
-const SECOND: Duration = Duration::from_secs(1);
 
-/// From best to worst.
+/// These go from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
     #[default]
@@ -58,57 +60,52 @@ impl Diagnosis {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Second {
-    number: u64,
-    successes: u32,
-    failures: u32,
-}
-
 /// What the queue's other parts know.
 #[derive(Clone, Copy, Default)]
 pub struct Signs {
     pub is_in_outage: bool,
     pub is_stalled: bool,
-    /// In any sidecar.
+    /// The queue's last success in any sidecar.
     pub last_success: Time,
 }
 
 #[derive(Debug, Default)]
 pub struct Health {
-    window: [Second; WINDOW_SECONDS],
+    window: Window,
     last_success: Option<Time>,
     last_failure: Option<Time>,
     /// The first failure since the last success.
     failing_since: Option<Time>,
     failures_in_a_row: u64,
-    /// When an outage last showed.
-    outage_at: Time,
+    outage_seen_at: Time,
     /// The last success that followed a failure.
     last_recovery: Option<Time>,
     condition: Condition,
 }
 
 impl Health {
-    pub fn succeeded(&mut self, now: Time) {
-        let second = self.second(now);
+    pub(super) fn succeeded(&mut self, now: Time) {
+        let second = self.window.second_at(now);
         second.successes = second.successes.saturating_add(1);
-        (self.last_success, self.failures_in_a_row) = (Some(now), 0);
-        if self.failing_since.take().is_some() {
+        self.last_success = Some(now);
+        self.failures_in_a_row = 0;
+        if self.failing_since.is_some() {
+            self.failing_since = None;
             self.last_recovery = Some(now);
         }
     }
 
-    /// Toward a storm, and no more.
-    pub(super) fn count_failure(&mut self, now: Time) {
-        let second = self.second(now);
-        second.failures = second.failures.saturating_add(1);
+    pub(super) fn failed(&mut self, now: Time) {
+        self.count_toward_storm(now);
+        self.failing_since.get_or_insert(now);
+        self.last_failure = Some(now);
+        self.failures_in_a_row += 1;
     }
 
-    pub fn failed(&mut self, now: Time) {
-        self.count_failure(now);
-        self.failing_since.get_or_insert(now);
-        (self.last_failure, self.failures_in_a_row) = (Some(now), self.failures_in_a_row + 1);
+    /// Counts what may be a failure, but is too doubtful to show an outage.
+    pub(super) fn count_toward_storm(&mut self, now: Time) {
+        let second = self.window.second_at(now);
+        second.failures = second.failures.saturating_add(1);
     }
 
     pub fn last_success(&self) -> Option<Time> {
@@ -124,72 +121,128 @@ impl Health {
     }
 
     pub fn diagnose(&self, first_failed_at: Time) -> Diagnosis {
-        if self.last_success >= Some(first_failed_at) { Diagnosis::Poison } else { Diagnosis::Outage }
+        let have_others_succeeded = self.last_success.is_some_and(|success| success >= first_failed_at);
+        if have_others_succeeded { Diagnosis::Poison } else { Diagnosis::Outage }
     }
 
-    /// Places a failure of which only the second is known, so that the last success before an outage
-    /// does not pass for one during it.
+    /// Gives a time to a failure of which `x-death` tells only the second.
+    ///
+    /// Say that the last success was at 7.2 s, and everything has failed since 7.5 s. A message that was rejected "at
+    /// 7 s" would seem to have failed before that success, and so to be poison. It is therefore placed at 7.5 s.
     pub fn place_failure(&self, second: Time) -> Time {
-        match (self.last_success, self.failing_since) {
-            (Some(success), Some(failure)) if success < second + SECOND && self.last_recovery < Some(second) => {
-                second.max(failure.min(second + SECOND))
-            }
-            _ => second,
+        let (Some(last_success), Some(failing_since)) = (self.last_success, self.failing_since) else { return second };
+        let next_second = second + Duration::from_secs(1);
+        let has_succeeded_later = last_success >= next_second;
+        // A success has then followed some failure in that second, which may have been this one.
+        let has_recovered_since = self.last_recovery.is_some_and(|recovery| recovery >= second);
+        if has_succeeded_later || has_recovered_since {
+            return second;
         }
+        failing_since.clamp(second, next_second)
     }
 
     /// The share of recent outcomes that were failures.
     pub fn reject_ratio(&self, now: Time) -> f64 {
-        let (successes, failures) = self.totals(now);
-        failures as f64 / (successes + failures).max(1) as f64
+        let recent = self.window.totals(now);
+        recent.failures as f64 / recent.outcomes.max(1) as f64
     }
 
-    /// The successes and failures in one of the last ten seconds, which is counted from the epoch.
+    /// The successes and failures in one of the last ten seconds, whose number is counted from the epoch.
     pub fn outcomes_in(&self, number: u64) -> (u32, u32) {
-        let second = self.window[(number % WINDOW_SECONDS as u64) as usize];
+        let second = self.window.seconds[Window::index_of(number)];
         if second.number == number { (second.successes, second.failures) } else { (0, 0) }
     }
 
     /// Returns the condition if it has changed.
-    pub fn review(&mut self, signs: Signs, now: Time) -> Option<Condition> {
-        let (successes, failures) = self.totals(now);
-        let (least, one_in) = match self.condition {
-            Condition::Healthy | Condition::Stalled => (FAILURES_TO_NOTICE, STORM_BEGINS_ONE_IN),
-            Condition::Storm | Condition::Outage => (1, STORM_ENDS_ONE_IN),
-        };
-        let nothing_succeeds = self.failures_in_a_row >= FAILURES_TO_NOTICE
-            && self.failing_since.is_some_and(|since| now - since >= EVIDENT_AFTER)
-            && self.last_failure > Some(signs.last_success);
-        if signs.is_in_outage || nothing_succeeds {
-            self.outage_at = now;
+    pub(super) fn review(&mut self, signs: Signs, now: Time) -> Option<Condition> {
+        if signs.is_in_outage || self.has_only_failures(signs.last_success, now) {
+            self.outage_seen_at = now;
         }
-        // Silence ends no outage.
-        let condition = if self.outage_at == now || self.outage_at > signs.last_success {
+        // Only a success ends an outage. A queue that has gone silent stays in it.
+        let is_in_outage = self.outage_seen_at == now || self.outage_seen_at > signs.last_success;
+
+        let before = self.condition;
+        self.condition = if is_in_outage {
             Condition::Outage
         } else if signs.is_stalled {
             Condition::Stalled
-        } else if failures >= least && failures * one_in >= successes + failures {
+        } else if self.is_storm(now) {
             Condition::Storm
         } else {
             Condition::Healthy
         };
-        (std::mem::replace(&mut self.condition, condition) != condition).then_some(condition)
+        (self.condition != before).then_some(self.condition)
     }
 
-    fn totals(&self, now: Time) -> (u64, u64) {
-        let oldest = (now.as_millis() / 1000).saturating_sub(WINDOW_SECONDS as u64 - 1);
-        let recent = self.window.iter().filter(|second| second.number >= oldest);
-        recent
-            .fold((0, 0), |(good, bad), second| (good + u64::from(second.successes), bad + u64::from(second.failures)))
+    /// Whether a run of failures has gone on for a while, and no sidecar has seen a success after it.
+    fn has_only_failures(&self, last_success_anywhere: Time, now: Time) -> bool {
+        let are_many = self.failures_in_a_row >= FAILURES_TO_NOTICE;
+        let has_lasted = self.failing_since.is_some_and(|since| now - since >= EVIDENT_AFTER);
+        let goes_on = self.last_failure.is_some_and(|failure| failure > last_success_anywhere);
+        are_many && has_lasted && goes_on
     }
 
-    fn second(&mut self, now: Time) -> &mut Second {
-        let number = now.as_millis() / 1000;
-        let second = &mut self.window[(number % WINDOW_SECONDS as u64) as usize];
+    fn is_storm(&self, now: Time) -> bool {
+        let recent = self.window.totals(now);
+        match self.condition {
+            Condition::Healthy | Condition::Stalled => {
+                recent.failures >= FAILURES_TO_NOTICE && recent.fail_one_in(STORM_BEGINS_ONE_IN)
+            }
+            Condition::Storm | Condition::Outage => recent.failures > 0 && recent.fail_one_in(STORM_ENDS_ONE_IN),
+        }
+    }
+}
+
+/// The outcomes of each of the last seconds, as a ring.
+#[derive(Debug, Default)]
+struct Window {
+    seconds: [Second; WINDOW_SECONDS as usize],
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Second {
+    /// It is counted from the epoch.
+    number: u64,
+    successes: u32,
+    failures: u32,
+}
+
+#[derive(Default)]
+struct Totals {
+    outcomes: u64,
+    failures: u64,
+}
+
+impl Totals {
+    /// Whether at least one in `count` is a failure.
+    fn fail_one_in(&self, count: u64) -> bool {
+        self.failures * count >= self.outcomes
+    }
+}
+
+impl Window {
+    fn index_of(number: u64) -> usize {
+        (number % WINDOW_SECONDS) as usize
+    }
+
+    /// The counts for this second, which take the place of an older second's.
+    fn second_at(&mut self, now: Time) -> &mut Second {
+        let number = now.as_secs();
+        let second = &mut self.seconds[Self::index_of(number)];
         if second.number != number {
             *second = Second { number, ..Second::default() };
         }
         second
+    }
+
+    fn totals(&self, now: Time) -> Totals {
+        let oldest_number = now.as_secs().saturating_sub(WINDOW_SECONDS - 1);
+        let mut totals = Totals::default();
+        for second in self.seconds.iter().filter(|second| second.number >= oldest_number) {
+            totals.outcomes += u64::from(second.successes) + u64::from(second.failures);
+            totals.failures += u64::from(second.failures);
+        }
+        totals
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::facts::Facts;
 use crate::Time;
 
-/// An outcome may never be heard of, as when another sidecar gets the retry.
+/// No outcome is awaited for longer, since it may never be heard of, as when another sidecar gets the retry.
 const LONGEST_TIME_TO_FAIL: Duration = Duration::from_secs(120);
 
 /// The way in which a message last failed.
@@ -59,11 +59,13 @@ impl Reason {
 /// One delivery of a message to the app.
 #[derive(Debug, Default)]
 pub struct Attempt {
+    /// When the app got it. While the gate keeps it from the app, this is when the broker delivered it.
     pub began_at: Time,
     /// It came after its consumer was cancelled, so the app will hand it back unhandled.
     pub is_late: bool,
+    /// A message that has never failed has none.
     pub history: Option<Box<History>>,
-    /// Read only when they are needed.
+    /// They are read from its headers only when they are needed, which for most acks they are not.
     pub facts: OnceCell<Facts>,
 }
 
@@ -77,8 +79,15 @@ impl Attempt {
         self.began_at.max(self.facts().runs_at)
     }
 
+    /// Whether it came before its time, so that its worker had to keep it for a while without running it.
+    pub(super) fn was_scheduled(&self) -> bool {
+        self.facts().runs_at > self.began_at
+    }
+
+    /// Describes it as a retry that never expires, and that has not begun to wait.
     pub fn to_retry(&self, serial: u64, due_at: Time) -> WaitingRetry {
         let history = self.history.as_deref();
+        let handling_millis = self.last_failure().map_or(0, |failure| failure.handling_millis);
         WaitingRetry {
             serial,
             facts: self.facts(),
@@ -89,7 +98,7 @@ impl Attempt {
             due_at,
             expires_at: Time::NEVER,
             outage: history.and_then(|history| history.outage),
-            handling: Duration::from_millis(self.last_failure().map_or(0, |failure| failure.handling_millis.into())),
+            handling: Duration::from_millis(handling_millis.into()),
         }
     }
 
@@ -115,7 +124,7 @@ impl Attempt {
     }
 
     /// Begins a history if there is none.
-    pub(super) fn history_mut(&mut self) -> &mut History {
+    pub(crate) fn history_mut(&mut self) -> &mut History {
         self.history.get_or_insert_default()
     }
 
@@ -146,14 +155,15 @@ impl Attempt {
     }
 }
 
+/// It travels in a copy's headers. For a message that is requeued, the sidecar remembers it instead.
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    /// Failed deliveries, of every kind.
+    /// Its failed deliveries, in whichever way they failed.
     pub attempts: u32,
     pub first_failed_at: Option<Time>,
     /// `x-death` shows that this queue has rejected it before.
     pub came_round: bool,
-    /// Recovers, and requeues before a cancel, that were let pass.
+    /// How many recovers, and requeues before a cancel, were let pass uncounted.
     pub passes: u8,
     /// The last failure, if the message's own headers do not tell of it.
     pub failure: Option<Failure>,
@@ -165,7 +175,9 @@ pub struct History {
 /// A message last failed in an outage. Every sidecar that reads this waits for a success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutageMark {
+    /// Its kind was in an outage.
     pub of_kind: bool,
+    /// Its whole queue was.
     pub of_queue: bool,
     /// When the outage was last known to go on.
     pub at: Time,
@@ -176,14 +188,14 @@ pub struct OutageMark {
 /// What decides when a message that waits is retried.
 #[derive(Clone, Copy, Debug)]
 pub struct WaitingRetry {
-    /// Unique among those that wait with it.
+    /// This is unique among those that wait with it.
     pub serial: u64,
     pub facts: Facts,
     pub failures: u32,
     pub first_failed_at: Time,
-    /// An operator's `retry` reaches only what was waiting by then.
+    /// An operator's `damper retry` reaches only what was waiting by then.
     pub waits_since: Time,
-    /// It was reached while no sidecar ran.
+    /// `damper retry` made it due while no sidecar ran, and said so in its copy.
     pub is_hurried: bool,
     pub due_at: Time,
     pub expires_at: Time,
@@ -193,7 +205,8 @@ pub struct WaitingRetry {
 }
 
 impl WaitingRetry {
-    /// How long the app may take to fail a message like this one. A dependency that hangs makes that long.
+    /// How long the app may take to fail a message like this one, which is twice what it last took. A dependency that
+    /// hangs makes that long.
     pub(super) fn time_to_fail(&self) -> Duration {
         self.handling.saturating_mul(2).min(LONGEST_TIME_TO_FAIL)
     }
@@ -202,35 +215,49 @@ impl WaitingRetry {
 impl History {
     /// Whether two histories differ only by moments, and by the jitter in their due times.
     pub fn is_like(&self, other: &Self) -> bool {
-        let gist = |history: &Self| {
-            let second = |at: Time| at.as_millis() / 1000;
-            let failure = history
-                .failure
-                .as_ref()
-                .map(|failure| (second(failure.at), failure.reason, Arc::as_ptr(&failure.consumer)));
-            let pending = history
-                .pending
-                .map(|pending| if let Pending::Park { show_at } = pending { Some(second(show_at)) } else { None });
-            let deaths =
-                history.suspicion.map(|suspicion| (suspicion.deaths, suspicion.is_charged, suspicion.of_poller));
-            let outage = history.outage.map(|mark| (mark.of_kind, mark.of_queue));
-            (
-                history.attempts,
-                (history.came_round, history.passes),
-                history.first_failed_at.map(second),
-                failure,
-                pending,
-                deaths,
-                outage,
-            )
-        };
-        gist(self) == gist(other)
+        self.outline() == other.outline()
+    }
+
+    fn outline(&self) -> Outline {
+        let pending = self.pending.map(|pending| match pending {
+            Pending::Retry { .. } => Pending::Retry { due_at: Time::EPOCH },
+            Pending::Park { show_at } => Pending::Park { show_at: show_at.whole_second() },
+        });
+        let failure = self.failure.as_ref();
+        Outline {
+            attempts: self.attempts,
+            came_round: self.came_round,
+            passes: self.passes,
+            first_failed_at: self.first_failed_at.map(Time::whole_second),
+            failed_at: failure.map(|failure| failure.at.whole_second()),
+            reason: failure.map(|failure| failure.reason),
+            consumer: failure.map(|failure| Arc::as_ptr(&failure.consumer)),
+            pending,
+            suspicion: self.suspicion.map(|suspicion| Suspicion { held_millis: 0, ..suspicion }),
+            outage: self.outage.map(|mark| OutageMark { at: Time::EPOCH, ended_at: None, ..mark }),
+        }
     }
 
     /// Whether it holds anything that would be lost when the message goes back to the broker as it is.
     pub fn is_worth_noting(&self) -> bool {
         self.failure.is_some() || self.pending.is_some() || self.suspicion.is_some() || self.passes > 0
     }
+}
+
+/// A history with its times rounded to the second, or left out.
+#[derive(PartialEq)]
+struct Outline {
+    attempts: u32,
+    came_round: bool,
+    passes: u8,
+    first_failed_at: Option<Time>,
+    failed_at: Option<Time>,
+    reason: Option<Reason>,
+    /// Two consumers can have the same description, so this is its address.
+    consumer: Option<*const String>,
+    pending: Option<Pending>,
+    suspicion: Option<Suspicion>,
+    outage: Option<OutageMark>,
 }
 
 #[derive(Clone, Debug)]
@@ -255,19 +282,22 @@ pub enum Pending {
 }
 
 /// The message was unsettled when its consumer died.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Suspicion {
     pub deaths: u32,
     /// How long the consumer had held it by then.
     pub held_millis: u32,
-    /// It has been alone at a death.
+    /// It has been found to be the culprit of a death.
     pub is_charged: bool,
     /// The last to die was a consumer that polls.
     pub of_poller: bool,
 }
 
 impl Suspicion {
+    /// Each death earns a suspect one more crash window alone. This keeps a trial within a minute by default.
     const MOST_WINDOWS: u32 = 6;
+    /// However short `crash_window` is set, a process needs some time to die.
+    const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
     /// Whether the app has died with it just once, and held other messages too.
     pub(super) fn is_from_one_shared_death(self) -> bool {
@@ -286,8 +316,10 @@ impl Suspicion {
     /// How long the app gets with it alone: long enough to die again, and not so long as to starve a consumer
     /// that settles only in batches.
     pub fn patience(self, crash_window: Duration) -> Duration {
-        let longest = crash_window.saturating_mul(self.deaths.clamp(1, Self::MOST_WINDOWS));
-        let to_die = Duration::from_millis(u64::from(self.held_millis) * 2);
-        to_die.clamp(longest / 2, longest).max(Duration::from_secs(1))
+        let windows = self.deaths.clamp(1, Self::MOST_WINDOWS);
+        let longest = crash_window.saturating_mul(windows);
+        let shortest = longest / 2;
+        let twice_its_last_run = Duration::from_millis(self.held_millis.into()) * 2;
+        twice_its_last_run.clamp(shortest, longest).max(Self::LEAST_PATIENCE)
     }
 }

@@ -1,86 +1,73 @@
 //! Messages that wait for a retry, in a wait queue's window or held unacked, and which of them goes next.
+//!
+//! ```text
+//!            ┌─▶ waits for its backoff ── due ──────────────────────┐
+//!            │      │ an outage has        ▲ the outage is over,    ├─ the budget pays ─▶ `take`
+//! `push` ────┤      ▼ begun meanwhile      │ or `damper retry`      │
+//!            └─▶ waits for an outage ──── a probe, or its deadline ─┘
+//! ```
+//!
+//! Say that three mails wait for the mail server, and an order has failed once. The order goes as soon as its backoff
+//! is over. Of the mails, the one with most attempts left goes now and then as a probe, and the others stay until it
+//! succeeds. Each outage has an `OutageLine`, which picks its probes.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::engine::RetryEngine;
 use super::history::WaitingRetry;
-use super::outages::Scope;
+use super::outage_line::{Entry, OutageLine, Probing, Rank};
+use super::schedule::Schedule;
+use super::tracked::Scope;
 use crate::Time;
 
-/// The success that ends an outage may come on any connection.
+/// The success that ends an outage may come on any connection, and does not wake this line.
 const LOOK_FOR_RECOVERY_EVERY: Duration = Duration::from_millis(250);
-/// For this long past the time when the budget will pay, a retry that is due keeps its place.
+/// A burst of retries must not check every outage for each of them. This is well under the time between two looks.
+const REVIEW_OUTAGES_AT_MOST_EVERY: Duration = Duration::from_millis(50);
+/// A retry that is due keeps its claim on the budget for this long past the time when it will pay, since timers lag.
 const BUDGET_RESERVED_FOR: Duration = Duration::from_millis(100);
-
-/// Most spare attempts first, then by the time that each is due, and its serial number.
-type Rank = (Reverse<u32>, Time, u64);
 
 pub struct RetryLine<T> {
     /// Those that wait only for their backoff and the budget.
-    by_due: BTreeMap<(Time, u64), (WaitingRetry, T)>,
+    by_due: BTreeMap<DueKey, (WaitingRetry, T)>,
+    /// None of these is empty.
     in_outages: BTreeMap<Scope, OutageLine<T>>,
-    reviewed_at: Time,
-    /// The operator's last `retry` that this line has heeded.
-    hurried_at: Option<Time>,
+    outages_reviewed_at: Time,
+    /// The operator's last `damper retry` that this line has heeded.
+    heeded_order_at: Option<Time>,
 }
 
-struct OutageLine<T> {
-    by_rank: BTreeMap<Rank, InOutage<T>>,
-    by_deadline: BTreeMap<(Time, u64), Rank>,
-    spare: u64,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct DueKey {
+    due_at: Time,
+    serial: u64,
 }
 
-struct InOutage<T> {
-    retry: WaitingRetry,
-    item: T,
-    deadline: Time,
-    _counted: Arc<()>,
+/// Where a message stands in the line.
+#[derive(Clone, Copy)]
+enum Place {
+    ByDue(DueKey),
+    InOutage(Scope, Rank),
 }
 
-impl<T> OutageLine<T> {
-    fn insert(&mut self, retry: WaitingRetry, item: T, spare: u32, deadline: Time, counted: Arc<()>) {
-        let rank = (Reverse(spare), retry.due_at, retry.serial);
-        self.by_deadline.insert((deadline, retry.serial), rank);
-        self.by_rank.insert(rank, InOutage { retry, item, deadline, _counted: counted });
-        self.spare += u64::from(spare);
-    }
-
-    fn remove(&mut self, rank: Rank) -> Option<(WaitingRetry, T)> {
-        let InOutage { retry, item, deadline, .. } = self.by_rank.remove(&rank)?;
-        self.by_deadline.remove(&(deadline, retry.serial));
-        self.spare -= u64::from(rank.0.0);
-        Some((retry, item))
-    }
-
-    /// The one that goes next, and when. The whole backlog is `scale` times what is here.
-    fn next(&self, scope: Scope, engine: &mut RetryEngine, scale: f64, now: Time) -> Option<(Time, Rank)> {
-        let (&(deadline, _), &overdue) = self.by_deadline.first_key_value()?;
-        let (&(last_deadline, _), &best) = (self.by_deadline.last_key_value()?.0, self.by_rank.first_key_value()?.0);
-        let ((Reverse(spare), due_at, _), time_to_fail) = (best, self.by_rank.get(&best)?.retry.time_to_fail());
-        let patience = engine.rules().crash_window.max(time_to_fail);
-        let (gap, is_starving) = (engine.rules().outage_gap(), engine.batches().is_app_filling_one(patience, now));
-        let tracked = engine.outages_mut().tracked(scope)?;
-        tracked.gives_up_at = deadline;
-        let evidence = &tracked.evidence;
-        let best_at = match (evidence.in_outage(), spare) {
-            (true, 0) => Time::NEVER,
-            (true, _) if is_starving => evidence.probed_at() + gap,
-            (true, _) => evidence.next_probe_at(self.spare as f64 * scale, last_deadline, gap),
-            (false, 0) => evidence.next_last_attempt_at(time_to_fail),
-            (false, _) => Time::EPOCH,
-        };
-        let expires = self.by_rank.get(&overdue)?.retry.expires_at <= deadline;
-        let overdue_at = if expires { deadline } else { deadline.max(evidence.probed_at() + gap) };
-        Some(if overdue_at <= best_at.max(due_at) { (overdue_at, overdue) } else { (best_at.max(due_at), best) })
+impl Place {
+    fn outage(self) -> Option<Scope> {
+        match self {
+            Self::ByDue(_) => None,
+            Self::InOutage(scope, _) => Some(scope),
+        }
     }
 }
 
 impl<T> Default for RetryLine<T> {
     fn default() -> Self {
-        Self { by_due: BTreeMap::new(), in_outages: BTreeMap::new(), reviewed_at: Time::EPOCH, hurried_at: None }
+        Self {
+            by_due: BTreeMap::new(),
+            in_outages: BTreeMap::new(),
+            outages_reviewed_at: Time::EPOCH,
+            heeded_order_at: None,
+        }
     }
 }
 
@@ -90,135 +77,32 @@ impl<T> RetryLine<T> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.any().is_none()
+        self.by_due.is_empty() && self.in_outages.is_empty()
     }
 
     pub fn waiting_for_outages(&self) -> usize {
-        self.in_outages.values().map(|line| line.by_rank.len()).sum()
+        self.in_outages.values().map(OutageLine::len).sum()
+    }
+
+    pub fn items(&self) -> impl Iterator<Item = &T> {
+        self.places().map(|(_, item)| item)
     }
 
     pub fn any(&self) -> Option<&T> {
-        let in_outage = || self.in_outages.values().find_map(|line| line.by_rank.values().next()).map(|it| &it.item);
-        self.by_due.values().next().map(|(_, item)| item).or_else(in_outage)
+        self.items().next()
     }
 
-    /// Of those that no outage holds back.
+    fn places(&self) -> impl Iterator<Item = (Place, &T)> {
+        let by_due = self.by_due.iter().map(|(key, (_, item))| (Place::ByDue(*key), item));
+        let in_outages = self.in_outages.iter().flat_map(|(scope, line)| {
+            line.entries().map(move |(rank, entry)| (Place::InOutage(*scope, *rank), &entry.item))
+        });
+        by_due.chain(in_outages)
+    }
+
+    /// When the first is due, of those that no outage holds back.
     pub fn next_due_at(&self) -> Time {
-        self.by_due.first_key_value().map_or(Time::NEVER, |((due_at, _), _)| *due_at)
-    }
-
-    pub fn push(&mut self, mut retry: WaitingRetry, item: T, engine: &mut RetryEngine, now: Time) {
-        engine.outages_mut().learn_from(&retry, now);
-        retry.due_at = retry.due_at.min(retry.expires_at);
-        self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
-    }
-
-    fn place(&mut self, mut retry: WaitingRetry, item: T, scope: Option<Scope>, engine: &mut RetryEngine) {
-        if engine.schedule().is_made_due(&retry) {
-            retry.due_at = retry.due_at.min(retry.waits_since);
-        }
-        let Some((scope, counted)) =
-            scope.and_then(|scope| Some((scope, engine.outages_mut().tracked(scope)?.waiting.clone())))
-        else {
-            return drop(self.by_due.insert((retry.due_at, retry.serial), (retry, item)));
-        };
-        let deadline = engine.schedule().gives_up_at(&retry, scope).max(retry.due_at).min(retry.expires_at);
-        let new = || OutageLine { by_rank: BTreeMap::new(), by_deadline: BTreeMap::new(), spare: 0 };
-        self.in_outages.entry(scope).or_insert_with(new).insert(
-            retry,
-            item,
-            engine.schedule().spare_attempts(&retry),
-            deadline,
-            counted,
-        );
-    }
-
-    /// Takes the next retry and pays for it, or says when to ask again. The whole backlog is `scale` times this line.
-    pub fn take(&mut self, engine: &mut RetryEngine, scale: f64, now: Time) -> Result<(WaitingRetry, T), Time> {
-        self.heed_a_hurry(engine);
-        self.end_past_outages(engine, now);
-        loop {
-            let (from, rank) = self.find_due(engine, scale, now)?;
-            let retry = match from {
-                None => self.by_due.get(&(rank.1, rank.2)).map(|(retry, _)| retry),
-                Some(scope) => self.in_outages.get(&scope).and_then(|line| line.by_rank.get(&rank)).map(|it| &it.retry),
-            };
-            let retry = *retry.ok_or(Time::NEVER)?;
-            // One that has expired only goes to meet its queue's dead-lettering, and costs the app nothing.
-            let has_expired = now >= retry.expires_at;
-            let scope = if has_expired { from } else { engine.schedule().awaited_outage(&retry) };
-            if scope == from && !has_expired {
-                engine
-                    .pacer()
-                    .pay_for_retry(now)
-                    .inspect_err(|at| engine.pacer().reserve(*at + BUDGET_RESERVED_FOR))?;
-                let probed = scope.and_then(|scope| engine.outages_mut().tracked(scope));
-                probed.into_iter().for_each(|tracked| tracked.evidence.probed(now));
-            }
-            let (_, item) = self.remove(from, rank).ok_or(Time::NEVER)?;
-            if scope == from {
-                return Ok((
-                    WaitingRetry { failures: engine.schedule().failures_at_release(&retry, now), ..retry },
-                    item,
-                ));
-            }
-            self.place(retry, item, scope, engine);
-        }
-    }
-
-    fn find_due(&self, engine: &mut RetryEngine, scale: f64, now: Time) -> Result<(Option<Scope>, Rank), Time> {
-        if let Some((&(due_at, serial), _)) = self.by_due.first_key_value().filter(|_| now >= self.next_due_at()) {
-            return Ok((None, (Reverse(0), due_at, serial)));
-        }
-        let each = self.in_outages.iter();
-        match each.filter_map(|(scope, line)| Some((line.next(*scope, engine, scale, now)?, *scope))).min() {
-            Some(((at, rank), scope)) if now >= at => Ok((Some(scope), rank)),
-            Some(((at, _), _)) => Err(at.min(self.next_due_at()).min(now + LOOK_FOR_RECOVERY_EVERY)),
-            None => Err(self.next_due_at()),
-        }
-    }
-
-    fn remove(&mut self, from: Option<Scope>, rank: Rank) -> Option<(WaitingRetry, T)> {
-        let Some(scope) = from else { return self.by_due.remove(&(rank.1, rank.2)) };
-        let line = self.in_outages.get_mut(&scope)?;
-        let removed = line.remove(rank);
-        if line.by_rank.is_empty() {
-            self.in_outages.remove(&scope);
-        }
-        removed
-    }
-
-    fn heed_a_hurry(&mut self, engine: &mut RetryEngine) {
-        if self.hurried_at == engine.schedule().retry_ordered_at {
-            return;
-        }
-        let Self { by_due, in_outages, .. } = std::mem::take(self);
-        self.hurried_at = engine.schedule().retry_ordered_at;
-        let in_outages = in_outages.into_values().flat_map(|line| line.by_rank.into_values());
-        for (retry, item) in by_due.into_values().chain(in_outages.map(|it| (it.retry, it.item))) {
-            self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
-        }
-    }
-
-    /// Also where the settings have changed.
-    fn end_past_outages(&mut self, engine: &mut RetryEngine, now: Time) {
-        if self.in_outages.is_empty() || now - self.reviewed_at < LOOK_FOR_RECOVERY_EVERY / 5 {
-            return;
-        }
-        self.reviewed_at = now;
-        let is_past = |line: &OutageLine<T>, scope: Scope| {
-            line.by_rank.values().next().is_none_or(|first| {
-                engine.schedule().awaited_outage(&first.retry) != Some(scope)
-                    || engine.schedule().gives_up_at(&first.retry, scope).max(first.retry.due_at) < first.deadline
-            })
-        };
-        let past: Vec<_> =
-            self.in_outages.iter().filter(|(scope, line)| is_past(line, **scope)).map(|it| *it.0).collect();
-        for line in past.iter().filter_map(|scope| self.in_outages.remove(scope)).collect::<Vec<_>>() {
-            for InOutage { retry, item, .. } in line.by_rank.into_values() {
-                self.place(retry, item, engine.schedule().awaited_outage(&retry), engine);
-            }
-        }
+        self.by_due.keys().next().map_or(Time::NEVER, |key| key.due_at)
     }
 
     /// Whether this line already has messages that wait for the same outage as this one would.
@@ -226,43 +110,218 @@ impl<T> RetryLine<T> {
         engine.schedule().awaited_outage(retry).is_some_and(|scope| self.in_outages.contains_key(&scope))
     }
 
-    /// When this sidecar last saw an outcome that could have ended one of these outages, for the one longest ago.
+    /// Takes the outage that this sidecar has heard least of, and says when it last saw an outcome that could have
+    /// ended it.
     pub fn outages_heard_at(&self, engine: &RetryEngine) -> Time {
-        let evidence = self.in_outages.keys().filter_map(|scope| engine.outages().evidence(*scope));
-        evidence.filter(|it| it.in_outage()).map(|it| it.heard_at()).min().unwrap_or(Time::NEVER)
+        let awaited = self.in_outages.keys().filter_map(|scope| engine.outages().evidence(*scope));
+        let ongoing = awaited.filter(|evidence| evidence.in_outage());
+        ongoing.map(|evidence| evidence.heard_at()).min().unwrap_or(Time::NEVER)
     }
 
-    /// The last to be due, if that is after `time`.
+    pub fn push(&mut self, mut retry: WaitingRetry, item: T, engine: &mut RetryEngine, now: Time) {
+        engine.outages_mut().learn_from(&retry, now);
+        retry.due_at = retry.due_at.min(retry.expires_at);
+        self.insert(retry, item, engine);
+    }
+
+    /// Puts a message where it belongs as things stand now.
+    fn insert(&mut self, mut retry: WaitingRetry, item: T, engine: &mut RetryEngine) {
+        if engine.schedule().is_made_due(&retry) {
+            retry.due_at = retry.due_at.min(retry.waits_since);
+        }
+        if let Some(scope) = engine.schedule().awaited_outage(&retry)
+            && let Some(tracked) = engine.outages_mut().tracked(scope)
+        {
+            let waiter = tracked.add_waiter();
+            let schedule = engine.schedule();
+            let deadline = outage_wait_ends_at(&retry, scope, schedule).min(retry.expires_at);
+            let spare_attempts = schedule.spare_attempts(&retry);
+            let line = self.in_outages.entry(scope).or_insert_with(OutageLine::new);
+            line.insert(Entry { retry, item, spare_attempts, deadline, _waiter: waiter });
+        } else {
+            self.by_due.insert(DueKey { due_at: retry.due_at, serial: retry.serial }, (retry, item));
+        }
+    }
+
+    /// Takes the next retry and pays for it, or says when to ask again. The whole backlog is `backlog_scale` times what
+    /// is in this line.
+    pub fn take(&mut self, engine: &mut RetryEngine, backlog_scale: f64, now: Time) -> Result<(WaitingRetry, T), Time> {
+        self.heed_retry_order(engine);
+        self.review_outages(engine, now);
+        loop {
+            let place = self.find_due(engine, backlog_scale, now)?;
+            let mut retry = *self.get(place).ok_or(Time::NEVER)?;
+
+            // One that has expired only goes to meet its queue's dead-lettering, and costs the app nothing.
+            let has_expired = now >= retry.expires_at;
+            if !has_expired {
+                let is_misplaced = engine.schedule().awaited_outage(&retry) != place.outage();
+                if is_misplaced {
+                    let item = self.remove(place).ok_or(Time::NEVER)?;
+                    self.insert(retry, item, engine);
+                    continue;
+                }
+                pay(engine, place, now)?;
+            }
+
+            let item = self.remove(place).ok_or(Time::NEVER)?;
+            retry.failures = engine.schedule().failures_at_release(&retry, now);
+            return Ok((retry, item));
+        }
+    }
+
+    /// A retry that waits for no outage comes before any that does.
+    fn find_due(&self, engine: &mut RetryEngine, backlog_scale: f64, now: Time) -> Result<Place, Time> {
+        if let Some(first) = self.by_due.keys().next()
+            && now >= first.due_at
+        {
+            return Ok(Place::ByDue(*first));
+        }
+        let next_of_each = self.in_outages.iter().filter_map(|(&scope, line)| {
+            let (at, rank) = next_in_outage(line, scope, engine, backlog_scale, now)?;
+            Some((at, rank, scope))
+        });
+        let Some((at, rank, scope)) = next_of_each.min() else { return Err(self.next_due_at()) };
+        if now < at {
+            return Err(at.min(self.next_due_at()).min(now + LOOK_FOR_RECOVERY_EVERY));
+        }
+        Ok(Place::InOutage(scope, rank))
+    }
+
+    fn get(&self, place: Place) -> Option<&WaitingRetry> {
+        match place {
+            Place::ByDue(key) => self.by_due.get(&key).map(|(retry, _)| retry),
+            Place::InOutage(scope, rank) => self.in_outages.get(&scope)?.get(rank).map(|entry| &entry.retry),
+        }
+    }
+
+    fn remove(&mut self, place: Place) -> Option<T> {
+        match place {
+            Place::ByDue(key) => self.by_due.remove(&key).map(|(_, item)| item),
+            Place::InOutage(scope, rank) => {
+                let line = self.in_outages.get_mut(&scope)?;
+                let entry = line.remove(rank)?;
+                if line.len() == 0 {
+                    self.in_outages.remove(&scope);
+                }
+                Some(entry.item)
+            }
+        }
+    }
+
+    /// After an operator's `damper retry`, every message is placed anew, which makes those due that waited by then.
+    fn heed_retry_order(&mut self, engine: &mut RetryEngine) {
+        let ordered_at = engine.schedule().retry_ordered_at;
+        if self.heeded_order_at == ordered_at {
+            return;
+        }
+        let before = std::mem::take(self);
+        self.heeded_order_at = ordered_at;
+        for (retry, item) in before.by_due.into_values() {
+            self.insert(retry, item, engine);
+        }
+        self.insert_anew(before.in_outages.into_values(), engine);
+    }
+
+    /// Places anew the messages whose outage is over, or whose deadline has come closer.
+    fn review_outages(&mut self, engine: &mut RetryEngine, now: Time) {
+        if self.in_outages.is_empty() || now - self.outages_reviewed_at < REVIEW_OUTAGES_AT_MOST_EVERY {
+            return;
+        }
+        self.outages_reviewed_at = now;
+        let mut outdated = Vec::new();
+        for (scope, line) in std::mem::take(&mut self.in_outages) {
+            if is_outdated(&line, scope, engine.schedule()) {
+                outdated.push(line);
+            } else {
+                self.in_outages.insert(scope, line);
+            }
+        }
+        self.insert_anew(outdated, engine);
+    }
+
+    fn insert_anew(&mut self, lines: impl IntoIterator<Item = OutageLine<T>>, engine: &mut RetryEngine) {
+        for entry in lines.into_iter().flat_map(OutageLine::into_entries) {
+            self.insert(entry.retry, entry.item, engine);
+        }
+    }
+
+    /// Takes out the last to be due, if that is after `time`.
     pub fn take_due_after(&mut self, time: Time) -> Option<T> {
-        self.by_due.last_entry().filter(|last| last.key().0 > time).map(|last| last.remove().1)
+        let last = *self.by_due.keys().next_back()?;
+        if last.due_at <= time {
+            return None;
+        }
+        self.remove(Place::ByDue(last))
     }
 
-    /// The least use as a probe, from the outage that has most here, if that is more than `keep`.
+    /// Takes out the worst probe of the outage that has most messages here, if those are more than `keep`.
     pub fn take_from_largest_outage(&mut self, keep: usize) -> Option<T> {
-        let (scope, line) = self.in_outages.iter().max_by_key(|(_, line)| line.by_rank.len())?;
-        let rank = *line.by_rank.last_key_value().filter(|_| line.by_rank.len() > keep)?.0;
-        self.remove(Some(*scope), rank).map(|(_, item)| item)
+        let (&scope, line) = self.in_outages.iter().max_by_key(|(_, line)| line.len())?;
+        if line.len() <= keep {
+            return None;
+        }
+        self.remove(Place::InOutage(scope, line.worst_rank()?))
     }
 
     /// Takes out those that `leaves` picks, whatever they wait for.
     pub fn take_if(&mut self, leaves: impl Fn(&T) -> bool) -> Vec<T> {
-        let due = self.by_due.iter().map(|(&(at, serial), (_, item))| (None, (Reverse(0), at, serial), item));
-        let in_outages = self
-            .in_outages
-            .iter()
-            .flat_map(|(scope, line)| line.by_rank.iter().map(move |(rank, it)| (Some(*scope), *rank, &it.item)));
-        let leaving: Vec<_> = due.chain(in_outages).filter(|it| leaves(it.2)).map(|it| (it.0, it.1)).collect();
-        leaving.into_iter().filter_map(|(from, rank)| self.remove(from, rank)).map(|(_, item)| item).collect()
+        let leaving: Vec<Place> = self.places().filter(|(_, item)| leaves(item)).map(|(place, _)| place).collect();
+        leaving.into_iter().filter_map(|place| self.remove(place)).collect()
     }
+}
 
-    pub fn items(&self) -> impl Iterator<Item = &T> {
-        let in_outages = self.in_outages.values().flat_map(|line| line.by_rank.values().map(|it| &it.item));
-        self.by_due.values().map(|(_, item)| item).chain(in_outages)
+/// A message waits out its backoff even if it has given up on the outage.
+fn outage_wait_ends_at(retry: &WaitingRetry, scope: Scope, schedule: Schedule<'_>) -> Time {
+    schedule.gives_up_at(retry, scope).max(retry.due_at)
+}
+
+/// The first message stands for its line. A deadline comes closer when `max_outage` is lowered, for example.
+fn is_outdated<T>(line: &OutageLine<T>, scope: Scope, schedule: Schedule<'_>) -> bool {
+    let Some(first) = line.best_probe() else { return true };
+    let is_outage_over = schedule.awaited_outage(&first.retry) != Some(scope);
+    let is_deadline_closer = outage_wait_ends_at(&first.retry, scope, schedule) < first.deadline;
+    is_outage_over || is_deadline_closer
+}
+
+/// When the next message of one outage goes, and which. Also notes the outage's first deadline for the status.
+fn next_in_outage<T>(
+    line: &OutageLine<T>,
+    scope: Scope,
+    engine: &mut RetryEngine,
+    backlog_scale: f64,
+    now: Time,
+) -> Option<(Time, Rank)> {
+    // A probe that only hangs must not be taken for a batch that fills.
+    let patience = engine.rules().crash_window.max(line.best_probe()?.retry.time_to_fail());
+    let probing = Probing {
+        shortest_gap: engine.rules().outage_gap(),
+        backlog_scale,
+        is_app_filling_a_batch: engine.batches().is_app_filling_one(patience, now),
+    };
+    let tracked = engine.outages_mut().tracked(scope)?;
+    tracked.gives_up_at = line.first_deadline();
+    line.next(&tracked.evidence, probing)
+}
+
+/// Pays for the retry at this place, or says when to ask again. One that waited for an outage counts as its probe.
+fn pay(engine: &mut RetryEngine, place: Place, now: Time) -> Result<(), Time> {
+    if let Err(again_at) = engine.pacer().pay_for_retry(now) {
+        engine.pacer().reserve(again_at + BUDGET_RESERVED_FOR);
+        return Err(again_at);
     }
+    if let Some(scope) = place.outage()
+        && let Some(tracked) = engine.outages_mut().tracked(scope)
+    {
+        tracked.evidence.probed(now);
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::{Attempt, Consumer, Event, Facts, Kind, OutageMark, Retry};
 
@@ -338,6 +397,18 @@ mod tests {
         engine.retry_now(second(1));
         let taken = [2, 3, 4, 5].map(|at| line.take(&mut engine, 1.0, second(at)).ok().map(|it| (it.1, it.0.failures)));
         assert_eq!(taken, [Some((0, 3)), Some((1, 2)), Some((2, 4)), None]);
+    }
+
+    #[test]
+    fn a_second_retry_by_an_operator_counts_however_soon_it_comes() {
+        let mut line = RetryLine::default();
+        let mut engine = RetryEngine::new(&Retry::default(), START);
+        engine.retry_now(START);
+        let failed_since = WaitingRetry { waits_since: second(1), due_at: second(600), ..waiting(0, MAIL) };
+        line.push(failed_since, 0, &mut engine, second(1));
+        assert_eq!(released(&mut line, &mut engine, 1, 2), []);
+        engine.retry_now(second(2));
+        assert_eq!(released(&mut line, &mut engine, 2, 3), [0]);
     }
 
     #[test]

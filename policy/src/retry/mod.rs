@@ -1,6 +1,19 @@
-//! What becomes of a message that fails.
+//! What becomes of a message that fails. Begin with `engine`, which connects the rest.
+//!
+//! | Question | Answered in |
+//! | --- | --- |
+//! | Was that requeue a failure or a shutdown? | `grace` |
+//! | Which message made its consumer end? | `blame`, with `death` |
+//! | Does this failure cost the message an attempt? | `charge`, and `uncounted` for one that shows only later |
+//! | Is it retried or parked, and after what delay? | `backoff` |
+//! | Is it the message's fault, or is a dependency down? | `outages`, from each kind's `evidence` |
+//! | Which waiting message goes next? | `line`, with `schedule` and `outage_line` |
+//! | May a retry go now? | `pacer`, with `budget`, and `headroom` for a queue with a length limit |
+//! | May the app have it together with others? | `separation`, with `batches` |
+//! | How is the queue doing? | `health`, with `stall` and `republishes` |
 
 mod arrival;
+mod auto_rate;
 mod backoff;
 mod batches;
 mod blame;
@@ -16,19 +29,22 @@ mod headroom;
 mod health;
 mod history;
 mod line;
+mod outage_line;
 mod outages;
 mod pacer;
 mod republishes;
 mod schedule;
 mod separation;
 mod stall;
+mod strokes;
+mod tracked;
 mod uncounted;
 
 pub use arrival::Arrival;
-pub use batches::{Batches, Settlement, Stroke, Strokes};
+pub use batches::Batches;
 pub use blame::{Blame, BrokerCancel, Charges, Findings, Suspects};
 pub use death::{Consumer, Death, Scene};
-pub use engine::{RETRY_SIGNAL_LASTS, RetryEngine};
+pub use engine::RetryEngine;
 pub use event::{Counted, Decision, Event, Next};
 pub use facts::{Facts, Kind};
 pub use grace::{Grace, GraceStep, MASS_OF_REQUEUES, Requeue, Requeueable};
@@ -36,8 +52,10 @@ pub use headroom::{Headroom, LengthLimit};
 pub use health::{Condition, Diagnosis, Health};
 pub use history::{Attempt, Failure, History, OutageMark, Pending, Reason, Suspicion, WaitingRetry};
 pub use line::RetryLine;
-pub use outages::{Outage, OutageNews, Outages};
+pub use outages::Outages;
 pub use pacer::Pacer;
 pub(crate) use separation::Separation;
 pub use stall::Stall;
+pub use strokes::{Settlement, Stroke, Strokes};
+pub use tracked::{Outage, OutageNews};
 pub use uncounted::Comeback;

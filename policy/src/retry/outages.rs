@@ -1,131 +1,205 @@
-//! Which of one queue's kinds are in an outage. A failure is evidence against a message only while others like it succeed.
+//! Which of one queue's kinds of message are in an outage.
+//!
+//! A failure is evidence against a message only while others like it succeed. Say that a queue carries mails and
+//! orders, and the mail server goes down. Three mails fail in a row, so the kind "mail" is in an outage, and mails wait
+//! for one of them to succeed. Orders go on as usual, and an order that keeps failing is parked as poison.
+//!
+//! The whole queue is followed as if it were one more kind. That covers routing keys that are all different, where no
+//! single kind ever fails three times.
+//!
+//! Sidecars tell each other through the messages: one that fails in an outage carries an `OutageMark` in its copy.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::evidence::{Evidence, Failed};
 use super::facts::Kind;
 use super::history::{OutageMark, WaitingRetry};
+use super::tracked::{Outage, OutageNews, Scope, Tracked};
 use crate::Time;
 
-/// Past this, a kind has only the whole queue to go by.
-pub const MAX_KINDS: usize = 1024;
-/// Kinds that have not failed are followed too, in case another sidecar's copy says that they have.
+/// This bounds the memory where routing keys are all different. Past it, a kind has only the whole queue to go by.
+const MAX_KINDS: usize = 1024;
+/// Kinds that have not failed are followed too, in case another sidecar's copy says that they have. They are few, so
+/// that a healthy queue stays small.
 const MAX_WORKING_KINDS: usize = 16;
-/// For this long after a failure every success is looked at. Otherwise one in each read is.
-const WATCH_FOR: Duration = Duration::from_secs(60);
-/// Three failures in a row are common where most messages succeed.
-pub(super) const EVIDENT_AFTER: Duration = Duration::from_secs(3);
-const REPORTS_A_REVIEW: usize = 3;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scope {
-    Queue,
-    Kind(Kind),
-}
-
-/// An outage for which messages wait.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outage {
-    /// `None` for the whole queue.
-    pub kind: Option<String>,
-    pub since: Time,
-    /// Of those that this sidecar has in memory.
-    pub waiting: u64,
-    /// When the first of them gets its last attempt.
-    pub gives_up_at: Time,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum OutageNews {
-    Began(Outage),
-    /// By a success.
-    Ended(Option<String>),
-}
-
-#[derive(Default)]
-pub(super) struct Tracked {
-    pub evidence: Evidence,
-    /// Each message that waits holds a clone.
-    pub waiting: Arc<()>,
-    pub gives_up_at: Time,
-    name: Option<String>,
-    is_reported: bool,
-    /// The app retries it. A kind that it only discards may be one that it does not want.
-    is_retried: bool,
-    /// At the last review, its outage had gone on for a while, and failures were still coming.
-    is_lasting: bool,
-    used_at: Time,
-}
-
-impl Tracked {
-    fn waiting(&self) -> u64 {
-        Arc::strong_count(&self.waiting) as u64 - 1
-    }
-
-    /// The last message may be out as a probe.
-    fn is_awaited(&self) -> bool {
-        self.waiting() > 0 || self.is_reported
-    }
-
-    fn outage(&self, scope: Scope) -> Option<Outage> {
-        let (since, waiting, gives_up_at) = (self.evidence.outage().start, self.waiting(), self.gives_up_at);
-        let shows = self.evidence.in_outage() && (self.is_awaited() || self.is_lasting);
-        shows.then(|| Outage { kind: self.name(scope), since, waiting, gives_up_at })
-    }
-
-    fn name(&self, scope: Scope) -> Option<String> {
-        (scope != Scope::Queue).then(|| self.name.clone().unwrap_or_else(|| "(unnamed)".to_owned()))
-    }
-}
+/// A thousand kinds can fail together. The rest are reported at later reviews, so that they do not flood the log.
+const MAX_NEWS_IN_A_REVIEW: usize = 3;
 
 #[derive(Default)]
 pub struct Outages {
     queue: Tracked,
     kinds: BTreeMap<Kind, Tracked>,
+    /// Some kind has failed lately, so the kind of every success matters.
     is_watching: bool,
+    /// When the kind of a success was last looked at.
     sampled_at: Time,
-    /// No room could be made, and is not looked for again until the next review.
+    /// No room could be made for a kind, and none is looked for until the next review.
     is_full: bool,
     last_moment: Time,
     recoveries: u64,
 }
 
+/// What the app's outcomes show.
 impl Outages {
     /// The outcomes of one read have one time, and their order matters. This gives each a time of its own.
     #[inline]
-    pub fn next_moment(&mut self, now: Time) -> Time {
-        self.last_moment = now.max(self.last_moment + Duration::from_micros(1));
+    pub(super) fn next_moment(&mut self, now: Time) -> Time {
+        self.last_moment = now.max(self.last_moment + Time::STEP);
         self.last_moment
     }
 
-    /// Whether the kind of a message that succeeds now is worth finding out.
+    /// Whether the kind of a message that succeeds now is worth finding out. While nothing fails, one in each read is.
     #[inline]
-    pub fn wants_kind(&self, now: Time) -> bool {
+    pub(super) fn wants_kind(&self, now: Time) -> bool {
         self.is_watching || now != self.sampled_at
     }
 
+    #[inline]
+    pub(super) fn succeeded(&mut self, kind: Option<Kind>, now: Time) {
+        let at = self.next_moment(now);
+        let has_queue_recovered = self.queue.evidence.succeeded(at);
+        if has_queue_recovered {
+            self.on_queue_recovered();
+        }
+
+        let Some(kind) = kind else { return };
+        self.sampled_at = now;
+        let tracked = if self.kinds.len() < MAX_WORKING_KINDS {
+            Some(self.kinds.entry(kind).or_default())
+        } else {
+            self.kinds.get_mut(&kind)
+        };
+        let Some(tracked) = tracked else { return };
+        tracked.used_at = now;
+        let has_kind_recovered = tracked.evidence.succeeded(at);
+        if has_kind_recovered {
+            self.recoveries += 1;
+        }
+    }
+
+    /// What ended the queue's outage has most likely ended its kinds' too.
+    #[cold]
+    fn on_queue_recovered(&mut self) {
+        self.recoveries += 1;
+        for tracked in self.kinds.values_mut() {
+            tracked.evidence.probe_soon();
+        }
+    }
+
+    /// Returns a mark for the message if it failed in an outage.
+    pub(super) fn failed(&mut self, kind: Kind, failure: Failed) -> Option<OutageMark> {
+        let mut was_kind_out = false;
+        let mut of_kind = false;
+        if let Some(tracked) = self.watch(kind, failure.at) {
+            was_kind_out = tracked.evidence.in_outage();
+            of_kind = tracked.evidence.failed(failure, true);
+        }
+        // The kind's own outage explains this failure, which then says nothing about the rest of the queue.
+        let of_queue = self.queue.evidence.failed(failure, !was_kind_out);
+        if !of_kind && !of_queue {
+            return None;
+        }
+        Some(OutageMark { of_kind, of_queue, at: failure.at, ended_at: None })
+    }
+
+    pub(super) fn note_retried(&mut self, kind: Kind) {
+        if let Some(tracked) = self.kinds.get_mut(&kind) {
+            tracked.is_retried = true;
+        }
+    }
+
+    /// Three bad messages of a rare kind leave an outage that nothing ends. That says little about a message that fails
+    /// much later, so the outage then counts from that failure.
+    pub(super) fn restart_if_idle(&mut self, kind: Kind, now: Time) {
+        for scope in [Scope::Kind(kind), Scope::Queue] {
+            let Some(tracked) = self.tracked(scope) else { continue };
+            if tracked.waiting() == 0 && tracked.is_quiet(now) {
+                tracked.evidence.restart(now);
+            }
+        }
+    }
+}
+
+/// What sidecars tell each other.
+impl Outages {
+    /// Takes in the mark on a message that waits or arrives.
+    pub(super) fn learn_from(&mut self, retry: &WaitingRetry, now: Time) {
+        if let Some(mark) = retry.outage {
+            let was_probe = retry.failures > 1;
+            self.learn(retry.facts.kind, mark, retry.first_failed_at, was_probe, now);
+        }
+    }
+
+    /// A mark says what another sidecar has seen, or this one before it restarted.
+    fn learn(&mut self, kind: Kind, mark: OutageMark, first_failed_at: Time, was_probe: bool, now: Time) {
+        // Another sidecar's clock may be ahead, and a time in the future would outweigh what is seen here.
+        let learn_outage = |evidence: &mut Evidence| {
+            let latest_possible = now.max(evidence.outage().end);
+            evidence.was_in_outage(mark.at.min(latest_possible), first_failed_at, was_probe);
+        };
+        let learn_end = |evidence: &mut Evidence| match mark.ended_at {
+            Some(ended_at) => evidence.succeeded_elsewhere(ended_at.min(now)),
+            None => false,
+        };
+
+        if mark.of_kind
+            && let Some(tracked) = self.watch(kind, now)
+        {
+            learn_outage(&mut tracked.evidence);
+            let has_kind_recovered = learn_end(&mut tracked.evidence);
+            if has_kind_recovered {
+                self.recoveries += 1;
+            }
+        }
+        if mark.of_queue {
+            learn_outage(&mut self.queue.evidence);
+        }
+        // The success of any kind is a success of the queue.
+        let has_queue_recovered = learn_end(&mut self.queue.evidence);
+        if has_queue_recovered {
+            self.on_queue_recovered();
+        }
+    }
+
+    /// The mark for a message that is set aside in an outage without having failed again.
+    pub(super) fn present_mark(&self, kind: Kind) -> Option<OutageMark> {
+        let kind_seen_at = self.ongoing_outage_seen_at(Scope::Kind(kind));
+        let queue_seen_at = self.ongoing_outage_seen_at(Scope::Queue);
+        // The mark has one time for both, and must claim no more than was seen of either.
+        let at = [kind_seen_at, queue_seen_at].into_iter().flatten().min()?;
+        Some(OutageMark { of_kind: kind_seen_at.is_some(), of_queue: queue_seen_at.is_some(), at, ended_at: None })
+    }
+
+    fn ongoing_outage_seen_at(&self, scope: Scope) -> Option<Time> {
+        let evidence = self.evidence(scope)?;
+        evidence.in_outage().then_some(evidence.outage().end)
+    }
+
+    /// The mark for a retry that leaves now. It tells the sidecar that gets it of any success since it was marked.
+    pub fn updated(&self, kind: Kind, mark: OutageMark) -> OutageMark {
+        let scope = if mark.of_kind { Scope::Kind(kind) } else { Scope::Queue };
+        let last_success = self.evidence(scope).map(Evidence::last_success);
+        OutageMark { ended_at: last_success.filter(|success| *success > mark.at), ..mark }
+    }
+}
+
+/// What is known now.
+impl Outages {
     #[inline]
     pub fn is_queue_out(&self) -> bool {
         self.queue.evidence.in_outage()
     }
 
-    /// Here, or in a sidecar that has told of it.
+    /// The queue's last success, here or in a sidecar that has told of it.
     pub(super) fn last_success(&self) -> Time {
         self.queue.evidence.last_success()
     }
 
-    /// Whether messages wait for an outage, or one lasts without.
+    /// Whether messages wait for an outage, or one lasts without any.
     pub(super) fn is_evident(&self) -> bool {
-        self.kinds
-            .values()
-            .chain([&self.queue])
-            .any(|it| it.evidence.in_outage() && (it.waiting() > 0 || it.is_lasting))
-    }
-
-    pub(super) fn note_retried(&mut self, kind: Kind) {
-        self.kinds.entry(kind).and_modify(|kind| kind.is_retried = true);
+        self.queue.is_evidently_out() || self.kinds.values().any(Tracked::is_evidently_out)
     }
 
     /// How many outages have ended.
@@ -133,122 +207,33 @@ impl Outages {
         self.recoveries
     }
 
-    #[inline]
-    pub(super) fn succeeded(&mut self, kind: Option<Kind>, now: Time) {
-        let at = self.next_moment(now);
-        if self.queue.evidence.succeeded(at) {
-            self.on_queue_recovered();
-        }
-        let Some(kind) = kind else { return };
-        self.sampled_at = now;
-        let tracked = match self.kinds.len() {
-            0..MAX_WORKING_KINDS => Some(self.kinds.entry(kind).or_default()),
-            _ => self.kinds.get_mut(&kind),
-        };
-        if let Some(tracked) = tracked {
-            tracked.used_at = now;
-            self.recoveries += u64::from(tracked.evidence.succeeded(at));
-        }
-    }
-
-    #[cold]
-    fn on_queue_recovered(&mut self) {
-        self.recoveries += 1;
-        self.kinds.values_mut().for_each(|kind| kind.evidence.probe_soon());
-    }
-
-    /// Follows a kind from now on, if there is room.
-    pub(super) fn watch(&mut self, kind: Kind, now: Time) -> Option<&mut Tracked> {
-        self.is_watching = true;
-        if self.kinds.len() >= MAX_KINDS && !self.kinds.contains_key(&kind) {
-            if !self.is_full {
-                self.forget_least_used();
-            }
-            if self.is_full {
-                return None;
-            }
-        }
-        let tracked = self.kinds.entry(kind).or_default();
-        tracked.used_at = now;
-        Some(tracked)
-    }
-
-    /// Half of those that can be spared go at once, so that a stream of new kinds costs little for each.
-    fn forget_least_used(&mut self) {
-        let spared = self.kinds.iter().filter(|(_, kind)| !kind.evidence.in_outage() && kind.waiting() == 0);
-        let mut spared: Vec<_> = spared.map(|(kind, tracked)| (tracked.used_at, *kind)).collect();
-        spared.sort_unstable();
-        spared.iter().take(spared.len().div_ceil(2)).for_each(|(_, kind)| _ = self.kinds.remove(kind));
-        self.is_full = spared.is_empty();
-    }
-
-    pub(super) fn failed(&mut self, kind: Kind, failure: Failed) -> Option<OutageMark> {
-        let kind = self.watch(kind, failure.at).map(|kind| &mut kind.evidence);
-        let (was_out, of_kind) = kind.map_or((false, false), |kind| (kind.in_outage(), kind.failed(failure, true)));
-        let of_queue = self.queue.evidence.failed(failure, !was_out);
-        (of_kind || of_queue).then_some(OutageMark { of_kind, of_queue, at: failure.at, ended_at: None })
-    }
-
-    /// Three bad messages of a rare kind leave an outage that nothing ends. It says little about one that fails much later.
-    pub(super) fn restart_if_idle(&mut self, kind: Kind, now: Time) {
-        for tracked in self.kinds.get_mut(&kind).into_iter().chain([&mut self.queue]) {
-            if tracked.waiting() == 0 && now - tracked.evidence.last_failure() >= WATCH_FOR {
-                tracked.evidence.restart(now);
-            }
-        }
-    }
-
-    /// Takes in the mark on a message that waits or arrives.
-    pub(super) fn learn_from(&mut self, retry: &WaitingRetry, now: Time) {
-        if let Some(mark) = retry.outage {
-            self.learn(retry.facts.kind, mark, retry.first_failed_at, retry.failures > 1, now);
-        }
-    }
-
-    /// Takes in what a copy says that another sidecar has seen, or this one before it restarted.
-    pub(super) fn learn(&mut self, kind: Kind, mark: OutageMark, first_failed_at: Time, was_probe: bool, now: Time) {
-        // Another sidecar's clock may be ahead.
-        let learn = |evidence: &mut Evidence, is_marked| {
-            if is_marked {
-                evidence.was_in_outage(mark.at.min(now.max(evidence.outage().end)), first_failed_at, was_probe);
-            }
-            mark.ended_at.is_some_and(|at| evidence.succeeded_elsewhere(at.min(now)))
-        };
-        if let Some(kind) = mark.of_kind.then(|| self.watch(kind, now)).flatten() {
-            self.recoveries += u64::from(learn(&mut kind.evidence, true));
-        }
-        if learn(&mut self.queue.evidence, mark.of_queue) {
-            self.on_queue_recovered();
-        }
-    }
-
-    /// For a message that is set aside without having failed again.
-    pub(super) fn present_mark(&self, kind: Kind) -> Option<OutageMark> {
-        let going_on = |scope| self.evidence(scope).filter(|it| it.in_outage()).map(|it| it.outage().end);
-        let (kind, queue) = (going_on(Scope::Kind(kind)), going_on(Scope::Queue));
-        let at = kind.into_iter().chain(queue).min()?;
-        Some(OutageMark { of_kind: kind.is_some(), of_queue: queue.is_some(), at, ended_at: None })
-    }
-
-    /// The mark for a retry that leaves now. It tells the sidecar that gets it of a success since.
-    pub fn updated(&self, kind: Kind, mark: OutageMark) -> OutageMark {
-        let evidence = self.evidence(if mark.of_kind { Scope::Kind(kind) } else { Scope::Queue });
-        OutageMark { ended_at: evidence.map(Evidence::last_success).filter(|success| *success > mark.at), ..mark }
-    }
-
-    /// The outage that decides when a message is retried. One that is marked also waits out a recovery.
+    /// The outage that decides when a message is retried. Its kind's comes before the whole queue's. A message that is
+    /// marked with an outage also waits out the recovery from it.
     pub(super) fn scope_of(&self, kind: Kind, mark: Option<OutageMark>) -> Option<Scope> {
-        let scopes = [Scope::Kind(kind), Scope::Queue];
-        let marked = mark.into_iter().flat_map(|mark| scopes.into_iter().zip([mark.of_kind, mark.of_queue]));
-        let mut marked = marked.filter_map(|(scope, is_marked)| is_marked.then_some(scope));
-        let going_on = scopes.into_iter().find(|scope| self.evidence(*scope).is_some_and(Evidence::in_outage));
-        going_on.or_else(|| marked.find(|scope| self.evidence(*scope).is_some_and(Evidence::is_in_doubt)))
+        let own_kind = Scope::Kind(kind);
+        let is_out = |scope| self.evidence(scope).is_some_and(Evidence::in_outage);
+        if is_out(own_kind) {
+            return Some(own_kind);
+        }
+        if is_out(Scope::Queue) {
+            return Some(Scope::Queue);
+        }
+
+        let mark = mark?;
+        let is_recovering = |scope| self.evidence(scope).is_some_and(Evidence::is_in_doubt);
+        if mark.of_kind && is_recovering(own_kind) {
+            return Some(own_kind);
+        }
+        if mark.of_queue && is_recovering(Scope::Queue) {
+            return Some(Scope::Queue);
+        }
+        None
     }
 
     pub(super) fn evidence(&self, scope: Scope) -> Option<&Evidence> {
         match scope {
             Scope::Queue => Some(&self.queue.evidence),
-            Scope::Kind(kind) => self.kinds.get(&kind).map(|kind| &kind.evidence),
+            Scope::Kind(kind) => self.kinds.get(&kind).map(|tracked| &tracked.evidence),
         }
     }
 
@@ -259,51 +244,82 @@ impl Outages {
         }
     }
 
+    /// The outages to show. Those with most messages waiting come first.
+    pub fn present(&self) -> Vec<Outage> {
+        let mut outages = Vec::new();
+        for (kind, tracked) in &self.kinds {
+            outages.extend(tracked.outage(Scope::Kind(*kind)));
+        }
+        outages.extend(self.queue.outage(Scope::Queue));
+        outages.sort_by_key(|outage| Reverse(outage.waiting));
+        outages
+    }
+}
+
+/// Which kinds are followed.
+impl Outages {
+    /// Follows a kind from now on, if there is room.
+    pub(super) fn watch(&mut self, kind: Kind, now: Time) -> Option<&mut Tracked> {
+        self.is_watching = true;
+        let needs_room = self.kinds.len() >= MAX_KINDS && !self.kinds.contains_key(&kind);
+        if needs_room && !self.make_room() {
+            return None;
+        }
+        let tracked = self.kinds.entry(kind).or_default();
+        tracked.used_at = now;
+        Some(tracked)
+    }
+
+    /// Forgets the less recently used half of the kinds that can be spared, so that a stream of new kinds costs little
+    /// for each. Returns whether there were any.
+    fn make_room(&mut self) -> bool {
+        if self.is_full {
+            return false;
+        }
+        let forgettable = self.kinds.iter().filter(|(_, tracked)| tracked.can_be_forgotten());
+        let mut by_last_use: Vec<_> = forgettable.map(|(kind, tracked)| (tracked.used_at, *kind)).collect();
+        by_last_use.sort_unstable();
+        let half = by_last_use.len().div_ceil(2);
+        for (_, kind) in &by_last_use[..half] {
+            self.kinds.remove(kind);
+        }
+        self.is_full = by_last_use.is_empty();
+        !self.is_full
+    }
+
     pub fn lacks_name(&self, kind: Kind) -> bool {
-        self.kinds.get(&kind).is_some_and(|kind| kind.name.is_none())
+        self.kinds.get(&kind).is_some_and(|tracked| tracked.name.is_none())
     }
 
     pub fn name(&mut self, kind: Kind, name: String) {
-        self.kinds.entry(kind).and_modify(|kind| kind.name = Some(name));
-    }
-
-    /// Those with most messages waiting come first.
-    pub fn present(&self) -> Vec<Outage> {
-        let kinds = self.kinds.iter().map(|(kind, tracked)| tracked.outage(Scope::Kind(*kind)));
-        let mut outages: Vec<_> = kinds.chain([self.queue.outage(Scope::Queue)]).flatten().collect();
-        outages.sort_by_key(|outage| std::cmp::Reverse(outage.waiting));
-        outages
-    }
-
-    /// Forgets kinds that have been idle for as long as they are `kept`, and returns what is worth a line in the log.
-    pub(super) fn review(&mut self, kept: Duration, now: Time) -> Vec<OutageNews> {
-        self.kinds.retain(|_, kind| kind.waiting() > 0 || now - kind.used_at < kept);
-        let is_failing = |kind: &Tracked| kind.evidence.is_in_doubt() || now - kind.evidence.last_failure() < WATCH_FOR;
-        (self.is_watching, self.is_full) = (self.kinds.values().any(is_failing), false);
-        self.queue.is_retried = true;
-        for tracked in self.kinds.values_mut().chain([&mut self.queue]) {
-            let outage = tracked.evidence.outage();
-            tracked.is_lasting =
-                tracked.is_retried && now - outage.start >= EVIDENT_AFTER && now - outage.end < WATCH_FOR;
+        if let Some(tracked) = self.kinds.get_mut(&kind) {
+            tracked.name = Some(name);
         }
-        let kinds = self.kinds.iter_mut().map(|(kind, tracked)| (Scope::Kind(*kind), tracked));
-        let news = [(Scope::Queue, &mut self.queue)].into_iter().chain(kinds).filter_map(|(scope, tracked)| {
-            let was_reported = tracked.is_reported;
-            // Its messages are parked, or another sidecar has them.
-            let has_none_left = tracked.waiting() == 0 && now - tracked.evidence.probed_at() >= WATCH_FOR;
-            let outage = tracked.outage(scope).filter(|_| tracked.is_awaited() && !has_none_left);
-            tracked.is_reported = outage.is_some();
-            match outage {
-                Some(outage) => (!was_reported).then_some(OutageNews::Began(outage)),
-                None => (was_reported && !tracked.evidence.in_outage()).then(|| OutageNews::Ended(tracked.name(scope))),
+    }
+
+    /// Forgets the kinds that have been idle for `kept_for`, and returns what is worth a line in the log.
+    pub(super) fn review(&mut self, kept_for: Duration, now: Time) -> Vec<OutageNews> {
+        self.kinds.retain(|_, tracked| tracked.waiting() > 0 || now - tracked.used_at < kept_for);
+        self.is_full = false;
+        self.is_watching = self.kinds.values().any(|tracked| tracked.is_failing(now));
+
+        // An app may discard one kind on purpose, but not everything.
+        self.queue.is_retried = true;
+        self.queue.review_lasting(now);
+        let mut news = Vec::from_iter(self.queue.take_news(Scope::Queue, now));
+        for (kind, tracked) in &mut self.kinds {
+            tracked.review_lasting(now);
+            if news.len() < MAX_NEWS_IN_A_REVIEW {
+                news.extend(tracked.take_news(Scope::Kind(*kind), now));
             }
-        });
-        news.take(REPORTS_A_REVIEW).collect()
+        }
+        news
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::tracked::{EVIDENT_AFTER, QUIET_AFTER};
     use super::*;
 
     const MAIL: Kind = Kind::new(1);
@@ -314,6 +330,12 @@ mod tests {
         let at = outages.next_moment(NOW);
         let failure = Failed { at, first_failed_at: at, attempts: 1, has_waited: false, came_round: false };
         outages.failed(kind, failure).map(|mark| (mark.of_kind, mark.of_queue))
+    }
+
+    fn begin_mail_outage(outages: &mut Outages) {
+        for _ in 0..3 {
+            fail(outages, MAIL);
+        }
     }
 
     #[test]
@@ -330,10 +352,12 @@ mod tests {
     fn a_kind_that_is_only_discarded_shows_no_outage_while_others_succeed() {
         for is_retried in [false, true] {
             let mut outages = Outages::default();
-            (0..3).for_each(|_| _ = fail(&mut outages, MAIL));
-            is_retried.then(|| outages.note_retried(MAIL));
+            begin_mail_outage(&mut outages);
+            if is_retried {
+                outages.note_retried(MAIL);
+            }
             outages.succeeded(Some(ORDER), NOW);
-            outages.review(WATCH_FOR, NOW + EVIDENT_AFTER * 2);
+            outages.review(QUIET_AFTER, NOW + EVIDENT_AFTER * 2);
             assert_eq!((outages.is_evident(), outages.present().len()), (is_retried, is_retried.into()));
         }
     }
@@ -341,7 +365,7 @@ mod tests {
     #[test]
     fn a_million_kinds_are_covered_by_the_queue_in_bounded_memory() {
         let mut outages = Outages::default();
-        (0..3).for_each(|_| _ = fail(&mut outages, MAIL));
+        begin_mail_outage(&mut outages);
         for hash in 10..1_000_010 {
             assert_eq!(fail(&mut outages, Kind::new(hash)), Some((false, true)));
         }
@@ -353,7 +377,7 @@ mod tests {
     #[test]
     fn a_mark_carries_an_outage_and_its_end_to_another_sidecar() {
         let (mut here, mut there) = (Outages::default(), Outages::default());
-        (0..3).for_each(|_| _ = fail(&mut here, MAIL));
+        begin_mail_outage(&mut here);
         let (mark, later) = (here.present_mark(MAIL).unwrap(), Time::from_millis(2000));
         there.learn(MAIL, mark, NOW, false, later);
         assert_eq!(there.present_mark(MAIL), Some(mark));

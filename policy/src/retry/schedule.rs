@@ -3,7 +3,8 @@
 use super::backoff::cap;
 use super::facts::Facts;
 use super::history::WaitingRetry;
-use super::outages::{Outages, Scope};
+use super::outages::Outages;
+use super::tracked::Scope;
 use crate::{Mode, Retry, Time};
 
 /// A view of one queue's engine, which answers questions and changes nothing.

@@ -1,4 +1,11 @@
 //! Whether a queue has work that its app does not get on with.
+//!
+//! ```text
+//! working ── the app has held a message, or left ready ones lying, for `stalled_after` ─▶ stalled
+//!    ▲──────────── the app settles a message, or a count finds the queue empty ─────────────┘
+//! ```
+//!
+//! A consumer that dies is no recovery, so a stall outlasts it.
 
 use std::time::Duration;
 
@@ -15,20 +22,32 @@ pub struct Stall {
 }
 
 impl Stall {
-    /// If there are ready messages, nobody has taken any `since` then.
-    pub fn counted(&mut self, since: Option<Time>, now: Time) {
-        self.ready_since = since.map(|since| self.ready_since.unwrap_or(since));
+    /// The broker has counted the queue. If there are ready messages, nobody has taken any since `untouched_since`.
+    pub fn counted(&mut self, untouched_since: Option<Time>, now: Time) {
         self.counted_at = now;
+        match untouched_since {
+            Some(since) => self.ready_since = Some(self.ready_since.unwrap_or(since)),
+            None => self.ready_since = None,
+        }
     }
 
-    /// The app has held its oldest message since `held_since`. A stall ends when the app settles a message, or when a
-    /// count shows that there is none: a consumer that dies is no recovery.
-    pub fn review(&mut self, held_since: Option<Time>, settled_at: Time, after: Duration, now: Time) -> bool {
-        self.held_at = if held_since.is_some() { now } else { self.held_at };
-        let is_empty = self.ready_since.is_none() && self.counted_at > self.held_at;
-        self.stalled_at.take_if(|stalled_at| settled_at >= *stalled_at || is_empty);
-        let waits = |since: Option<Time>, until: Time| since.is_some_and(|it| until - it.max(settled_at) >= after);
-        if waits(held_since, now) || waits(self.ready_since, self.counted_at) {
+    /// Returns whether the queue is stalled. The app has held its oldest message since `held_since`, and last settled
+    /// one at `settled_at`.
+    pub fn review(&mut self, held_since: Option<Time>, settled_at: Time, stalled_after: Duration, now: Time) -> bool {
+        if held_since.is_some() {
+            self.held_at = now;
+        }
+        let has_settled_since = self.stalled_at.is_some_and(|stalled_at| settled_at >= stalled_at);
+        let was_found_empty = self.ready_since.is_none() && self.counted_at > self.held_at;
+        if has_settled_since || was_found_empty {
+            self.stalled_at = None;
+        }
+
+        let is_too_long = |since: Time, until: Time| until - since.max(settled_at) >= stalled_after;
+        let has_held_too_long = held_since.is_some_and(|since| is_too_long(since, now));
+        // Ready messages are known to have been there only until the last count.
+        let has_left_too_long = self.ready_since.is_some_and(|since| is_too_long(since, self.counted_at));
+        if has_held_too_long || has_left_too_long {
             self.stalled_at.get_or_insert(now);
         }
         self.stalled_at.is_some()

@@ -357,10 +357,8 @@ impl Queue {
     }
 
     pub fn retry_now(&self, now: Time) {
-        let is_new_order = self.retries().retry_now(now);
-        if is_new_order {
-            self.reporter.inform("an operator has made all retries due", now);
-        }
+        self.retries().retry_now(now);
+        self.reporter.inform("an operator has made all retries due", now);
     }
 
     pub fn is_paused(&self) -> bool {
