@@ -43,7 +43,7 @@ pub struct DeliveryGate<K, T> {
     /// None of these is empty.
     holds: BTreeMap<K, Holds<T>>,
     /// When an owner last ended while the app had work from another. What the app had by then was not alone.
-    had_company_at: Time,
+    other_work_at: Time,
     has_seen_settlement: bool,
 }
 
@@ -62,7 +62,7 @@ impl<K: Copy + Ord, T: Withheld> Default for DeliveryGate<K, T> {
             groups: Groups::new(),
             brake: Brake::new(),
             holds: BTreeMap::new(),
-            had_company_at: Time::EPOCH,
+            other_work_at: Time::EPOCH,
             has_seen_settlement: false,
         }
     }
@@ -94,12 +94,13 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
     }
 
     /// An owner has ended while the app had work from another.
-    pub fn had_company(&mut self, now: Time) {
-        self.had_company_at = now;
+    pub fn note_other_work(&mut self, now: Time) {
+        self.other_work_at = now;
     }
 
-    pub fn has_had_company_since(&self, time: Time) -> bool {
-        self.had_company_at >= time
+    /// If so, a delivery that the app got at that time was not alone.
+    pub fn had_other_work_since(&self, time: Time) -> bool {
+        self.other_work_at >= time
     }
 }
 
@@ -341,7 +342,7 @@ mod tests {
     }
 
     #[test]
-    fn suspects_go_alone_until_the_app_proves_to_need_company() {
+    fn suspects_go_alone_until_the_app_proves_to_need_several() {
         let gate = &mut suspects(true);
         assert_eq!(turn(gate, Work::default(), 0), (vec![1], Some(5000)));
         assert_eq!(turn(gate, Work::default(), 10), (vec![2], Some(5010)));

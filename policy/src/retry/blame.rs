@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::death::{Death, Scene, timed_out};
+use super::death::{Circumstances, Death, timed_out};
 use crate::{Attempt, Event, Time};
 
 /// A consumer that is cancelled sooner than this after a delivery has not timed out.
@@ -103,20 +103,20 @@ pub struct Charges<'a> {
 }
 
 impl<'a> Charges<'a> {
-    /// `had_company` says that the app has had other work since this delivery, on consumers that ended earlier.
-    pub fn event_for(&self, serial: u64, delivered_at: Time, had_company: bool) -> Event<'a> {
+    /// `had_other_work` says that the app has had other work since this delivery, on consumers that ended earlier.
+    pub fn event_for(&self, serial: u64, delivered_at: Time, had_other_work: bool) -> Event<'a> {
         let Findings { has_sole_suspect, oldest_suspect, culprit_of_timeout } = self.findings;
         let is_oldest = oldest_suspect == Some(serial);
         // With no suspect in hand, the sole suspect is one that the app has settled and not committed.
         let may_be_the_suspect = is_oldest || oldest_suspect.is_none();
-        let scene = Scene {
-            is_alone: has_sole_suspect && may_be_the_suspect && !had_company,
+        let circumstances = Circumstances {
+            is_alone: has_sole_suspect && may_be_the_suspect && !had_other_work,
             is_oldest,
             was_overtaken: self.settled_through > delivered_at,
         };
         // A timeout has one cause. To every other delivery it is as if the broker had failed.
         let is_bystander = matches!(self.death, Death::ConsumerTimeout { .. }) && culprit_of_timeout != Some(serial);
-        Event::Abandoned(if is_bystander { &Death::BrokerFailure } else { self.death }, scene)
+        Event::Abandoned(if is_bystander { &Death::BrokerFailure } else { self.death }, circumstances)
     }
 }
 
@@ -161,11 +161,11 @@ mod tests {
         Time::from_millis(count * 1000)
     }
 
-    fn charged<'a>(charges: &Charges<'a>, serial: u64, had_company: bool) -> (&'a Death, Scene) {
-        let Event::Abandoned(death, scene) = charges.event_for(serial, second(serial), had_company) else {
+    fn charged<'a>(charges: &Charges<'a>, serial: u64, had_other_work: bool) -> (&'a Death, Circumstances) {
+        let Event::Abandoned(death, circumstances) = charges.event_for(serial, second(serial), had_other_work) else {
             panic!("a consumer's end abandons its deliveries")
         };
-        (death, scene)
+        (death, circumstances)
     }
 
     #[test]

@@ -11,7 +11,7 @@
 use std::sync::Arc;
 
 use super::backoff::cap;
-use super::death::{Consumer, Death, Scene};
+use super::death::{Circumstances, Consumer, Death};
 use super::event::{Counted, Event};
 use super::history::{Attempt, Reason, Suspicion};
 use crate::{Retry, Time};
@@ -72,7 +72,7 @@ pub(super) fn examine(
             let held_millis = attempt.suspicion().map_or(0, |suspicion| suspicion.held_millis);
             Finding::Charged(Charge::new(reason, held_millis))
         }
-        Event::Abandoned(death, scene) => examine_death(attempt, consumer, death, scene, rules, now),
+        Event::Abandoned(death, circumstances) => examine_death(attempt, consumer, death, circumstances, rules, now),
     }
 }
 
@@ -80,7 +80,7 @@ fn examine_death(
     attempt: &mut Attempt,
     consumer: Consumer<'_>,
     death: &Death,
-    scene: Scene,
+    circumstances: Circumstances,
     rules: &Retry,
     now: Time,
 ) -> Finding {
@@ -91,7 +91,7 @@ fn examine_death(
         return Finding::NotCharged(Counted::Nothing);
     }
 
-    let is_culprit = death.convicts(attempt, scene, rules.crash_window, now);
+    let is_culprit = death.convicts(attempt, circumstances, rules.crash_window, now);
     let was_suspect = attempt.suspicion().is_some();
     let before = attempt.suspicion().unwrap_or_default();
     let held_millis = attempt.running_millis(now);

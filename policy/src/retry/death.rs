@@ -92,17 +92,23 @@ impl Death {
     }
 
     /// Whether a suspect is to blame.
-    pub(super) fn convicts(&self, attempt: &Attempt, scene: Scene, crash_window: Duration, now: Time) -> bool {
+    pub(super) fn convicts(
+        &self,
+        attempt: &Attempt,
+        circumstances: Circumstances,
+        crash_window: Duration,
+        now: Time,
+    ) -> bool {
         let was_suspect_before = attempt.suspicion().is_some();
         match self {
             Self::ConsumerTimeout { is_certain, .. } => *is_certain || was_suspect_before,
             // A silence outlasts its suspect's trial, so other messages have joined that one by then.
-            Self::Silence { .. } => scene.is_alone || (was_suspect_before && scene.is_oldest),
-            Self::Recover => scene.is_alone,
+            Self::Silence { .. } => circumstances.is_alone || (was_suspect_before && circumstances.is_oldest),
+            Self::Recover => circumstances.is_alone,
             Self::Crash(_) | Self::CleanClose | Self::BrokerFailure | Self::ByDamper => {
                 // The app went on to later messages for a whole window, so it was not running this one.
-                let was_only_waiting = scene.was_overtaken && now - attempt.running_since() >= crash_window;
-                scene.is_alone && !was_only_waiting
+                let was_only_waiting = circumstances.was_overtaken && now - attempt.running_since() >= crash_window;
+                circumstances.is_alone && !was_only_waiting
             }
         }
     }
@@ -131,7 +137,7 @@ impl Death {
 
 /// What else the app held and did before a death, as seen from one suspect.
 #[derive(Clone, Copy, Default)]
-pub struct Scene {
+pub struct Circumstances {
     /// The app had no other suspect.
     pub is_alone: bool,
     /// The app had held it for longer than any other suspect.

@@ -441,7 +441,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::Scene;
+    use crate::Circumstances;
 
     const NOW: Time = Time::from_millis(1000);
 
@@ -505,7 +505,11 @@ mod tests {
     fn a_death_charges_only_a_lone_suspect() {
         let (mut engine, mut attempt) = (engine(Mode::Wait), Attempt::default());
         let mut die = |death, is_alone| {
-            tell(&mut engine, &mut attempt, Event::Abandoned(&death, Scene { is_alone, ..Scene::default() }))
+            tell(
+                &mut engine,
+                &mut attempt,
+                Event::Abandoned(&death, Circumstances { is_alone, ..Circumstances::default() }),
+            )
         };
         assert_eq!(die(Death::BrokerFailure, true), (Counted::Nothing, Next::Remember));
         assert_eq!(die(Death::Crash(None), false), (Counted::Suspect, Next::Remember));
@@ -518,7 +522,11 @@ mod tests {
         let (mut engine, mut attempt) = (RetryEngine::new(&Retry::default(), NOW), Attempt::default());
         let steps = [false, false, true, true].map(|is_alone| {
             let death = &Death::Crash(None);
-            tell(&mut engine, &mut attempt, Event::Abandoned(death, Scene { is_alone, ..Scene::default() }));
+            tell(
+                &mut engine,
+                &mut attempt,
+                Event::Abandoned(death, Circumstances { is_alone, ..Circumstances::default() }),
+            );
             (attempt.failures(), engine.separation(&attempt) == Separation::AloneIfQuick)
         });
         assert_eq!(steps, [(0, true), (0, false), (2, false), (3, false)]);
@@ -526,7 +534,7 @@ mod tests {
 
     #[test]
     fn one_recover_and_two_shutdowns_are_let_pass() {
-        let recover = Event::Abandoned(&Death::Recover, Scene { is_alone: true, ..Scene::default() });
+        let recover = Event::Abandoned(&Death::Recover, Circumstances { is_alone: true, ..Circumstances::default() });
         for (event, expected) in
             [(recover, [0, 1, 2]), (Event::RequeuedAndLeft, [0, 0, 1]), (Event::HandedBack, [0; 3])]
         {
@@ -540,7 +548,7 @@ mod tests {
         let cancel = Death::ConsumerTimeout { after: Duration::ZERO, is_certain: false };
         for death in [cancel, Death::Silence { since: NOW }] {
             let mut engine = RetryEngine::new(&Retry::default(), NOW);
-            let event = Event::Abandoned(&death, Scene { is_oldest: true, ..Scene::default() });
+            let event = Event::Abandoned(&death, Circumstances { is_oldest: true, ..Circumstances::default() });
             assert_eq!(counts_after_each_of_three(&mut engine, event), [0, 2, 3]);
         }
     }

@@ -1,6 +1,6 @@
 //! What the retry engine is told about a delivery, and what it answers.
 
-use super::death::{Death, Scene};
+use super::death::{Circumstances, Death};
 use super::history::Reason;
 
 /// How a delivery ended.
@@ -17,7 +17,7 @@ pub enum Event<'a> {
     /// The app nacked or rejected it without `requeue`.
     Rejected,
     /// The consumer ended while it held the message.
-    Abandoned(&'a Death, Scene),
+    Abandoned(&'a Death, Circumstances),
     /// The message has just arrived, and shows that its last delivery failed where damper could not count it.
     CameBack(Reason),
 }

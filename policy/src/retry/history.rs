@@ -94,7 +94,7 @@ impl Attempt {
             failures: self.failures(),
             first_failed_at: history.and_then(|history| history.first_failed_at).unwrap_or(self.began_at),
             waits_since: Time::NEVER,
-            is_hurried: false,
+            was_made_due: false,
             due_at,
             expires_at: Time::NEVER,
             outage: history.and_then(|history| history.outage),
@@ -196,7 +196,7 @@ pub struct WaitingRetry {
     /// An operator's `damper retry` reaches only what was waiting by then.
     pub waits_since: Time,
     /// `damper retry` made it due while no sidecar ran, and said so in its copy.
-    pub is_hurried: bool,
+    pub was_made_due: bool,
     pub due_at: Time,
     pub expires_at: Time,
     pub outage: Option<OutageMark>,

@@ -354,7 +354,7 @@ mod tests {
             failures: 1,
             first_failed_at: START,
             waits_since: START,
-            is_hurried: false,
+            was_made_due: false,
             due_at: START,
             expires_at,
             outage: None,

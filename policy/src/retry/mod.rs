@@ -43,7 +43,7 @@ mod uncounted;
 pub use arrival::Arrival;
 pub use batches::Batches;
 pub use blame::{Blame, BrokerCancel, Charges, Findings, Suspects};
-pub use death::{Consumer, Death, Scene};
+pub use death::{Circumstances, Consumer, Death};
 pub use engine::RetryEngine;
 pub use event::{Counted, Decision, Event, Next};
 pub use facts::{Facts, Kind};

@@ -31,7 +31,7 @@ impl Schedule<'_> {
 
     /// Whether an operator ran `damper retry` while this message waited.
     pub(super) fn is_made_due(self, retry: &WaitingRetry) -> bool {
-        retry.is_hurried || self.retry_ordered_at.is_some_and(|ordered_at| ordered_at >= retry.waits_since)
+        retry.was_made_due || self.retry_ordered_at.is_some_and(|ordered_at| ordered_at >= retry.waits_since)
     }
 
     /// The outage that this message waits for unless an operator makes it due.

@@ -60,7 +60,7 @@ impl Job {
             failures: envelope.attempts,
             first_failed_at: envelope.first_failed_at,
             waits_since: if has_failed_to_move { Time::NEVER } else { envelope.last_failed_at },
-            is_hurried: envelope.is_hurried && !has_failed_to_move,
+            was_made_due: envelope.is_hurried && !has_failed_to_move,
             due_at: envelope.due_at,
             expires_at: if has_failed_to_move { expires_at.max(envelope.due_at) } else { expires_at },
             outage: envelope.outage,

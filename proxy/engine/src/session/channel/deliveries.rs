@@ -13,7 +13,7 @@ use std::time::Duration;
 use damper_broker::amqp::calls;
 use damper_broker::queue::QueueKind;
 use damper_codec::{Frame, NackMethod, Outcome, Settle, put};
-use damper_policy::{BrokerCancel, Death, Event, MASS_OF_REQUEUES, Mode, Next, Scene, Suspects, Time};
+use damper_policy::{BrokerCancel, Circumstances, Death, Event, MASS_OF_REQUEUES, Mode, Next, Suspects, Time};
 
 use super::arrival::{Fate, WholeDelivery};
 use super::calls::Call;
@@ -248,7 +248,7 @@ impl Deliveries {
     pub fn recover(&mut self, cx: &mut Consuming<'_>) {
         let now = cx.timers.now();
         let is_alone = self.in_hand.suspects(&Death::Recover, now).count() == 1;
-        let event = Event::Abandoned(&Death::Recover, Scene { is_alone, ..Scene::default() });
+        let event = Event::Abandoned(&Death::Recover, Circumstances { is_alone, ..Circumstances::default() });
         for mut delivery in self.in_hand.tags.take_all() {
             self.failures.decide(&mut delivery, event, false, now, cx);
             delivery.remember(now);
@@ -283,7 +283,7 @@ impl Deliveries {
         let death = Death::ConsumerTimeout { after: timeout, is_certain };
         for mut requeued in self.in_hand.take_timed_out(source, timeout, culprit, now) {
             if culprit == Some(requeued.broker_tag) {
-                self.failures.decide(&mut requeued, Event::Abandoned(&death, Scene::default()), false, now, cx);
+                self.failures.decide(&mut requeued, Event::Abandoned(&death, Circumstances::default()), false, now, cx);
             }
             requeued.remember(now);
         }
@@ -310,8 +310,8 @@ impl Deliveries {
         let had_any = self.in_hand.tags.len() + self.failures.len() + cx.gate.held(self.channel) > 0;
         for mut delivery in self.in_hand.tags.take_all() {
             let delivered_at = delivery.attempt.began_at;
-            let had_company = cx.gate.has_had_company_since(delivered_at);
-            let event = charges.event_for(delivery.broker_tag, delivered_at, had_company);
+            let had_other_work = cx.gate.had_other_work_since(delivered_at);
+            let event = charges.event_for(delivery.broker_tag, delivered_at, had_other_work);
             match self.failures.decide(&mut delivery, event, can_set_aside, now, cx) {
                 Next::SetAside => self.failures.set_aside(delivery, cx),
                 Next::Forget | Next::Remember => self.failures.give_back(delivery, now),

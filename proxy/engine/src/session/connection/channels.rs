@@ -151,7 +151,7 @@ impl Channels {
         let has_work = |channel: &Channel| channel.deliveries().suspects(&Death::CleanClose, now).count() > 0;
         let Some(closing) = self.open.get(&number) else { return };
         if has_work(closing) && self.open.values().filter(|channel| has_work(channel)).count() > 1 {
-            cx.gate.had_company(now);
+            cx.gate.note_other_work(now);
         }
     }
 
