@@ -211,11 +211,12 @@ impl Status {
 fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
     queues.retain(|queue| queue.metrics_if_used().is_some());
     queues.sort_by_cached_key(|queue| {
+        let is_paused = queue.is_paused();
         let (depths, is_troubled, retries) = (*queue.depths(), !queue.troubles().is_empty(), queue.retries());
         let health = retries.health();
         let is_failing = health.reject_ratio(now) > 0.0 || depths.waiting > Some(0);
         let (parked, has_worked) = (depths.parked.unwrap_or(0), health.last_success().is_some());
-        Reverse((health.condition(), is_troubled, retries.is_paused(), is_failing, parked, has_worked))
+        Reverse((health.condition(), is_troubled, is_paused, is_failing, parked, has_worked))
     });
     queues.drain(queues.len().min(MAX_QUEUES)..).count()
 }
