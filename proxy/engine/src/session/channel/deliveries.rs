@@ -1,11 +1,12 @@
 //! Every delivery that the broker counts unacked on one channel. This part moves each to whoever has it next.
 //!
 //! ```text
-//!            ┌─▶ the gate's line ─┐                                   ┌─▶ settled at the broker
-//! the broker ┼────────────────────┴─▶ InHand ─┬───────────────────┬───┤
-//!            │                                └─▶ Transaction ────┘   └─▶ PendingFailures
-//!            └─ not due, or at its cap ─────────────────────────────────────────▲
+//! arrives ─┬─ now, or in its turn at the gate ─▶ InHand ─┬─ the app settles it ──▶ gone
+//!          │                                             └─ damper takes over ─┬─▶ PendingFailures
+//!          └─ not due yet, or at its cap ──────────────────────────────────────┘
 //! ```
+//!
+//! On a transacted channel, what leaves `InHand` waits in the `Transaction` until the commit. A rollback puts it back.
 
 use std::sync::Arc;
 use std::time::Duration;

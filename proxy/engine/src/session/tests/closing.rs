@@ -25,7 +25,9 @@ fn with_polled_failures(count: u64) -> Script {
     }
     script.client(&settle(Requeue, count, true));
     script.wait(400);
-    (0..count).for_each(|_| drop(script.mover(true)));
+    for _ in 0..count {
+        script.mover(true);
+    }
     script.forget()
 }
 

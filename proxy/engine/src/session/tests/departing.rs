@@ -88,7 +88,8 @@ fn a_channel_that_closes_behind_the_fence_lets_go_at_once() {
 
     let mut refused = Script::new(|settings| settings.shed.buffer_bytes = 1).consuming();
     let _alarm = refused.alarm();
-    [publish("x"), publish("y")].iter().for_each(|bytes| refused.client(bytes));
+    refused.client(&publish("x"));
+    refused.client(&publish("y"));
     refused.broker(&deliver(1, "a"));
     refused.client(&close_ok(1));
     assert_eq!(refused.broker_got(), ["Cancel", "Requeue 1"]);
@@ -187,7 +188,8 @@ fn only_whole_publishes_outside_transactions_are_handed_over() {
     script.client(&[call(2, calls::open_channel()), call(2, calls::select_transactions())].concat());
     let _alarm = script.alarm();
     let uncommitted = publish_on(2, header_for(b"uncommitted"), b"uncommitted");
-    let (declare, half) = (call(1, calls::declare_queue("new", Default::default())), publish("half"));
+    let declare = call(1, calls::declare_queue("new", Default::default()));
+    let half = publish("half");
     script.client(&[&publish("a"), &uncommitted, &declare, &publish("b"), &half[..half.len() - 3]].concat());
     script.lose_client();
     script.broker(&close_ok(0));
@@ -196,9 +198,11 @@ fn only_whole_publishes_outside_transactions_are_handed_over() {
 
 #[test]
 fn a_message_stays_whole_when_another_channel_raises_the_fence() {
-    let (mut script, early) = (Script::new(|_| {}), publish("early"));
+    let mut script = Script::new(|_| {});
+    let early = publish("early");
     script.client(&call(2, calls::open_channel()));
-    let (mut script, method) = (script.forget(), Frame::all(&early).next().unwrap().bytes.len());
+    let mut script = script.forget();
+    let method = Frame::all(&early).next().unwrap().bytes.len();
     script.client(&early[..method]);
     let _alarm = script.alarm();
     script.client(&[&publish_on(2, header_for(b"late"), b"late"), &early[method..]].concat());

@@ -30,7 +30,8 @@ fn with_deaths(mut headers: TableBuilder, entries: &[(&str, &str, u64, &str)]) -
 impl Script {
     /// Returns what the app sees of it.
     fn arrives(&mut self, tag: u64, exchange: &str, headers: &TableBuilder) -> Option<Message> {
-        let (via, exchange) = (Via::Consumer(b"c"), exchange.as_bytes());
+        let via = Via::Consumer(b"c");
+        let exchange = exchange.as_bytes();
         self.broker(&frames(|out| {
             put::delivery(out, 1, &Delivery { via, tag, redelivered: false, exchange, routing_key: b"q" });
             Header::default().with_headers(headers.table()).write(out, 1);
@@ -73,7 +74,9 @@ fn a_publishers_envelope_neither_changes_the_address_nor_hides_the_message() {
 
 #[test]
 fn no_header_stops_the_count_of_a_dead_letter_loop() {
-    let (mut entry, mut history, mut negative) = (TableBuilder::default(), Vec::new(), TableBuilder::default());
+    let mut entry = TableBuilder::default();
+    let mut history = Vec::new();
+    let mut negative = TableBuilder::default();
     entry.text("queue", "q").text("reason", "rejected").value("count", Value { kind: b'b', data: &[0x80] });
     Value { kind: b'F', data: entry.table().bytes() }.write(&mut history);
     negative.value(deaths::HEADER, deaths::as_value(&history).unwrap());

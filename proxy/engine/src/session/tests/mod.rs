@@ -53,9 +53,17 @@ impl Script {
     /// With these client properties.
     fn of_client(properties: &[(&str, &str)], shared: Arc<Shared>, now: Time) -> Self {
         let session = Session::new(shared.clone(), 0, 1, now);
-        let (to_client, to_broker, copies, parcels) = Default::default();
-        let mut script =
-            Self { session, shared, now, to_client, to_broker, copies, parcels, served: 0, broker_reads: true };
+        let mut script = Self {
+            session,
+            shared,
+            now,
+            to_client: Vec::new(),
+            to_broker: Vec::new(),
+            copies: Vec::new(),
+            parcels: Vec::new(),
+            served: 0,
+            broker_reads: true,
+        };
         let mut table = TableBuilder::default();
         for (key, text) in properties {
             table.text(key, text);
@@ -109,7 +117,8 @@ impl Script {
     }
 
     fn forget(mut self) -> Self {
-        (self.to_client, self.to_broker) = Default::default();
+        self.to_client.clear();
+        self.to_broker.clear();
         self
     }
 
@@ -148,8 +157,8 @@ impl Script {
     }
 
     fn flush(&mut self) {
-        let (for_client, for_broker) = (self.session.for_client(), self.session.for_broker());
-        let for_broker = if self.broker_reads { for_broker } else { &[] };
+        let for_client = self.session.for_client();
+        let for_broker = if self.broker_reads { self.session.for_broker() } else { &[] };
         self.to_client.extend(for_client);
         self.to_broker.extend(for_broker);
         self.session.sent(for_client.len(), for_broker.len(), self.now);

@@ -78,7 +78,9 @@ fn dampers_own_requeue_of_a_rejected_message_is_a_nack() {
 #[test]
 fn a_mass_of_rejects_is_not_joined_into_a_nack() {
     let mut script = Script::new(|_| {}).consuming();
-    (1..=2000).for_each(|tag| script.broker(&deliver(tag, "a")));
+    for tag in 1..=2000 {
+        script.broker(&deliver(tag, "a"));
+    }
     script.client(&(1..=2000).flat_map(reject).collect::<Vec<_>>());
     script.client(&call(1, calls::cancel("c")));
     assert_eq!(script.broker_got().iter().filter(|line| line.starts_with("Reject")).count(), 2000);

@@ -10,8 +10,12 @@ fn healthy_traffic_is_forwarded_byte_for_byte_however_it_is_split() {
         [settle(Ack, 2, true), settle(Ack, 3, false), frames(put::heartbeat), settle(Discard, 0, true)].concat();
     for size in [1, 7, 50, 10_000] {
         let mut script = Script::new(|_| {}).consuming();
-        from_broker.chunks(size).for_each(|chunk| script.broker(chunk));
-        from_client.chunks(size).for_each(|chunk| script.client(chunk));
+        for chunk in from_broker.chunks(size) {
+            script.broker(chunk);
+        }
+        for chunk in from_client.chunks(size) {
+            script.client(chunk);
+        }
         assert_eq!((&script.to_client, &script.to_broker), (&from_broker, &from_client));
         assert_eq!(script.shared.bodies.used(), 0);
     }

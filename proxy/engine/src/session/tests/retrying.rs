@@ -64,7 +64,8 @@ fn only_new_work_of_the_same_consumer_shows_that_no_cancel_is_coming() {
 
 #[test]
 fn the_copies_of_a_busy_consumer_leave_in_batches() {
-    let (mut script, mut batches) = (Script::new(|_| {}).consuming(), Vec::new());
+    let mut script = Script::new(|_| {}).consuming();
+    let mut batches = Vec::new();
     for tag in 1..=50 {
         script.broker(&deliver(tag, "a"));
         script.client(&settle(if tag % 2 == 1 { Requeue } else { Ack }, tag, false));
@@ -79,7 +80,9 @@ fn a_close_waits_for_the_copy_of_what_was_just_nacked() {
     let mut script = with_three_delivered(|_| {});
     script.client(&[settle(Requeue, 0, true), close(0, 200, "")].concat());
     assert_eq!(script.broker_got(), NOTHING);
-    (0..3).for_each(|_| drop(script.mover(true)));
+    for _ in 0..3 {
+        script.mover(true);
+    }
     script.broker(&cancel_ok("c"));
     assert_eq!(script.broker_got(), ["Ack 1", "Ack 2", "Ack 3", "Cancel", "ConnectionClose 200"]);
 }
@@ -108,10 +111,8 @@ fn a_second_settlement_cannot_ack_what_damper_holds() {
 fn a_dead_letter_loop_is_forwarded_below_the_cap_and_parked_at_it() {
     let mut script = Script::new(|settings| settings.rules.defaults.retry.max_attempts = 3).consuming();
     for deaths in 0..3 {
-        let (history, mut headers) = (
-            damper_broker::samples::history(&[("retry", "expired", 9, ""), ("q", "rejected", deaths, "")]),
-            TableBuilder::default(),
-        );
+        let history = damper_broker::samples::history(&[("retry", "expired", 9, ""), ("q", "rejected", deaths, "")]);
+        let mut headers = TableBuilder::default();
         headers.value(deaths::HEADER, deaths::as_value(&history).unwrap());
         script.broker(&delivery(deaths + 1, false, if deaths == 0 { Table::default() } else { headers.table() }, "a"));
         script.client(&settle(Discard, deaths + 1, false));
@@ -139,8 +140,12 @@ fn a_body_past_the_budget_is_caught_unseen_when_it_comes_back() {
 fn a_mass_of_requeues_without_bodies_is_one_frame_unless_the_app_holds_an_older_one() {
     for (kept, frames) in [(0, 1), (1, 1999)] {
         let mut script = Script::new(|settings| settings.body_memory_bytes = 1).consuming();
-        (1..=2001).for_each(|tag| script.broker(&deliver(tag, &tag.to_string())));
-        (1 + kept..=2000).for_each(|tag| script.client(&settle(Requeue, tag, false)));
+        for tag in 1..=2001 {
+            script.broker(&deliver(tag, &tag.to_string()));
+        }
+        for tag in 1 + kept..=2000 {
+            script.client(&settle(Requeue, tag, false));
+        }
         script.wait(50);
         let sent = script.broker_got();
         assert_eq!((sent.len(), sent[0].as_str()), (frames, ["Requeue ..=2000", "Requeue 2"][kept as usize]));
@@ -182,7 +187,9 @@ fn what_another_channel_has_settled_in_an_open_transaction_is_no_company() {
     let mut script = Script::new(|settings| settings.rules.defaults.retry.max_attempts = 1).consuming();
     let on_channel_2 = |bytes: Vec<u8>| {
         frames(|out| {
-            Frame::all(&bytes).for_each(|frame| put::frame(out, frame.kind, 2, |out| out.extend(frame.payload)))
+            for frame in Frame::all(&bytes) {
+                put::frame(out, frame.kind, 2, |out| out.extend(frame.payload));
+            }
         })
     };
     let consume_ok = basic(basic::AMQPMethod::ConsumeOk(basic::ConsumeOk { consumer_tag: "c".into() }));
@@ -300,11 +307,15 @@ fn tag_zero_is_spelt_out_on_a_queue_that_has_had_a_retry() {
 #[test]
 fn a_mass_of_failures_past_the_budget_is_all_counted() {
     let mut script = Script::new(|settings| settings.body_memory_bytes = 1).consuming();
-    (1..=3000).for_each(|tag| script.broker(&deliver(tag, &tag.to_string())));
+    for tag in 1..=3000 {
+        script.broker(&deliver(tag, &tag.to_string()));
+    }
     script.client(&settle(Requeue, 0, true));
     script.wait(50);
     let mut script = script.forget();
-    (1..=3000).for_each(|tag| script.broker(&redeliver(3000 + tag, &tag.to_string())));
+    for tag in 1..=3000 {
+        script.broker(&redeliver(3000 + tag, &tag.to_string()));
+    }
     assert_eq!(script.client_got(), NOTHING);
     assert_eq!(script.copies.iter().filter(|copy| copy.envelope.attempts == 1).count(), 3000);
 }
@@ -331,7 +342,9 @@ fn after_a_rollback_multiple_settles_just_what_the_app_named() {
     // Nothing is known of its consumer, so the third goes through while the second waits its turn.
     script.broker(&[redeliver(1, "a"), redeliver(2, "b")].concat());
     script.broker(&delivery_to("untracked", 3, false, Table::default(), "x"));
-    (1..=3).for_each(|tag| script.client(&settle(Ack, tag, false)));
+    for tag in 1..=3 {
+        script.client(&settle(Ack, tag, false));
+    }
     assert_eq!(script.client_got(), ["deliver 1 a", "deliver 2 x", "deliver 3 b"]);
     script.client(&call(1, calls::roll_back()));
     let mut script = script.forget();

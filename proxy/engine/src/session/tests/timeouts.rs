@@ -51,7 +51,8 @@ fn a_scheduled_task_and_the_cancel_of_an_older_broker_charge_nobody() {
 fn holding_costs_one_cancel_and_keeps_the_count() {
     let mut script = on_4_3(|settings| {
         let retry = &mut settings.rules.defaults.retry;
-        (retry.mode, retry.backoff) = (Mode::Hold, Duration::from_secs(100));
+        retry.mode = Mode::Hold;
+        retry.backoff = Duration::from_secs(100);
     });
     script.broker(&deliver(1, "a"));
     script.client(&settle(Requeue, 1, false));
@@ -82,7 +83,8 @@ fn a_copy_that_has_timed_out_in_another_sidecar_is_counted_unseen() {
         first.now,
         |header| {
             frames(|out| {
-                let (via, exchange) = (Via::Consumer(b"c"), names.exchange.as_bytes());
+                let via = Via::Consumer(b"c");
+                let exchange = names.exchange.as_bytes();
                 put::delivery(out, 1, &Delivery { via, tag: 1, redelivered: true, exchange, routing_key: b"q" });
                 header.write(out, 1);
                 put::frame(out, Kind::Body, 1, |out| out.extend(b"hangs"));
@@ -116,7 +118,9 @@ fn silence_is_the_apps_fault_only_while_the_broker_is_heard() {
         let mut script = Script::new(|_| {}).consuming();
         script.broker(&deliver(1, "a"));
         script.wait(130_000);
-        is_broker_heard.then(|| script.broker(&frames(put::heartbeat)));
+        if is_broker_heard {
+            script.broker(&frames(put::heartbeat));
+        }
         script.session.on_broker_lost(script.now);
         let mut script = script.reconnect();
         script.broker(&redeliver(1, "a"));
