@@ -20,6 +20,7 @@ Examples:
   damper status --watch --admin 127.0.0.1:9673
   damper status --json | jq '.queues[] | select(.state != \"healthy\")'";
 
+const OF_ANOTHER_RELEASE: &str = "the sidecar runs another release of damper; use that release's command, or --json";
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 const CHART_SECONDS: usize = 15;
@@ -56,7 +57,7 @@ impl Status {
                 let _ = write!(io::stdout(), "{}", if redraws { CLEAR_SCREEN } else { "" });
                 match document.map(serde_json::from_value) {
                     Ok(status) => {
-                        show(&status.map_err(|_| client::is_not_damper(admin))?, pattern, max_queues, max_others)
+                        show(&status.map_err(|_| OF_ANOTHER_RELEASE.to_owned())?, pattern, max_queues, max_others)
                     }
                     Err(error) => say(error),
                 }

@@ -62,9 +62,13 @@ impl Channels {
     pub fn take(&mut self, owner: Owner, client: &Client) -> Option<u16> {
         let reserved = most_control_channels(client).saturating_sub(self.free_control.len() + self.lent_at.len());
         let numbers = usize::from(client.tune().channel_max.saturating_sub(PROBE_CHANNEL));
-        (self.owners.len() + reserved < numbers).then(|| self.take_any(owner, client))?
+        if self.owners.len() + reserved >= numbers {
+            return None;
+        }
+        self.take_any(owner, client)
     }
 
+    /// The number after the highest in use, which needs no search. At `channel_max` it is the first gap.
     fn take_any(&mut self, owner: Owner, client: &Client) -> Option<u16> {
         let most = client.tune().channel_max;
         let after_last = self.owners.last_key_value().map_or(PROBE_CHANNEL, |(number, _)| *number).checked_add(1);
@@ -139,7 +143,10 @@ impl Channels {
 
     /// The worker that has waited longest for a control channel, if it can have one now.
     pub fn next_caller(&mut self, client: &Client, now: Time) -> Option<Arc<str>> {
-        (!self.callers.is_empty() && self.has_control_to_lend(client, now)).then(|| self.callers.take_first())?
+        if self.callers.is_empty() || !self.has_control_to_lend(client, now) {
+            return None;
+        }
+        self.callers.take_first()
     }
 
     fn has_control_to_lend(&self, client: &Client, now: Time) -> bool {

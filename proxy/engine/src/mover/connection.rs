@@ -116,7 +116,9 @@ impl SideConnection {
     }
 
     pub fn on_disconnected(&mut self, state: State) {
-        (self.state, self.client, self.hears_news) = (state, Client::default(), None);
+        self.state = state;
+        self.client = Client::default();
+        self.hears_news = None;
         self.channels = Channels::default();
     }
 
@@ -247,8 +249,11 @@ impl SideConnection {
     }
 
     /// A certificate or a token does not say which user it stands for, but the broker's refusal of another does.
+    /// Returns whether this is such a refusal.
     pub fn learn_signer(&self, refusal: &Refusal) -> bool {
-        refusal::authenticated_user(&refusal.text).map(|user| *self.signer.write() = user.into()).is_some()
+        let Some(user) = refusal::authenticated_user(&refusal.text) else { return false };
+        *self.signer.write() = user.into();
+        true
     }
 
     pub fn read_envelope(&self, header: &Header<'_>) -> Option<Envelope> {

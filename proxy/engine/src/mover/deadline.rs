@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use damper_policy::{Time, patience_for};
 
+/// Longer than a quorum queue needs to elect a leader, and short enough that an app's deliveries are not held for long.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The answer is sure to come after the alarm, and giving up costs a duplicate.
 const PATIENCE_IN_AN_ALARM: Duration = Duration::from_secs(30);
@@ -13,14 +14,17 @@ const PATIENCE_IN_AN_ALARM: Duration = Duration::from_secs(30);
 pub struct Progress {
     /// When the newest request that has been answered was sent.
     through: Time,
+    /// When the last answer came.
     at: Time,
 }
 
 impl Progress {
     pub fn answered(&mut self, deadline: &Deadline, now: Time) {
-        (self.through, self.at) = (self.through.max(deadline.sent_at), now);
+        self.through = self.through.max(deadline.sent_at);
+        self.at = now;
     }
 
+    /// An alarm has ended, so the broker's time starts again.
     pub fn resumed(&mut self, now: Time) {
         self.at = now;
     }
@@ -45,9 +49,11 @@ impl Deadline {
     /// Call at least once a second.
     pub fn has_passed(&mut self, progress: Progress, in_alarm: bool, now: Time) -> bool {
         self.follow(progress);
-        now - self.runs_from >= patience_for(self.bytes, if in_alarm { PATIENCE_IN_AN_ALARM } else { PATIENCE })
+        let patience = if in_alarm { PATIENCE_IN_AN_ALARM } else { PATIENCE };
+        now - self.runs_from >= patience_for(self.bytes, patience)
     }
 
+    /// Each answer to an earlier request starts this one's time again. An answer to a later request does not.
     pub fn follow(&mut self, progress: Progress) {
         if progress.through <= self.sent_at {
             self.runs_from = self.runs_from.max(progress.at);

@@ -18,6 +18,7 @@ use super::request::{BufferedPublishes, DIRECT_REPLY_TO};
 use super::timers::{Timer, Wake};
 use crate::shared::Shared;
 
+/// The end of an alarm is announced only to the connections that it blocked, so the node's state is polled.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// A token may have expired, or a user been deleted, since the client left.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -54,12 +55,7 @@ impl DepartedPublisher {
             return;
         }
         wake.set(Timer::AlarmEnd, now + LOOK_EVERY);
-        if connection.in_alarm() || !matches!(connection.state(), State::Down(_)) {
-            self.down_since = None;
-        } else if now - *self.down_since.get_or_insert(now) >= LOGIN_TIMEOUT {
-            let cause = "its login has not connected for an hour";
-            self.parcels.drain(..).for_each(|parcel| lose(&parcel, cause, connection.shared(), now));
-        }
+        self.give_up_on_dead_login(connection, now);
         if connection.in_alarm() || !connection.is_open() {
             return;
         }
@@ -72,6 +68,21 @@ impl DepartedPublisher {
         }
     }
 
+    fn give_up_on_dead_login(&mut self, connection: &SideConnection, now: Time) {
+        let cannot_connect = matches!(connection.state(), State::Down(_)) && !connection.in_alarm();
+        if !cannot_connect {
+            self.down_since = None;
+            return;
+        }
+        let down_since = *self.down_since.get_or_insert(now);
+        if now - down_since >= LOGIN_TIMEOUT {
+            for parcel in self.parcels.drain(..) {
+                lose(&parcel, "its login has not connected for an hour", connection.shared(), now);
+            }
+        }
+    }
+
+    /// Opens a channel, writes the first parcel to it, and closes it, all without waiting for an answer.
     fn send(&mut self, connection: &mut SideConnection, now: Time) {
         let Some(parcel) = self.parcels.front() else { return };
         let Some(number) = connection.take_channel(Owner::DepartedPublisher) else { return };
@@ -92,8 +103,10 @@ impl DepartedPublisher {
     pub fn on_event(&mut self, event: ChannelEvent, connection: &mut SideConnection, now: Time) {
         // If the two closes crossed, the answer to damper's is still to come.
         if let ChannelEvent::Refused(refusal) = event {
-            self.parcels.front().inspect(|parcel| lose(parcel, &refusal.to_string(), connection.shared(), now));
-        } else if let Some((number, deadline)) = self.sent.take_if(|_| event == ChannelEvent::Closed) {
+            self.report_first_as_lost(&refusal, connection.shared(), now);
+        } else if event == ChannelEvent::Closed
+            && let Some((number, deadline)) = self.sent.take()
+        {
             connection.free_channel(number);
             connection.progress().answered(&deadline, now);
             self.finish_first();
@@ -102,21 +115,33 @@ impl DepartedPublisher {
 
     /// The broker is closing the connection.
     pub fn on_connection_error(&mut self, refusal: &Refusal, shared: &Shared, now: Time) {
-        self.connection_errors += u32::from(self.sent.is_some() && !refusal::is_brokers_failure(refusal.code));
+        let parcel_may_be_the_cause = self.sent.is_some() && !refusal::is_brokers_failure(refusal.code);
+        if parcel_may_be_the_cause {
+            self.connection_errors += 1;
+        }
         if self.connection_errors >= MAX_CONNECTION_ERRORS {
-            self.parcels.front().inspect(|parcel| lose(parcel, &refusal.to_string(), shared, now));
+            self.report_first_as_lost(refusal, shared, now);
             self.finish_first();
         }
     }
 
     pub fn on_disconnected(&mut self) {
-        (self.sent, self.needs_only_proof) = (None, false);
+        self.sent = None;
+        self.needs_only_proof = false;
+    }
+
+    fn report_first_as_lost(&self, refusal: &Refusal, shared: &Shared, now: Time) {
+        if let Some(parcel) = self.parcels.front() {
+            lose(parcel, &refusal.to_string(), shared, now);
+        }
     }
 
     fn finish_first(&mut self) {
         self.parcels.pop_front();
+        // A long alarm can leave many thousands, whose room must not be kept for good.
         self.parcels.shrink_to(self.parcels.len() * 4);
-        (self.needs_only_proof, self.connection_errors) = (false, 0);
+        self.needs_only_proof = false;
+        self.connection_errors = 0;
     }
 }
 

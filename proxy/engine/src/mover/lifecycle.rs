@@ -17,9 +17,13 @@ use super::timers::{Timer, Wake};
 
 /// The broker delivers header frames that are somewhat over `frame_max`.
 const MAX_FRAME_BYTES: usize = 2 << 20;
+/// As long as the broker itself allows for a handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Twice within the heartbeat timeout of 30 s that the client asks for.
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(15);
+/// The protocol allows for two such timeouts. One more heartbeat is left to a broker that is busy.
 const SILENCE_IS_DEATH_AFTER: Duration = Duration::from_secs(75);
+/// The pause doubles with each failed dial. Failures are held meanwhile, so it stays short.
 const FIRST_REDIAL: Duration = Duration::from_millis(200);
 const LONGEST_REDIAL: Duration = Duration::from_secs(5);
 
@@ -44,8 +48,15 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub fn new(vhost: &str, login: Login, now: Time) -> Self {
-        let (stage, vhost) = (Stage::Down { dial_at: now }, vhost.to_owned());
-        Self { stage, vhost, login, secret_to_send: None, failed_dials: 0, heard_at: now, told_at: now }
+        Self {
+            stage: Stage::Down { dial_at: now },
+            vhost: vhost.to_owned(),
+            login,
+            secret_to_send: None,
+            failed_dials: 0,
+            heard_at: now,
+            told_at: now,
+        }
     }
 
     pub fn login(&self) -> &Login {
@@ -57,7 +68,8 @@ impl Lifecycle {
     }
 
     pub fn update_secret(&mut self, secret: Vec<u8>) {
-        (self.login, self.secret_to_send) = (self.login.with_secret(&secret), Some(secret));
+        self.login = self.login.with_secret(&secret);
+        self.secret_to_send = Some(secret);
     }
 
     /// `None` while there is a socket.
@@ -69,24 +81,32 @@ impl Lifecycle {
         if !self.login.user().is_empty() {
             *connection.signer().write() = self.login.user().to_vec();
         }
-        let (name, until) =
-            (format!("damper side connection of {}", connection.shared().service), now + HANDSHAKE_TIMEOUT);
+        let name = format!("damper side connection of {}", connection.shared().service);
         connection.on_connected(node, Client::connect(&self.vhost, self.login.clone(), name, MAX_FRAME_BYTES));
-        (self.stage, self.secret_to_send, self.heard_at) = (Stage::Handshake { until }, None, now);
+        let until = now + HANDSHAKE_TIMEOUT;
+        self.stage = Stage::Handshake { until };
+        self.secret_to_send = None;
+        self.heard_at = now;
         wake.set(Timer::Handshake, until);
     }
 
     pub fn on_opened(&mut self, connection: &mut SideConnection) {
-        (self.stage, self.failed_dials) = (Stage::Open, 0);
+        self.stage = Stage::Open;
+        self.failed_dials = 0;
         connection.set_state(State::Open);
     }
 
     pub fn on_disconnected(&mut self, cause: &str, connection: &mut SideConnection, now: Time) {
-        let was_wanted = matches!(self.stage, Stage::Closing { .. });
-        let delay = FIRST_REDIAL.saturating_mul(1 << self.failed_dials.min(8)).min(LONGEST_REDIAL);
+        let delay = FIRST_REDIAL.saturating_mul(2u32.saturating_pow(self.failed_dials)).min(LONGEST_REDIAL);
         self.failed_dials += 1;
-        self.stage = Stage::Down { dial_at: if was_wanted { now } else { now + delay } };
-        connection.on_disconnected(if was_wanted { State::Connecting } else { State::Down(cause.to_owned()) });
+        if let Stage::Closing { .. } = self.stage {
+            // Damper closed it because it had no work, so new work may dial at once.
+            self.stage = Stage::Down { dial_at: now };
+            connection.on_disconnected(State::Connecting);
+        } else {
+            self.stage = Stage::Down { dial_at: now + delay };
+            connection.on_disconnected(State::Down(cause.to_owned()));
+        }
     }
 
     pub fn on_received(&mut self, now: Time) {
@@ -109,6 +129,7 @@ impl Lifecycle {
         }
     }
 
+    /// Sends heartbeats, closes a connection that is not needed, and sets the next timer.
     pub fn advance(&mut self, is_needed: bool, connection: &mut SideConnection, wake: &mut Wake, now: Time) {
         match self.stage {
             Stage::Down { dial_at } if now < dial_at => wake.set(Timer::Redial, dial_at),

@@ -82,7 +82,7 @@ impl Mover {
         self.lifecycle.dial_at().is_some() && self.workers.is_empty() && !self.has_work() && !self.has_publishes()
     }
 
-    /// Of clients that have gone.
+    /// Whether it still has publishes of clients that have gone.
     pub fn has_publishes(&self) -> bool {
         !self.departed.is_empty()
     }
@@ -94,7 +94,8 @@ impl Mover {
 
     /// The dial failed or the socket ended. Also call it with the error of `on_bytes` or `on_timer`.
     pub fn on_disconnected(&mut self, cause: &str, now: Time) {
-        (self.blocked, self.news) = (None, News::default());
+        self.blocked = None;
+        self.news = News::default();
         self.lifecycle.on_disconnected(cause, &mut self.connection, now);
         self.probe.on_disconnected(&mut self.connection, now);
         self.departed.on_disconnected();
@@ -109,25 +110,27 @@ impl Mover {
                 self.lifecycle.update_secret(secret);
                 self.forget_api_failure();
             }
-            Request::ConsumerBegan(queue) => self.tell_own_worker(&queue, now, QueueWorker::attend),
+            Request::ConsumerBegan(queue) => self.tell_own_worker(&queue, now, QueueWorker::on_consumer_began),
             Request::ConsumerEnded(queue) => {
-                self.workers.tell(&queue.name, &mut self.connection, now, |it| it.leave(now))
+                self.workers.tell(&queue.name, &mut self.connection, now, |worker| worker.on_consumer_ended(now))
             }
-            Request::Purge(queue) => self.tell_own_worker(&queue, now, |it| it.mirror(Step::Purge, now)),
-            Request::Delete(queue) => self.tell_own_worker(&queue, now, |it| it.mirror(Step::Delete, now)),
-            Request::TidyUp(queue) => self.tell_own_worker(&queue, now, |it| it.tidy_up(now)),
-            Request::Holding(queue) => self.workers.tell(&queue.name, &mut self.connection, now, |_| {}),
-            Request::CountWaiting(queue) => self.tell_own_worker(&queue, now, |it| it.mirror(Step::CountWaiting, now)),
+            Request::Purge(queue) => self.tell_own_worker(&queue, now, |worker| worker.mirror(Step::Purge, now)),
+            Request::Delete(queue) => self.tell_own_worker(&queue, now, |worker| worker.mirror(Step::Delete, now)),
+            Request::TidyUp(queue) => self.tell_own_worker(&queue, now, |worker| worker.tidy_up(now)),
+            Request::Holding(queue) => self.workers.advance(&queue.name, &mut self.connection, now),
+            Request::CountWaiting(queue) => {
+                self.tell_own_worker(&queue, now, |worker| worker.mirror(Step::CountWaiting, now))
+            }
             Request::Publish(parcels) => self.departed.add(parcels),
             Request::Copy(order) => {
                 let key = self.workers.ensure(&order.queue);
-                self.workers.tell(&key, &mut self.connection, now, |it| it.copy(session, *order, now));
+                self.workers.tell(&key, &mut self.connection, now, |worker| worker.copy(session, *order, now));
             }
         }
         self.advance_connection(now);
     }
 
-    /// Unless the queue can have no worker of its own.
+    /// A queue that is temporary, or whose name is too long, has no worker of its own to tell.
     fn tell_own_worker(&mut self, queue: &Arc<Queue>, now: Time, act: impl FnOnce(&mut QueueWorker)) {
         if queue.own_names().is_some() {
             let key = self.workers.ensure(queue);
@@ -161,7 +164,9 @@ impl Mover {
             }
             Event::Blocked(reason) => self.blocked = Some(self.connection.node().blocked(&reason, now)),
             Event::Unblocked => {
-                self.blocked.take().into_iter().for_each(|blocked| blocked.unblocked(now));
+                if let Some(blocked) = self.blocked.take() {
+                    blocked.unblocked(now);
+                }
                 self.connection.progress().resumed(now);
             }
             Event::Refused(refusal) => {
@@ -175,7 +180,7 @@ impl Mover {
             Event::HandshakeFailed(problem) => return Err(problem.to_owned()),
             Event::Garbled(error) => return Err(error.to_string()),
         }
-        self.workers.change_all(|_| {});
+        self.workers.make_all_due();
         self.advance_due(now);
         Ok(())
     }
@@ -205,10 +210,12 @@ impl Mover {
             Heard::Subscription if self.connection.hears_news() == Some(true) => {
                 self.workers.change_all(QueueWorker::look_again)
             }
-            Heard::Subscription => self.workers.change_all(|_| {}),
+            Heard::Subscription => self.workers.make_all_due(),
             Heard::OfQueue(Notice::Look, queue) => self.workers.change(&queue, QueueWorker::look_again),
             Heard::OfQueue(Notice::Retry, queue) => self.workers.change(&queue, |worker| {
-                worker.retry_now(now).inspect(|answer| self.connection.announce(&queue, *answer));
+                if let Some(answer) = worker.retry_now(now) {
+                    self.connection.announce(&queue, answer);
+                }
             }),
             Heard::OfQueue(Notice::Retrying(_) | Notice::Holding(_), _) => {}
         }
@@ -297,6 +304,7 @@ impl Mover {
         self.advance_connection(now);
     }
 
+    /// Gives a turn to each part that serves the whole connection.
     fn advance_connection(&mut self, now: Time) {
         let heard = self.news.advance(|| self.workers.iter().any(QueueWorker::is_serving), &mut self.connection, now);
         self.pass_on(heard, now);

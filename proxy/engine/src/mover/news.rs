@@ -51,10 +51,12 @@ impl Default for News {
 }
 
 impl News {
+    /// Subscribes once that `is_wanted`, and sends what the workers have announced.
     pub fn advance(&mut self, is_wanted: impl FnOnce() -> bool, connection: &mut SideConnection, now: Time) -> Heard {
         match &mut self.stage {
             _ if !connection.is_open() => {}
             Stage::Idle { until } if now >= *until && is_wanted() => return self.subscribe(connection, now),
+            // The login has been refused, so what it has to tell would only pile up.
             Stage::Idle { until } if now + RETRY_AFTER < *until => drop(connection.take_news()),
             Stage::Idle { .. } => {}
             Stage::Subscribing(channel, deadline) => {
@@ -88,7 +90,9 @@ impl News {
             calls::bind(name, NEWS_EXCHANGE, FieldTable::default()),
             calls::consume_without_acks(name),
         ];
-        calls.iter().for_each(|call| connection.client().call(channel, call));
+        for call in &calls {
+            connection.client().call(channel, call);
+        }
         self.stage = Stage::Subscribing(channel, Deadline::new(now, 0));
         Heard::Nothing
     }

@@ -32,28 +32,39 @@ enum Channel {
 
 #[derive(Default)]
 pub struct AlarmProbe {
+    /// The sessions that wait for the answer.
     askers: BTreeSet<SessionId>,
     wanted_until: Option<Time>,
+    /// A probe is due or under way.
     is_asked: bool,
     watched_at: Time,
     channel: Channel,
     refused_until: Time,
     /// The login may not write to the default exchange.
     needs_own_exchange: bool,
+    /// A certificate or a token does not say which user it stands for. A probe with a false `user_id` makes the broker tell.
     has_asked_for_user: bool,
 }
 
 impl AlarmProbe {
     pub fn ask(&mut self, session: SessionId, now: Time) {
         self.askers.insert(session);
-        (self.is_asked, self.wanted_until) = (true, Some(now + LINGER));
+        self.is_asked = true;
+        self.wanted_until = Some(now + LINGER);
     }
 
+    /// Asks for a probe now and then while the app consumes, and no publish would reveal an alarm.
     pub fn keep_watch(&mut self, has_consumers: impl FnOnce() -> bool, connection: &SideConnection, now: Time) {
-        if connection.is_open() && now - self.watched_at.max(connection.node().published_at()) >= WATCH_EVERY {
-            self.is_asked |= self.watched_at > Time::EPOCH && !connection.in_alarm() && has_consumers();
-            self.watched_at = now;
+        let last_chance_to_tell = self.watched_at.max(connection.node().published_at());
+        if !connection.is_open() || now - last_chance_to_tell < WATCH_EVERY {
+            return;
         }
+        // The first call only starts the clock, so that a short-lived consumer costs no probe.
+        let is_first_call = self.watched_at == Time::EPOCH;
+        if !is_first_call && !connection.in_alarm() && has_consumers() {
+            self.is_asked = true;
+        }
+        self.watched_at = now;
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -65,6 +76,7 @@ impl AlarmProbe {
         self.answer(connection, now);
     }
 
+    /// Sends a probe if one is asked for. `own_exchange` names an exchange of damper's that the login may write to.
     pub fn advance<'a>(
         &mut self,
         own_exchange: impl FnOnce() -> Option<&'a str>,
@@ -87,17 +99,24 @@ impl AlarmProbe {
             return;
         }
         let exchange = if self.needs_own_exchange { own_exchange() } else { Some("") };
-        let Some(exchange) = exchange.filter(|_| connection.is_open() && now >= self.refused_until) else {
-            return self.answer(connection, now);
-        };
+        match exchange {
+            Some(exchange) if connection.is_open() && now >= self.refused_until => {
+                self.send(exchange, asks_for_user, connection, now)
+            }
+            _ => self.answer(connection, now),
+        }
+    }
+
+    fn send(&mut self, exchange: &str, asks_for_user: bool, connection: &mut SideConnection, now: Time) {
         let client = connection.client();
         if self.channel == Channel::Closed {
             client.call(PROBE_CHANNEL, &calls::open_channel());
             client.call(PROBE_CHANNEL, &calls::select_transactions());
         }
         let header = Header::default().with(Property::UserId, asks_for_user.then_some(b"damper asks who it is"));
-        let (exchange, routing_key) = (exchange.as_bytes(), b"damper.probe");
-        client.publish(PROBE_CHANNEL, &put::Publish { exchange, routing_key, mandatory: false, header }, []);
+        let probe =
+            put::Publish { exchange: exchange.as_bytes(), routing_key: b"damper.probe", mandatory: false, header };
+        client.publish(PROBE_CHANNEL, &probe, []);
         client.call(PROBE_CHANNEL, &calls::roll_back());
         self.channel = Channel::Probing(Deadline::new(now, 0));
         self.has_asked_for_user |= asks_for_user;
@@ -114,16 +133,22 @@ impl AlarmProbe {
             (ChannelEvent::Refused(refusal), _) => {
                 self.channel = Channel::Closed;
                 if !connection.learn_signer(&refusal) {
-                    self.has_asked_for_user = false;
-                    if std::mem::replace(&mut self.needs_own_exchange, true) {
-                        self.refused_until = now + RETRY_REFUSED_AFTER;
-                    }
+                    self.on_exchange_refused(now);
                 }
             }
             _ => return,
         }
         // Even a refusal shows that the broker still reads publishes.
         self.answer(connection, now);
+    }
+
+    /// The first refusal moves the probe to damper's own exchange, and the second stops it for a while.
+    fn on_exchange_refused(&mut self, now: Time) {
+        self.has_asked_for_user = false;
+        if self.needs_own_exchange {
+            self.refused_until = now + RETRY_REFUSED_AFTER;
+        }
+        self.needs_own_exchange = true;
     }
 
     /// With no alarm found, or no way to look, publishers go ahead.
@@ -135,7 +160,9 @@ impl AlarmProbe {
     }
 
     fn release_askers(&mut self, connection: &mut SideConnection) {
-        std::mem::take(&mut self.askers).into_iter().for_each(|session| connection.reply(session, Reply::Probed));
+        for session in std::mem::take(&mut self.askers) {
+            connection.reply(session, Reply::Probed);
+        }
     }
 }
 

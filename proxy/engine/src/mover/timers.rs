@@ -41,6 +41,13 @@ impl Wake {
     pub const AT_ONCE: Self = Self { at: Time::EPOCH, timer: Timer::Continue };
     pub const NEVER: Self = Self { at: Time::NEVER, timer: Timer::Review };
 
+    /// On the next whole second, so that all quiet workers share one wake.
+    pub fn review_after(now: Time) -> Self {
+        let next_second = now.as_millis() / 1000 + 1;
+        Self { at: Time::from_millis(next_second * 1000), timer: Timer::Review }
+    }
+
+    /// Takes effect only if it is earlier than the timer that is set.
     pub fn set(&mut self, timer: Timer, at: Time) {
         *self = Self { at, timer }.min(*self);
     }

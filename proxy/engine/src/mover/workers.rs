@@ -44,7 +44,7 @@ impl Workers {
         key
     }
 
-    /// Unless there is no such worker. One that is then over is removed.
+    /// Acts on the worker, if there is one, and keeps its place in the schedule right. One that is then over is removed.
     pub fn change(&mut self, key: &str, act: impl FnOnce(&mut QueueWorker)) {
         let Some(key) = self.by_key.get_key_value(key).map(|(key, _)| key.clone()) else { return };
         let Some(worker) = self.by_key.get_mut(&key) else { return };
@@ -57,7 +57,11 @@ impl Workers {
         }
     }
 
-    /// Makes them all due.
+    pub fn make_all_due(&mut self) {
+        self.change_all(|_| {});
+    }
+
+    /// Acts on each, and makes them all due.
     pub fn change_all(&mut self, mut act: impl FnMut(&mut QueueWorker)) {
         for key in self.by_key.keys().cloned().collect::<Vec<_>>() {
             self.change(&key, |worker| {
@@ -67,9 +71,15 @@ impl Workers {
         }
     }
 
-    /// The worker then does what it can.
+    /// Lets the worker do what it can.
+    pub fn advance(&mut self, key: &str, connection: &mut SideConnection, now: Time) {
+        self.tell(key, connection, now, |_| {});
+    }
+
+    /// Acts on the worker, which then does what it can.
     pub fn tell(&mut self, key: &str, connection: &mut SideConnection, now: Time, act: impl FnOnce(&mut QueueWorker)) {
-        let (count, is_stopping) = (self.by_key.len(), self.are_stopping);
+        let count = self.by_key.len();
+        let is_stopping = self.are_stopping;
         self.change(key, |worker| {
             act(worker);
             worker.advance(count, is_stopping, connection, now);
@@ -78,9 +88,11 @@ impl Workers {
 
     pub fn advance_due(&mut self, connection: &mut SideConnection, now: Time) {
         let due: Vec<_> = self.schedule.iter().take_while(|(at, _)| *at <= now).map(|(_, key)| key.clone()).collect();
-        due.iter().for_each(|key| self.tell(key, connection, now, |_| {}));
+        for key in due {
+            self.advance(&key, connection, now);
+        }
         while let Some(key) = connection.next_to_resume(now) {
-            self.tell(&key, connection, now, |_| {});
+            self.advance(&key, connection, now);
         }
     }
 
@@ -89,7 +101,7 @@ impl Workers {
         // One that is busy or no longer needs its turn passes it on.
         for _ in 0..connection.declare_turns().waiting() {
             match connection.declare_turns().offer(now) {
-                Ok(key) => self.tell(&key, connection, now, |_| {}),
+                Ok(key) => self.advance(&key, connection, now),
                 Err(again_at) => return wake.set(Timer::TurnToDeclare, again_at),
             }
             connection.declare_turns().withdraw_offer(now);
@@ -102,7 +114,7 @@ impl Workers {
 
     pub fn stop(&mut self) {
         self.are_stopping = true;
-        self.change_all(|_| {});
+        self.make_all_due();
     }
 
     pub fn are_stopping(&self) -> bool {
@@ -123,7 +135,7 @@ mod tests {
         let keys = ["a", "amq.gen-1", "amq.gen-2"]
             .map(|name| workers.ensure(&connection.shared().queue("/", name, at(0)).unwrap()));
         assert_eq!(keys.each_ref().map(|key| &**key), ["a", "", ""]);
-        workers.tell("a", &mut connection, at_millis(300), QueueWorker::attend);
+        workers.tell("a", &mut connection, at_millis(300), QueueWorker::on_consumer_began);
         workers.advance_due(&mut connection, at_millis(300));
         assert_eq!((workers.iter().count(), workers.next_wake()), (1, Wake { at: at(1), timer: Timer::Review }));
         workers.stop();

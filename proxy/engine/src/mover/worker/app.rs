@@ -20,31 +20,31 @@ pub struct AppActivity {
     consumers: u32,
     active_until: Option<Time>,
     watched_until: Option<Time>,
-    /// Until its queue is next counted.
+    /// When the last consumer ended. It is kept until the queue is next counted.
     left_at: Option<Time>,
-    /// With the time at which the app made each.
+    /// The calls that the wait queue must mirror, each with the time at which the app made its own.
     calls: BTreeMap<Step, Time>,
 }
 
 impl AppActivity {
-    pub fn attend(&mut self) {
-        (self.consumers, self.active_until, self.left_at) = (self.consumers + 1, Some(Time::NEVER), None);
+    pub fn on_consumer_began(&mut self) {
+        self.consumers += 1;
+        self.active_until = Some(Time::NEVER);
+        self.left_at = None;
     }
 
-    pub fn leave(&mut self, now: Time) {
+    pub fn on_consumer_ended(&mut self, now: Time) {
         self.consumers = self.consumers.saturating_sub(1);
         if self.consumers == 0 {
-            (self.active_until, self.watched_until) = (Some(now + LINGER), Some(now + WATCH_FOR));
+            self.active_until = Some(now + LINGER);
+            self.watched_until = Some(now + WATCH_FOR);
             self.left_at = Some(now);
         }
     }
 
-    pub fn on_failure(&mut self, now: Time) {
+    /// There is work for the queue even without a consumer, such as a failure that has just come in.
+    pub fn keep_active(&mut self, now: Time) {
         self.active_until = self.active_until.max(Some(now + LINGER));
-    }
-
-    pub fn on_wait_queue_deleted(&mut self) {
-        self.give_up_if_gone();
     }
 
     pub fn is_consuming(&self) -> bool {
@@ -72,10 +72,11 @@ impl AppActivity {
         self.watched_until = None;
     }
 
-    /// Its login no longer works, as when the app has replaced its token. Returns whether the app had gone.
+    /// Neither lingers nor watches for an app that has gone. Returns whether it has.
     pub fn give_up_if_gone(&mut self) -> bool {
         if self.consumers == 0 {
-            (self.active_until, self.watched_until) = (None, None);
+            self.active_until = None;
+            self.watched_until = None;
         }
         self.consumers == 0
     }
@@ -92,19 +93,20 @@ impl AppActivity {
         self.calls.keys().next().copied()
     }
 
+    /// A call that the app made after this one was sent must still be mirrored.
     pub fn on_answer(&mut self, step: Step, asked_at: Time) {
         self.calls.retain(|call, wanted_at| *call != step || *wanted_at > asked_at);
     }
 
+    /// Ends the lingering and the watching when their time is up, and drops calls that are too late to mirror.
     pub fn expire(&mut self, queue: &Queue, is_stopping: bool, now: Time) {
         self.active_until.take_if(|until| now >= *until || is_stopping);
         self.watched_until.take_if(|until| now >= *until || is_stopping);
         let is_late = |wanted_at: &Time| now - *wanted_at >= CALL_LASTS;
         if self.calls.iter().any(|(step, at)| *step != Step::CountWaiting && is_late(at)) {
-            let (vhost, queue) = (&queue.vhost, &queue.name);
             tracing::warn!(
-                vhost,
-                queue,
+                vhost = queue.vhost,
+                queue = queue.name,
                 "a purge or delete did not reach the wait queue in time, so its messages are kept"
             );
         }
@@ -121,14 +123,17 @@ mod tests {
     #[test]
     fn the_queue_is_served_for_a_minute_after_its_last_consumer() {
         let (mut app, queue) = (AppActivity::default(), Bench::new().plan.queue);
-        (0..2).for_each(|_| app.attend());
+        (0..2).for_each(|_| app.on_consumer_began());
         let is_active = [(Some(0), 100), (Some(100), 159), (None, 160)].map(|(left_at, now)| {
-            left_at.into_iter().for_each(|second| app.leave(at(second)));
+            left_at.into_iter().for_each(|second| app.on_consumer_ended(at(second)));
             app.expire(&queue, false, at(now));
             app.is_active()
         });
         assert_eq!(is_active, [true, true, false]);
-        let is_watched = [3699, 3700].map(|now| (app.expire(&queue, false, at(now)), app.is_watched()).1);
+        let is_watched = [3699, 3700].map(|now| {
+            app.expire(&queue, false, at(now));
+            app.is_watched()
+        });
         assert_eq!(is_watched, [true, false]);
     }
 

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use damper_policy::Time;
 
-/// The most that are parked on one count.
+/// The most that are parked on one count. It bounds what the count of another sidecar can miss.
 const BATCH: u64 = 32;
 /// With less room than this, the batches of several sidecars might not all fit. They take turns under the lock.
 const CROWDED: u64 = 16 * BATCH;
-/// Other sidecars park too.
+/// Other sidecars park too, so a count soon goes stale.
 const COUNT_LASTS: Duration = Duration::from_millis(250);
 /// On a slow link, a count must still be good for one message.
 const UNUSED_COUNT_LASTS: Duration = Duration::from_secs(5);
@@ -58,11 +58,17 @@ pub struct FailedCapacity {
 impl FailedCapacity {
     /// Whether a message of this size may be parked now.
     pub fn verdict(&self, bounds: Bounds, bytes: u64, now: Time) -> Verdict {
+        let Some((count, counted_at)) = self.last else { return Verdict::Count };
+        let age = now - counted_at;
         let lasts = if self.uncounted == 0 { UNUSED_COUNT_LASTS } else { COUNT_LASTS };
-        let Some((count, counted_at)) = self.last.filter(|(_, at)| now - *at < lasts) else { return Verdict::Count };
-        let is_too_large = self.own_bytes > 0 && self.own_bytes.saturating_add(bytes) > bounds.bytes;
-        if count.messages + self.uncounted >= bounds.messages || is_too_large {
-            let is_exact = self.uncounted == 0 && now - counted_at < COUNT_LASTS;
+        if age >= lasts {
+            return Verdict::Count;
+        }
+        let has_too_many = count.messages + self.uncounted >= bounds.messages;
+        // An empty queue takes a message of any size.
+        let has_too_much = self.own_bytes > 0 && self.own_bytes.saturating_add(bytes) > bounds.bytes;
+        if has_too_many || has_too_much {
+            let is_exact = self.uncounted == 0 && age < COUNT_LASTS;
             return if is_exact { Verdict::Full } else { Verdict::CountExactly };
         }
         if !count.is_under_lock && self.may_be_crowded(count, bounds) {
@@ -71,11 +77,18 @@ impl FailedCapacity {
         if self.uncounted >= BATCH { Verdict::Count } else { Verdict::Fits }
     }
 
+    /// Whether so little room may be left that sidecars must take turns.
     fn may_be_crowded(&self, count: Count, bounds: Bounds) -> bool {
+        if bounds.messages == u64::MAX {
+            return false;
+        }
+        // A consumer may hold as many messages as the queue was last known to have.
         let hidden = if count.has_consumers { self.certain.unwrap_or(u64::MAX) } else { 0 };
-        bounds.messages < u64::MAX && (bounds.messages - count.messages).saturating_sub(hidden) < CROWDED
+        let room = (bounds.messages - count.messages).saturating_sub(hidden);
+        room < CROWDED
     }
 
+    /// A message of this size is on its way to the queue.
     pub fn sent(&mut self, bytes: u64) {
         self.uncounted += 1;
         self.uncounted_by_next += 1;
@@ -84,7 +97,9 @@ impl FailedCapacity {
     }
 
     pub fn lock_released(&mut self) {
-        self.last.iter_mut().for_each(|(count, _)| count.is_under_lock = false);
+        if let Some((count, _)) = &mut self.last {
+            count.is_under_lock = false;
+        }
     }
 
     /// This many copies are on their way to the queue.
@@ -98,6 +113,7 @@ impl FailedCapacity {
         if !count.has_consumers || count.is_under_lock {
             let at_most = count.messages + self.uncounted;
             self.certain = Some(at_most);
+            // Some of this sidecar's messages have left, and are taken to be of its average size.
             if at_most < self.own_messages {
                 self.own_bytes = self.own_bytes / self.own_messages * at_most;
                 self.own_messages = at_most;

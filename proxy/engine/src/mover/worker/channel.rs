@@ -19,6 +19,7 @@ use crate::mover::connection::{Owner, SideConnection};
 use crate::mover::deadline::Deadline;
 use crate::mover::timers::{Timer, Wake};
 
+/// A close that keeps coming then costs the broker one channel and one line of its log each second.
 const REOPEN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
@@ -70,7 +71,8 @@ impl WorkerChannel {
         let Some(number) = connection.take_channel(Owner::Worker(key.into())) else { return false };
         connection.client().call(number, &calls::open_channel());
         connection.client().call(number, &calls::select_confirms());
-        (self.number, self.state) = (number, State::Opening(Deadline::new(now, 0)));
+        self.number = number;
+        self.state = State::Opening(Deadline::new(now, 0));
         true
     }
 
@@ -79,16 +81,19 @@ impl WorkerChannel {
         self.state = State::Calling(step, Deadline::new(now, 0));
     }
 
-    /// With the time at which it was made.
+    /// Ends the call that is under way, and returns it with the time at which it was made.
     pub fn take_call(&mut self) -> Option<(Step, Time)> {
         let State::Calling(step, deadline) = self.state else { return None };
         self.state = State::Open;
         Some((step, deadline.sent_at()))
     }
 
+    /// Does nothing on a channel that is closing, whose deliveries go back to their queue.
     pub fn settle(&self, tags: impl IntoIterator<Item = u64>, outcome: Outcome, connection: &mut SideConnection) {
         if let State::Open | State::Calling(..) = self.state {
-            tags.into_iter().for_each(|tag| connection.client().settle(self.number, tag, outcome));
+            for tag in tags {
+                connection.client().settle(self.number, tag, outcome);
+            }
         }
     }
 
@@ -129,9 +134,11 @@ impl WorkerChannel {
         if self.exists() {
             connection.free_channel(self.number);
         }
-        (self.state, self.may_open_at) = (State::None, if is_understood { now } else { now + REOPEN_AFTER });
+        self.state = State::None;
+        self.may_open_at = if is_understood { now } else { now + REOPEN_AFTER };
     }
 
+    /// Returns whether it has given the channel up, because the broker has left a request on it unanswered.
     #[must_use]
     pub fn abandon_if_unanswered(&mut self, connection: &mut SideConnection, now: Time) -> bool {
         let is_closing = matches!(self.state, State::Closing(_));

@@ -1,39 +1,47 @@
 //! Copies that await their confirm, and the way on when one does not come.
 //!
-//! An unconfirmed copy may well be stored, so whatever takes its place is a duplicate. To keep that to one, a route
-//! that has left a copy unanswered takes only a trial now and then, which waits far longer, until a confirm shows it alive.
+//! An unconfirmed copy may well be stored, so whatever takes its place is a duplicate. If each copy were simply sent
+//! again at its deadline, a queue without a leader would gain a duplicate of every message every 10 s. So a route that
+//! has left a copy unanswered takes only one trial at a time, until a confirm shows it alive. See `RouteHealth`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::ops::RangeInclusive;
 
 use damper_broker::stored::Route;
 use damper_codec::Settle;
 use damper_policy::Time;
 
 use super::job::{Job, JobResult};
+use super::route_health::RouteHealth;
 use crate::mover::deadline::{Deadline, Progress};
 use crate::mover::request::LONGEST_COPY;
-
-/// After a trial has gone unanswered too. Then another message may try.
-const DEAD_FOR: Duration = Duration::from_secs(10);
 
 pub struct SentCopy {
     pub job: Job,
     pub route: Route,
+    /// The broker has returned it as unroutable, so its confirm does not mean that it is stored.
     pub returned: bool,
     pub deadline: Deadline,
+    /// It was sent to find out whether a silent route is alive.
     is_trial: bool,
 }
 
 #[derive(Clone, Copy, Default)]
 struct RouteState {
+    health: RouteHealth,
     progress: Progress,
     /// The number of its newest confirmed publish.
     confirmed_through: u64,
-    silent_since: Option<Time>,
-    dead_until: Option<Time>,
-    /// An overdue copy has been picked to go again as the trial.
+    /// In this silence, an overdue copy has already been picked to go again as the trial.
     has_repeated: bool,
+}
+
+/// What a look at the deadlines has found.
+#[derive(Default)]
+pub struct Review {
+    /// The route of a copy that has just become overdue.
+    pub late_route: Option<Route>,
+    pub results: Vec<JobResult>,
 }
 
 /// All maps are by publish number.
@@ -41,6 +49,7 @@ struct RouteState {
 pub struct Confirms {
     published: u64,
     timely: BTreeMap<u64, SentCopy>,
+    /// Past their deadline, but still awaited, since their originals can wait.
     overdue: BTreeMap<u64, SentCopy>,
     /// Given up, but a late confirm still shows the route alive.
     abandoned: BTreeMap<u64, Route>,
@@ -67,23 +76,28 @@ impl Confirms {
     }
 
     pub fn has_silent_route(&self) -> bool {
-        self.routes.iter().any(|route| route.silent_since.is_some())
+        self.routes.iter().any(|route| !route.health.is_answering())
     }
 
     /// Even its trial is unanswered.
     pub fn is_dead(&self, route: Route) -> bool {
-        self.routes[route as usize].dead_until.is_some()
+        self.health(route).is_dead()
     }
 
+    /// Whether another copy may go on a route that allows at `most` this many unconfirmed.
     pub fn has_room(&self, route: Route, most: usize) -> bool {
-        if self.is_silent(route) {
-            return !self.is_dead(route) && !self.timely.values().any(|copy| copy.route == route && copy.is_trial);
+        match self.health(route) {
+            // The first test saves the count.
+            RouteHealth::Answering => self.timely.len() < most || self.count_on(route) < most,
+            RouteHealth::Silent { .. } => !self.timely.values().any(|copy| copy.route == route && copy.is_trial),
+            RouteHealth::Dead { .. } => false,
         }
-        self.timely.len() < most || self.count_on(route) < most
     }
 
+    /// The job's copy has just been published.
     pub fn push(&mut self, job: Job, route: Route, now: Time) {
-        let (deadline, is_trial) = (Deadline::new(now, job.body.lease.amount()), self.is_silent(route));
+        let deadline = Deadline::new(now, job.body.lease.amount());
+        let is_trial = !self.health(route).is_answering();
         self.published += 1;
         self.timely.insert(self.published, SentCopy { job, route, returned: false, deadline, is_trial });
     }
@@ -92,18 +106,18 @@ impl Confirms {
         self.timely.values_mut().chain(self.overdue.values_mut())
     }
 
+    /// Returns the copies that the broker's ack or nack covers.
     pub fn take_answered(&mut self, answer: Settle, now: Time) -> Vec<SentCopy> {
-        let covered = if answer.multiple { 0 } else { answer.tag }..=answer.tag;
-        while let Some((&number, &route)) = self.abandoned.range(covered.clone()).next() {
-            self.abandoned.remove(&number);
-            self.routes[route as usize].answered(number);
+        let first = if answer.multiple { 0 } else { answer.tag };
+        let covered = first..=answer.tag;
+        while let Some((number, route)) = take_first(&mut self.abandoned, &covered) {
+            self.routes[route as usize].on_answer(number);
         }
         let mut answered = Vec::new();
         for copies in [&mut self.overdue, &mut self.timely] {
-            while let Some(number) = copies.range(covered.clone()).next().map(|(number, _)| *number) {
-                let Some(copy) = copies.remove(&number) else { break };
+            while let Some((number, copy)) = take_first(copies, &covered) {
                 let state = &mut self.routes[copy.route as usize];
-                state.answered(number);
+                state.on_answer(number);
                 state.progress.answered(&copy.deadline, now);
                 answered.push(copy);
             }
@@ -111,38 +125,71 @@ impl Confirms {
         answered
     }
 
-    /// Returns the route of a copy that has just become overdue.
-    pub fn review(
-        &mut self,
-        mut is_past: impl FnMut(&mut Deadline) -> bool,
-        now: Time,
-    ) -> (Option<Route>, Vec<JobResult>) {
-        let (mut late, mut results) = (None, Vec::new());
+    /// Deals with the copies whose deadline `is_past`.
+    pub fn review(&mut self, mut is_past: impl FnMut(&mut Deadline) -> bool, now: Time) -> Review {
+        let mut review = Review::default();
         while let Some(mut oldest) = self.timely.first_entry() {
-            let state = &mut self.routes[oldest.get().route as usize];
-            oldest.get_mut().deadline.follow(state.progress);
-            if !is_past(&mut oldest.get_mut().deadline) {
+            let progress = self.routes[oldest.get().route as usize].progress;
+            let deadline = &mut oldest.get_mut().deadline;
+            deadline.follow(progress);
+            if !is_past(deadline) {
                 break;
             }
             let (number, copy) = oldest.remove_entry();
-            if number > state.confirmed_through {
-                state.silent_since = Some(now);
-                state.dead_until = copy.is_trial.then(|| now + DEAD_FOR).or(state.dead_until);
-            }
-            late = Some(copy.route);
-            if copy.job.is_from_session() && !copy.is_trial {
-                self.abandoned.insert(number, copy.route);
-                results.push(JobResult::GiveUp(copy.job));
-            } else {
-                self.overdue.insert(number, copy);
-            }
+            review.late_route = Some(copy.route);
+            review.results.extend(self.on_overdue(number, copy, now));
         }
-        self.forget_old_silence(now);
-        while let Some(copy) = self.next_to_repeat().and_then(|number| self.overdue.remove(&number)) {
-            self.routes[copy.route as usize].has_repeated = self.is_silent(copy.route);
-            results.push(JobResult::Repeat(copy.job));
+        for route in &mut self.routes {
+            route.health = route.health.at(now);
         }
-        (late, results)
+        self.abandoned.retain(|_, route| !self.routes[*route as usize].health.is_answering());
+        while let Some(copy) = self.take_next_to_repeat() {
+            let state = &mut self.routes[copy.route as usize];
+            state.has_repeated = !state.health.is_answering();
+            review.results.push(JobResult::Repeat(copy.job));
+        }
+        review
+    }
+
+    /// A session's copy is given up, so that the app's delivery is not held for long. A trial is awaited, and so is a copy
+    /// whose original is the worker's own.
+    fn on_overdue(&mut self, number: u64, copy: SentCopy, now: Time) -> Option<JobResult> {
+        let state = &mut self.routes[copy.route as usize];
+        let has_answered_later_copy = number <= state.confirmed_through;
+        if !has_answered_later_copy {
+            state.health = state.health.after_overdue_copy(copy.is_trial, now);
+        }
+        if copy.job.is_from_session() && !copy.is_trial {
+            self.abandoned.insert(number, copy.route);
+            return Some(JobResult::GiveUp(copy.job));
+        }
+        self.overdue.insert(number, copy);
+        None
+    }
+
+    fn take_next_to_repeat(&mut self) -> Option<SentCopy> {
+        let (&number, _) = self.overdue.iter().find(|(number, copy)| {
+            self.has_lost_confirm(**number, copy.route) || self.may_repeat_as_trial(copy.route)
+        })?;
+        self.overdue.remove(&number)
+    }
+
+    /// A queue confirms in order, so a confirm for a later copy means that this one's will never come.
+    fn has_lost_confirm(&self, number: u64, route: Route) -> bool {
+        number < self.routes[route as usize].confirmed_through
+    }
+
+    /// A silent route that gets no new copy needs one of the overdue ones as its trial, once in each silence.
+    fn may_repeat_as_trial(&self, route: Route) -> bool {
+        let state = &self.routes[route as usize];
+        let needs_trial = !state.health.is_answering() && !state.has_repeated && self.timely.is_empty();
+        needs_trial && !self.may_have_duplicate_elsewhere(route)
+    }
+
+    /// Whether an overdue copy's message may have a duplicate already: from a copy that was given up, from one on another
+    /// route, or from a trial. A repeat would then make a third.
+    fn may_have_duplicate_elsewhere(&self, route: Route) -> bool {
+        !self.abandoned.is_empty() || self.overdue.values().any(|other| other.route != route || other.is_trial)
     }
 
     /// Only a fresh channel can help.
@@ -150,46 +197,31 @@ impl Confirms {
         self.overdue.values().next().is_some_and(|oldest| now - oldest.deadline.sent_at() >= LONGEST_COPY)
     }
 
-    /// The channel has gone. Newest first.
+    /// The channel has gone, so timely copies go again and overdue ones are given up. The newest comes first.
     pub fn take_all(&mut self) -> impl Iterator<Item = JobResult> + use<> {
-        let routes = self.routes.map(|route| RouteState { silent_since: route.silent_since, ..RouteState::default() });
+        let routes = self.routes.map(|old| RouteState { health: old.health.on_new_channel(), ..RouteState::default() });
         let Self { timely, overdue, .. } = std::mem::replace(self, Self { routes, ..Self::default() });
         let repeated = timely.into_values().rev().map(|copy| JobResult::Repeat(copy.job));
-        repeated.chain(overdue.into_values().rev().map(|copy| JobResult::GiveUp(copy.job)))
+        let given_up = overdue.into_values().rev().map(|copy| JobResult::GiveUp(copy.job));
+        repeated.chain(given_up)
     }
 
-    fn is_silent(&self, route: Route) -> bool {
-        self.routes[route as usize].silent_since.is_some()
-    }
-
-    fn forget_old_silence(&mut self, now: Time) {
-        let is_old = |since: &mut Time| now - *since >= LONGEST_COPY + Duration::from_secs(60);
-        for route in &mut self.routes {
-            route.silent_since.take_if(is_old);
-            route.dead_until.take_if(|until| now >= *until);
-        }
-        self.abandoned.retain(|_, route| self.routes[*route as usize].silent_since.is_some());
-    }
-
-    /// One whose confirm is lost for sure, since a later one on its route has come. Or else one as the trial, unless
-    /// its message may have a duplicate already from another step of its way.
-    fn next_to_repeat(&self) -> Option<u64> {
-        let is_next = |(number, copy): &(&u64, &SentCopy)| {
-            let state = &self.routes[copy.route as usize];
-            let is_only_doubt = self.abandoned.is_empty()
-                && self.overdue.values().all(|other| other.route == copy.route && !other.is_trial);
-            **number < state.confirmed_through
-                || (state.silent_since.is_some() && !state.has_repeated && is_only_doubt && self.timely.is_empty())
-        };
-        self.overdue.iter().find(is_next).map(|(number, _)| *number)
+    fn health(&self, route: Route) -> RouteHealth {
+        self.routes[route as usize].health
     }
 }
 
 impl RouteState {
-    fn answered(&mut self, number: u64) {
-        (self.confirmed_through, self.silent_since) = (self.confirmed_through.max(number), None);
-        (self.has_repeated, self.dead_until) = (false, None);
+    fn on_answer(&mut self, number: u64) {
+        self.confirmed_through = self.confirmed_through.max(number);
+        self.health = RouteHealth::Answering;
+        self.has_repeated = false;
     }
+}
+
+fn take_first<T>(by_number: &mut BTreeMap<u64, T>, numbers: &RangeInclusive<u64>) -> Option<(u64, T)> {
+    let (&number, _) = by_number.range(numbers.clone()).next()?;
+    by_number.remove_entry(&number)
 }
 
 #[cfg(test)]
@@ -201,7 +233,8 @@ mod tests {
     use crate::mover::worker::fixtures::{of_session, of_window};
 
     fn review(confirms: &mut Confirms, now: Time) -> Vec<&'static str> {
-        let (_, results) = confirms.review(|deadline| deadline.has_passed(Progress::default(), false, now), now);
+        let Review { results, .. } =
+            confirms.review(|deadline| deadline.has_passed(Progress::default(), false, now), now);
         results.iter().map(|result| if let JobResult::GiveUp(_) = result { "give up" } else { "repeat" }).collect()
     }
 

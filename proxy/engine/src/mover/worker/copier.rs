@@ -9,7 +9,7 @@ use damper_codec::{Header, Message, Outcome, Settle, put};
 use damper_policy::Time;
 
 use super::capacity::{FailedCapacity, Verdict};
-use super::confirms::{Confirms, SentCopy};
+use super::confirms::{Confirms, Review, SentCopy};
 use super::job::{Job, JobResult, Origin};
 use super::plan::Plan;
 use super::step::{Routes, Status, Step, TROUBLE_SHOWS_FOR};
@@ -17,16 +17,21 @@ use crate::mover::connection::SideConnection;
 use crate::mover::timers::{Timer, Wake};
 use crate::shared::Trouble;
 
+/// Enough for one write to disk to cover many copies, and the most that a lost channel leaves in doubt.
 const MAX_UNCONFIRMED: usize = 256;
 /// A quorum queue overshoots its bound by the publishes in flight.
 const MAX_UNCONFIRMED_PARKING: usize = 8;
 /// A copy that was returned, or was in flight on a channel that closed, goes out this often in all.
 pub const MAX_TRIES: u32 = 3;
+/// A queue that has refused a copy is left alone for this long, since each refused copy is sent whole.
 const FULL_FOR: Duration = Duration::from_millis(500);
+/// An app that has settled a message within this time is still making room in its queue.
 const APP_WORKS_FOR: Duration = Duration::from_secs(30);
+/// The most that is spent on sending retries which a full queue refuses.
 const REFUSED_BYTES_A_SECOND: f64 = 10e6;
 /// With no copy confirmed for this long, those that wait their turn are refused, whatever holds them up.
 const JOBS_WAIT_FOR: Duration = Duration::from_secs(30);
+/// No later copy shows that this trouble is over, so it stays long enough for an alert to fire.
 const HEADER_TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(600);
 
 /// A channel that may publish now, and where it leads.
@@ -42,11 +47,11 @@ pub struct PublishChannel<'a> {
 impl PublishChannel<'_> {
     /// Whether a message can return to the app's queue without pushing another out. If not, a count is due or will be.
     pub fn has_room_for_retry(&mut self) -> bool {
-        let room = self.plan.queue.headroom().room_for_retry(self.now);
-        if let Some(count_at) = room.err().filter(|count_at| *count_at > self.now) {
+        let Err(count_at) = self.plan.queue.headroom().room_for_retry(self.now) else { return true };
+        if count_at > self.now {
             self.wake.set(Timer::FullQueue, count_at);
         }
-        room.is_ok()
+        false
     }
 }
 
@@ -72,9 +77,11 @@ impl Copier {
         self.jobs.push_back(job);
     }
 
-    /// Even with no job, the others wait for something that is moving.
+    /// Puts a job ahead of the others. Even with no job this counts as progress, since a search is moving.
     pub fn add_first(&mut self, job: Option<Job>, now: Time) {
-        job.into_iter().for_each(|job| self.jobs.push_front(job));
+        if let Some(job) = job {
+            self.jobs.push_front(job);
+        }
         self.moved_at = now;
     }
 
@@ -95,6 +102,7 @@ impl Copier {
         self.jobs.is_empty() && self.confirms.is_empty()
     }
 
+    /// The route's queue has refused a copy, and taken none since.
     pub fn has_refused(&self, route: Route) -> bool {
         self.full_until[route as usize].is_some()
     }
@@ -114,18 +122,21 @@ impl Copier {
             || self.confirms.is_dead(Route::Failed)
     }
 
-    /// Whether the next job calls for this route. One that replays is left out.
+    /// Whether the next job calls for this route. A replay is left out, since the worker asks for its route.
     pub fn needs(&self, route: Route, routes: &Routes) -> bool {
-        self.jobs.front().filter(|job| job.is_wanted()).is_some_and(|job| match route {
+        let Some(job) = self.jobs.front().filter(|job| job.is_wanted()) else { return false };
+        match route {
             Route::Failed => job.is_to_park() || job.is_renewal(),
-            Route::Wait => !job.is_from_failed_queue() && (!job.is_to_park() || self.cannot_park(routes)),
+            Route::Wait if job.is_to_park() => self.cannot_park(routes),
+            Route::Wait => !job.is_from_failed_queue(),
             Route::Back => false,
-        })
+        }
     }
 
+    /// The next job's original comes from the failed queue, and no call is needed before it is sent.
     pub fn has_parked_message_to_copy(&self, routes: &Routes, plan: &Plan) -> bool {
-        let is_known = |route: &Route| !matches!(routes.status(*route), Status::Needs(_));
-        self.jobs.front().is_some_and(|job| job.is_from_failed_queue() && routes_for(job, plan).iter().all(is_known))
+        let Some(job) = self.jobs.front().filter(|job| job.is_from_failed_queue()) else { return false };
+        routes_for(job, plan).iter().all(|route| !matches!(routes.status(*route), Status::Needs(_)))
     }
 
     /// Sends jobs until the next must wait, or until one turns out never to be sendable, which is returned.
@@ -134,27 +145,15 @@ impl Copier {
     pub fn send_queued(&mut self, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> Option<Job> {
         while let Some(next) = self.jobs.front() {
             self.review_length_limit(out.plan);
-            // A renewal takes the room of the message that it replaces.
-            let is_renewal = next.is_renewal();
-            let is_open = |route: &Route| {
-                (is_renewal || !self.is_full(*route, out.now))
-                    && !out.routes.status(*route).is_hopeless()
-                    && !self.confirms.is_dead(*route)
-            };
-            let route = routes_for(next, out.plan).iter().copied().find(is_open).filter(|_| next.is_wanted());
-            if route.is_some_and(|route| out.routes.status(route) != Status::Ready) {
-                break;
-            }
-            if route.is_some_and(|route| !is_renewal && !self.may_publish(route, also_to_park, out)) {
-                break;
-            }
-            if route == Some(Route::Back) && !out.has_room_for_retry() {
+            let route = self.open_route(next, out);
+            if route.is_some_and(|route| !self.may_send(next, route, also_to_park, out)) {
                 break;
             }
             self.moved_at = out.now;
-            let unsent = match (self.jobs.pop_front(), route) {
-                (Some(job), Some(route)) if job.tries < MAX_TRIES => self.publish(job, route, out),
-                (job, _) => job,
+            let job = self.jobs.pop_front()?;
+            let unsent = match route {
+                Some(route) if job.tries < MAX_TRIES => self.publish(job, route, out),
+                _ => Some(job),
             };
             if unsent.is_some() {
                 return unsent;
@@ -163,13 +162,37 @@ impl Copier {
         None
     }
 
-    /// The queue's failures are held while its length limit is near.
-    pub fn review_length_limit(&self, plan: &Plan) {
-        let has_limit = plan.queue.headroom().limit().is_some();
-        plan.queue.review_length_limit(if has_limit { self.confirms.count_new_waiting() as u64 } else { 0 });
+    /// The first of the job's routes that is worth waiting for. With none, the job is given up.
+    fn open_route(&self, job: &Job, out: &PublishChannel<'_>) -> Option<Route> {
+        if !job.is_wanted() {
+            return None;
+        }
+        routes_for(job, out.plan).iter().copied().find(|&route| {
+            // A renewal takes the room of the message that it replaces.
+            let has_room = job.is_renewal() || !self.is_full(route, out.now);
+            has_room && !out.routes.status(route).is_hopeless() && !self.confirms.is_dead(route)
+        })
     }
 
-    /// If not, a confirm, an answer, the socket or a timer will bring the worker back.
+    fn may_send(&self, job: &Job, route: Route, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> bool {
+        if out.routes.status(route) != Status::Ready {
+            return false;
+        }
+        if job.is_renewal() {
+            return true;
+        }
+        self.may_publish(route, also_to_park, out) && (route != Route::Back || out.has_room_for_retry())
+    }
+
+    /// The queue's failures are held while its length limit is near.
+    pub fn review_length_limit(&self, plan: &Plan) {
+        // Without a limit the count does not matter, and is saved.
+        let has_limit = plan.queue.headroom().limit().is_some();
+        let on_their_way = if has_limit { self.confirms.count_new_waiting() as u64 } else { 0 };
+        plan.queue.review_length_limit(on_their_way);
+    }
+
+    /// Whether the route takes a copy now. If not, a confirm, an answer, the socket or a timer will bring the worker back.
     pub fn may_publish(&self, route: Route, also_to_park: Option<&Job>, out: &mut PublishChannel<'_>) -> bool {
         if let Some(until) = self.full_until[route as usize].filter(|until| out.now < *until) {
             out.wake.set(Timer::FullQueue, until);
@@ -199,50 +222,20 @@ impl Copier {
     /// Gives the job back if it can never be sent.
     #[must_use]
     pub fn publish(&mut self, mut job: Job, route: Route, out: &mut PublishChannel<'_>) -> Option<Job> {
-        let names = &out.plan.names;
-        let now = out.now;
-        let kind = out.plan.queue.kind();
-        if let Some(ttl) = out.plan.message_ttl {
-            job.envelope.apply_queue_ttl(ttl);
-        }
-        // A policy may send a waiting copy back without the worker.
-        let may_go_back = route == Route::Back || (route == Route::Wait && kind.is_some());
-        if kind == Some(QueueKind::Quorum) {
-            job.envelope.forget_lookalike_counts();
-        } else if may_go_back {
-            job.envelope.forget_counts();
-        }
-        let (message, signer) = (&job.body.message, out.connection.signer().read().clone());
-        let routing_key = if job.is_renewal() { message.delivery().routing_key } else { &job.envelope.routing_key };
-        let frame_max = out.connection.client().tune().frame_max as usize;
-        let write = |header: Header<'_>| {
-            // The broker would close the whole connection over it.
-            if header.frame_size() > frame_max {
-                return Some(header.frame_size());
-            }
-            let publish = put::Publish { exchange: names.exchange.as_bytes(), routing_key, mandatory: true, header };
-            out.connection.client().publish(out.channel, &publish, message.body());
-            None
-        };
-        let too_large = if job.is_renewal() {
-            readdress(message.header(), &names.route(route), &signer, write)
-        } else {
-            job.envelope.seal(message.header(), route, names, &signer, now, write)
-        };
-        if let Some(size) = too_large {
-            let detail = format!("its header frame would have {size} bytes, and frame_max is {frame_max}");
-            job.queue.report(Trouble::HeaderTooLarge, &detail, now);
-            self.header_too_large_at = now;
+        fit_envelope_to_queue(&mut job, route, out.plan);
+        if let Err(detail) = write_copy(&job, route, out) {
+            job.queue.report(Trouble::HeaderTooLarge, &detail, out.now);
+            self.header_too_large_at = out.now;
             return Some(job);
         }
         if route == Route::Failed && !job.is_renewal() {
-            self.capacity.sent(message.header().body_size);
+            self.capacity.sent(job.body.message.header().body_size);
         }
         if route == Route::Back {
             out.plan.queue.headroom().retry_returned();
         }
         job.tries += 1;
-        self.confirms.push(job, route, now);
+        self.confirms.push(job, route, out.now);
         None
     }
 
@@ -266,40 +259,53 @@ impl Copier {
         connection: &mut SideConnection,
         now: Time,
     ) -> Vec<JobResult> {
-        let answered = self.confirms.take_answered(answer, now);
-        let result_of = |SentCopy { job, route, returned, deadline, .. }| {
-            connection.progress().answered(&deadline, now);
-            let trouble = match route {
-                Route::Back => Trouble::QueueFull,
-                Route::Wait => Trouble::WaitQueueFull,
-                Route::Failed => Trouble::FailedQueueFull,
-            };
-            if answer.outcome != Outcome::Ack {
-                job.queue.report(trouble, &format!("{} refused a copy", plan.names.queue_on(route)), now);
-                if route == Route::Back && matches!(job.origin, Origin::Window(..)) {
-                    self.close_until(route, now + pause_after_refusal(&job, now));
-                    return JobResult::Refused(job);
-                }
-                self.close_until(route, now + FULL_FOR);
-            }
-            if answer.outcome != Outcome::Ack || returned {
-                return JobResult::Repeat(job);
-            }
-            if !self.is_full(route, now) {
-                self.full_until[route as usize] = None;
-                job.queue.recovered(trouble);
-            }
-            job.record_stored(route, connection.shared(), now);
-            JobResult::Stored(job, route)
-        };
-        answered.into_iter().map(result_of).collect()
+        let mut results = Vec::new();
+        for copy in self.confirms.take_answered(answer, now) {
+            connection.progress().answered(&copy.deadline, now);
+            results.push(match answer.outcome {
+                Outcome::Ack if copy.returned => JobResult::Repeat(copy.job),
+                Outcome::Ack => self.on_stored(copy, connection, now),
+                _ => self.on_nacked(copy, plan, now),
+            });
+        }
+        results
+    }
+
+    fn on_stored(
+        &mut self,
+        SentCopy { job, route, .. }: SentCopy,
+        connection: &SideConnection,
+        now: Time,
+    ) -> JobResult {
+        // A copy that was sent before the last refusal does not show that there is room again.
+        if !self.is_full(route, now) {
+            self.full_until[route as usize] = None;
+            job.queue.recovered(trouble_when_full(route));
+        }
+        job.record_stored(route, connection.shared(), now);
+        JobResult::Stored(job, route)
+    }
+
+    /// The broker nacks a copy when its queue is full.
+    fn on_nacked(&mut self, SentCopy { job, route, .. }: SentCopy, plan: &Plan, now: Time) -> JobResult {
+        job.queue.report(trouble_when_full(route), &format!("{} refused a copy", plan.names.queue_on(route)), now);
+        if route == Route::Back && job.is_from_window() {
+            self.close_until(route, now + pause_after_refusal(&job, now));
+            JobResult::Refused(job)
+        } else {
+            self.close_until(route, now + FULL_FOR);
+            JobResult::Repeat(job)
+        }
     }
 
     /// Deals with confirms that are overdue.
     #[must_use]
     pub fn review_confirms(&mut self, plan: &Plan, connection: &SideConnection, now: Time) -> Vec<JobResult> {
-        let (late, results) = self.confirms.review(|deadline| connection.is_past(deadline, now), now);
-        if let Some(route) = late.filter(|_| !connection.in_alarm()) {
+        let Review { late_route, results } = self.confirms.review(|deadline| connection.is_past(deadline, now), now);
+        // In an alarm a late confirm is to be expected.
+        if let Some(route) = late_route
+            && !connection.in_alarm()
+        {
             self.unanswered_at = Some(now);
             let detail = format!("a copy for {} was not confirmed", plan.names.queue_on(route));
             plan.queue.report(Trouble::NoAnswer, &detail, now);
@@ -307,6 +313,7 @@ impl Copier {
         results
     }
 
+    /// Ends the troubles that have shown for long enough.
     pub fn review_troubles(&mut self, plan: &Plan, now: Time) {
         let has_shown = |at: &mut Time| now - *at >= TROUBLE_SHOWS_FOR && !self.confirms.has_silent_route();
         if self.unanswered_at.take_if(has_shown).is_some() {
@@ -320,29 +327,31 @@ impl Copier {
     /// True once for each wait that has been too long.
     pub fn has_stalled(&mut self, now: Time) -> bool {
         let has_stalled = !self.jobs.is_empty() && now - self.moved_at >= JOBS_WAIT_FOR;
-        self.moved_at = if has_stalled { now } else { self.moved_at };
+        if has_stalled {
+            self.moved_at = now;
+        }
         has_stalled
     }
 
     /// Giving up on a renewal could delete its message, so jobs from the failed queue stay.
     #[must_use]
     pub fn refuse_jobs(&mut self, trouble: Trouble, now: Time) -> Vec<JobResult> {
-        self.unanswered_at = (trouble == Trouble::NoAnswer).then_some(now).or(self.unanswered_at);
-        let refused: VecDeque<_>;
-        (self.jobs, refused) = std::mem::take(&mut self.jobs).into_iter().partition(Job::is_from_failed_queue);
+        if trouble == Trouble::NoAnswer {
+            self.unanswered_at = Some(now);
+        }
+        let (kept, refused): (VecDeque<_>, VecDeque<_>) = self.jobs.drain(..).partition(Job::is_from_failed_queue);
+        self.jobs = kept;
         refused.into_iter().map(JobResult::GiveUp).collect()
     }
 
     /// With the channel go the tags of all originals but the sessions'.
     #[must_use]
     pub fn on_channel_gone(&mut self, now: Time) -> Vec<JobResult> {
-        self.moved_at = if self.confirms.is_empty() { self.moved_at } else { now };
+        if !self.confirms.is_empty() {
+            self.moved_at = now;
+        }
         self.jobs.retain(Job::is_from_session);
-        let is_sessions = |(JobResult::Stored(job, _)
-                           | JobResult::Repeat(job)
-                           | JobResult::Refused(job)
-                           | JobResult::GiveUp(job)): &JobResult| { job.is_from_session() };
-        self.confirms.take_all().filter(is_sessions).collect()
+        self.confirms.take_all().filter(|result| result.job().is_from_session()).collect()
     }
 
     /// Whether a message is on its way to the failed queue, or about to be.
@@ -365,10 +374,13 @@ impl Copier {
         if !self.has_message_to_park(also_to_park, &out.routes, out.now) {
             return None;
         }
+        if out.routes.failed_bounds.is_none() {
+            return Some(Step::DeclareFailed);
+        }
         match self.verdict(also_to_park, &out.routes, out.now) {
-            _ if out.routes.failed_bounds.is_none() => return Some(Step::DeclareFailed),
             Verdict::Fits => {}
             Verdict::CountUnderLock if needs_lock => return Some(Step::Lock),
+            // The count waits for the copies that are on their way.
             Verdict::CountExactly if self.confirms.count_on(Route::Failed) > 0 => {}
             Verdict::Count | Verdict::CountExactly | Verdict::CountUnderLock => return Some(Step::FailedDepth),
             Verdict::Full => {
@@ -401,6 +413,53 @@ impl Copier {
     }
 }
 
+/// Gives the envelope the queue's TTL, and takes out the delivery counts that the app would not have seen.
+fn fit_envelope_to_queue(job: &mut Job, route: Route, plan: &Plan) {
+    if let Some(ttl) = plan.message_ttl {
+        job.envelope.apply_queue_ttl(ttl);
+    }
+    let kind = plan.queue.kind();
+    // A policy may send a waiting copy back without the worker.
+    let may_go_back = route == Route::Back || (route == Route::Wait && kind.is_some());
+    if kind == Some(QueueKind::Quorum) {
+        job.envelope.forget_lookalike_counts();
+    } else if may_go_back {
+        job.envelope.forget_counts();
+    }
+}
+
+/// An error says that the header would not fit into a frame. The broker would close the whole connection over that.
+fn write_copy(job: &Job, route: Route, out: &mut PublishChannel<'_>) -> Result<(), String> {
+    let names = &out.plan.names;
+    let message = &job.body.message;
+    let now = out.now;
+    let signer = out.connection.signer().read().clone();
+    let routing_key = if job.is_renewal() { message.delivery().routing_key } else { &job.envelope.routing_key };
+    let frame_max = out.connection.client().tune().frame_max as usize;
+    let write = |header: Header<'_>| {
+        let size = header.frame_size();
+        if size > frame_max {
+            return Err(format!("its header frame would have {size} bytes, and frame_max is {frame_max}"));
+        }
+        let publish = put::Publish { exchange: names.exchange.as_bytes(), routing_key, mandatory: true, header };
+        out.connection.client().publish(out.channel, &publish, message.body());
+        Ok(())
+    };
+    if job.is_renewal() {
+        readdress(message.header(), &names.route(route), &signer, write)
+    } else {
+        job.envelope.seal(message.header(), route, names, &signer, now, write)
+    }
+}
+
+fn trouble_when_full(route: Route) -> Trouble {
+    match route {
+        Route::Back => Trouble::QueueFull,
+        Route::Wait => Trouble::WaitQueueFull,
+        Route::Failed => Trouble::FailedQueueFull,
+    }
+}
+
 /// A requeue always finds room, but a retry competes with the queue's publishers for each place that the app frees.
 fn pause_after_refusal(job: &Job, now: Time) -> Duration {
     let is_app_working = job.queue.retries().health().last_outcome().is_some_and(|at| now - at < APP_WORKS_FOR);
@@ -408,7 +467,7 @@ fn pause_after_refusal(job: &Job, now: Time) -> Duration {
     to_send + if is_app_working { Duration::from_millis(1) } else { FULL_FOR }
 }
 
-/// The first that is open is taken.
+/// The routes that a job may take, in the order of preference.
 fn routes_for(job: &Job, plan: &Plan) -> &'static [Route] {
     match job.origin {
         Origin::Renewal(_) => &[Route::Failed],

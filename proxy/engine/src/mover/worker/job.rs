@@ -26,6 +26,7 @@ pub struct Job {
     pub queue: Arc<Queue>,
     pub body: Arc<Body>,
     pub envelope: Envelope,
+    /// How often its copy has been published.
     pub tries: u32,
 }
 
@@ -34,6 +35,7 @@ pub struct Job {
 pub enum JobResult {
     /// The copy is confirmed and not returned, so the original can go.
     Stored(Job, Route),
+    /// The copy may not be stored, and must be sent again.
     Repeat(Job),
     /// A retry from the window found the app's queue full.
     Refused(Job),
@@ -41,8 +43,16 @@ pub enum JobResult {
     GiveUp(Job),
 }
 
+impl JobResult {
+    pub fn job(&self) -> &Job {
+        match self {
+            Self::Stored(job, _) | Self::Repeat(job) | Self::Refused(job) | Self::GiveUp(job) => job,
+        }
+    }
+}
+
 impl Job {
-    /// Of an original that is unacked on the worker's channel.
+    /// The tag of an original that is unacked on the worker's channel.
     pub fn tag(&self) -> Option<u64> {
         match self.origin {
             Origin::Session(..) => None,
@@ -50,10 +60,12 @@ impl Job {
         }
     }
 
+    /// What the policy needs to know in order to time its retry.
     pub fn to_retry(&self) -> WaitingRetry {
         let Self { queue, envelope, .. } = self;
-        // After a failed move it waits anew. Neither a hurry nor its expiry may cut that short, or it would spin.
-        let (has_failed_to_move, expires_at) = (self.has_failed_to_move(), envelope.expires_at());
+        // After a failed move it waits anew. Neither `damper retry` nor its expiry may cut that short, or it would spin.
+        let has_failed_to_move = self.has_failed_to_move();
+        let expires_at = envelope.expires_at();
         WaitingRetry {
             serial: self.tag().unwrap_or(0),
             facts: queue.facts(&queue.head_of(&self.body.message), &queue.retries()),
@@ -77,6 +89,14 @@ impl Job {
         matches!(self.origin, Origin::Session(..))
     }
 
+    pub fn is_from_window(&self) -> bool {
+        matches!(self.origin, Origin::Window(..))
+    }
+
+    pub fn is_replay(&self) -> bool {
+        matches!(self.origin, Origin::Replay(_))
+    }
+
     pub fn is_renewal(&self) -> bool {
         matches!(self.origin, Origin::Renewal(_))
     }
@@ -89,12 +109,13 @@ impl Job {
         matches!(self.origin, Origin::Replay(_) | Origin::Renewal(_))
     }
 
-    /// Not if its original has gone back to the broker, or its queue has turned out to be another's failed queue, or
+    /// Whether the copy should still be made. Not if its original has gone back to the broker, or its queue has turned out to be another's failed queue, or
     /// one whose retries must be held.
     pub fn is_wanted(&self) -> bool {
         let Origin::Session(.., awaited) = &self.origin else { return true };
-        awaited.strong_count() > 0
-            && if self.is_to_park() { !self.queue.is_off() } else { self.queue.mode() == Mode::Wait }
+        let is_awaited = awaited.strong_count() > 0;
+        let queue_allows_it = if self.is_to_park() { !self.queue.is_off() } else { self.queue.mode() == Mode::Wait };
+        is_awaited && queue_allows_it
     }
 
     /// Counts and logs a copy that the broker has stored.
@@ -106,42 +127,40 @@ impl Job {
             (Route::Back, _) => metrics.counter("damper_retries_total").increment(1),
             (Route::Failed, _) => self.record_parked(shared, now),
         }
-        // The depths are polled; these keep them close in between.
+        // The depths are polled, and this keeps them close in between.
         let mut depths = self.queue.depths();
-        let adjust = |depth: &mut Option<u64>, enters: bool, leaves: bool| {
-            *depth = depth.map(|depth| (depth + u64::from(enters)).saturating_sub(leaves.into()));
-        };
-        adjust(&mut depths.waiting, route == Route::Wait, matches!(self.origin, Origin::Window(..)));
-        adjust(&mut depths.parked, route == Route::Failed, self.is_from_failed_queue());
+        depths.waiting = depths.waiting.map(|depth| moved(depth, route == Route::Wait, self.is_from_window()));
+        depths.parked = depths.parked.map(|depth| moved(depth, route == Route::Failed, self.is_from_failed_queue()));
     }
 
-    fn record_parked(&self, shared: &Shared, at: Time) {
-        let (envelope, metrics) = (&self.envelope, self.queue.metrics());
-        let (attempts, reason) = (envelope.attempts, envelope.reason.name());
-        metrics.counter_with("damper_parked_total", "reason", reason).increment(1);
-        metrics.record_attempts(attempts);
-        let (vhost, queue, id) =
-            (self.queue.vhost.clone(), self.queue.name.clone(), message_id(&self.body.message.header()));
-        let routing_key = String::from_utf8_lossy(&envelope.routing_key).into_owned();
-        let diagnosis = envelope.diagnosis.map(Diagnosis::name);
-        if let Some(suppressed) = shared.message_lines.admit(at) {
+    fn record_parked(&self, shared: &Shared, now: Time) {
+        let offender = Offender {
+            at: now,
+            vhost: self.queue.vhost.clone(),
+            queue: self.queue.name.clone(),
+            id: message_id(&self.body.message.header()),
+            routing_key: String::from_utf8_lossy(&self.envelope.routing_key).into_owned(),
+            attempts: self.envelope.attempts,
+            reason: self.envelope.reason.name(),
+            path: String::new(),
+            fate: "parked",
+            diagnosis: self.envelope.diagnosis.map(Diagnosis::name),
+            body_hash: None,
+        };
+        let metrics = self.queue.metrics();
+        metrics.counter_with("damper_parked_total", "reason", offender.reason).increment(1);
+        metrics.record_attempts(offender.attempts);
+        if let Some(suppressed) = shared.message_lines.admit(now) {
+            let Offender { vhost, queue, id, routing_key, attempts, reason, diagnosis, .. } = &offender;
             tracing::warn!(vhost, queue, id, routing_key, attempts, reason, diagnosis, suppressed, "parked a message");
         }
-        let (path, fate, body_hash) = (String::new(), "parked", None);
-        shared.journal.record_offender(Offender {
-            at,
-            vhost,
-            queue,
-            id,
-            routing_key,
-            attempts,
-            reason,
-            path,
-            fate,
-            diagnosis,
-            body_hash,
-        });
+        shared.journal.record_offender(offender);
     }
+}
+
+/// A queue's depth after a copy that may have entered it, and whose original may have left it.
+fn moved(depth: u64, enters: bool, leaves: bool) -> u64 {
+    (depth + u64::from(enters)).saturating_sub(u64::from(leaves))
 }
 
 /// A quorum queue has had it back before. A policy's delivery limit may be as low as 1, and AMQP does not show it, so

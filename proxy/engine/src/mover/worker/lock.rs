@@ -21,7 +21,7 @@ enum State {
 #[derive(Default)]
 pub struct FailedQueueLock {
     state: State,
-    /// In a row.
+    /// How often in a row the lock has been refused.
     refusals: u32,
 }
 
@@ -42,7 +42,8 @@ impl FailedQueueLock {
     pub fn on_refused(&mut self, is_anothers: bool, now: Time) -> Option<Time> {
         self.state = if is_anothers { State::Free } else { State::Denied };
         self.refusals = self.refusals.saturating_add(1);
-        is_anothers.then(|| now + (FIRST_WAIT * (1 << self.refusals.min(8))).min(LONGEST_WAIT))
+        let doubled_wait = FIRST_WAIT.saturating_mul(2u32.saturating_pow(self.refusals));
+        is_anothers.then(|| now + doubled_wait.min(LONGEST_WAIT))
     }
 }
 

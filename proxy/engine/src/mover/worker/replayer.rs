@@ -22,10 +22,11 @@ use crate::shared::{Body, Trouble};
 /// A quorum queue puts a returned message behind earlier returns, so a peek can move the first message to the
 /// back. It is made only when that message may have changed, and at most this often.
 const PEEK_EVERY: Duration = Duration::from_secs(300);
+/// Each search takes the lock and reads the whole queue, so a flapping dependency must not start one after another.
 const REPLAY_AGAIN_AFTER: Duration = Duration::from_secs(5);
 /// An older success does not show that the outage is over.
 const SUCCESS_COUNTS_FOR: Duration = Duration::from_secs(10);
-/// A search gives up after passing this many messages.
+/// A search gives up after passing this many messages, which bounds the list of their tags.
 const MAX_KEPT: usize = 1_000_000;
 /// The failed queue is used this often within its `expires`, so that one or two tries may fail.
 const USES_WITHIN_EXPIRY: u32 = 4;
@@ -34,7 +35,9 @@ const SHORTEST_KEEP_ALIVE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
+    /// To read when the first message was parked, which tells when `retention` will delete it.
     Peek,
+    /// To give the messages of an outage one more round, for `auto_replay`.
     Replay,
     /// Only a consumer or a get counts as the use of a quorum queue.
     KeepAlive,
@@ -62,17 +65,20 @@ pub enum Search {
 #[derive(Default)]
 pub struct Replayer {
     running: Option<Purpose>,
+    /// The tags of the messages that go back when the search ends.
     kept: Vec<u64>,
-    /// Of the messages that were there when the search began.
+    /// How many of the messages that were there when the search began are still to come.
     unseen: u64,
+    /// One message has been replaced by a copy at the tail, so all later ones must follow it.
     is_renewing: bool,
+    /// No delivery limit counts the messages that go back.
     hands_back_safely: bool,
     /// When this sidecar last did what keeps the queue from expiring.
     used_at: Time,
     /// The queue took no fresh copy, so another search could delete a message.
     is_unsafe: bool,
     /// Since the lock was taken, the broker has said that no edit is unfinished.
-    has_no_twins: bool,
+    knows_of_no_cut_off_edit: bool,
     /// When a message was last parked in an outage.
     outage_at: Time,
     /// No message of an outage is known to be left. At first, another sidecar may have left some.
@@ -80,6 +86,7 @@ pub struct Replayer {
     may_replay_at: Time,
     may_peek_at: Time,
     may_keep_alive_at: Time,
+    /// The first message is the one that the last peek saw.
     knows_first: bool,
     /// Copies get their turn between two gets.
     has_just_got: bool,
@@ -107,50 +114,63 @@ impl Replayer {
         self.may_keep_alive_at = now + SHORTEST_KEEP_ALIVE;
     }
 
-    /// A replay would send both the message and its mended twin, so it waits until a command has removed the first.
+    /// An edit was cut off. A replay would send both the original and the edited copy, so it waits until a command has removed the first.
     pub fn on_edit_mark(&mut self, plan: &Plan, now: Time) {
         self.may_replay_at = now + REPLAY_AGAIN_AFTER;
         plan.queue.report(Trouble::AutoReplay, &format!("an edit in '{}' was cut off", plan.names.failed), now);
     }
 
     pub fn on_no_edit_mark(&mut self) {
-        self.has_no_twins = true;
+        self.knows_of_no_cut_off_edit = true;
     }
 
     /// The answer holds for one search, and only while this sidecar keeps the lock.
     pub fn forget_edit_mark(&mut self) {
-        self.has_no_twins = false;
+        self.knows_of_no_cut_off_edit = false;
     }
 
     pub fn on_stored(&mut self, job: &Job, route: Route, now: Time) {
         if route == Route::Failed && job.is_to_park() && is_replayable(&job.envelope) {
-            (self.outage_at, self.has_replayed_all) = (now, false);
+            self.outage_at = now;
+            self.has_replayed_all = false;
         }
     }
 
     pub fn on_channel_gone(&mut self) {
-        self.has_replayed_all &= !self.is_replaying();
-        (self.running, self.kept) = (None, Vec::new());
+        if self.is_replaying() {
+            self.has_replayed_all = false;
+        }
+        self.running = None;
+        self.kept = Vec::new();
     }
 
     /// Returns the failed queue's depth with what the search holds.
     pub fn on_count(&mut self, ready: u64, plan: &Plan) -> u64 {
-        let (mut depths, depth) = (plan.queue.depths(), ready + self.kept.len() as u64);
+        let depth = ready + self.kept.len() as u64;
+        let mut depths = plan.queue.depths();
         if !plan.is_shared {
-            self.knows_first &= Some(depth) >= depths.parked;
+            let has_shrunk = Some(depth) < depths.parked;
+            if has_shrunk {
+                self.knows_first = false;
+            }
             depths.parked = Some(depth);
         }
         if depths.parked == Some(0) {
-            (depths.oldest_parked_at, self.may_peek_at) = (None, Time::EPOCH);
+            depths.oldest_parked_at = None;
+            self.may_peek_at = Time::EPOCH;
         }
         depth
     }
 
+    /// Begins a search that is due, or says how the running one goes on.
     pub fn advance(&mut self, worker: Conditions, out: &mut PublishChannel<'_>) -> Search {
-        let (queue, now) = (&out.plan.queue, out.now);
+        let queue = &out.plan.queue;
+        let now = out.now;
         if self.running.is_none() {
-            let due = self.due_search(out.plan, now).or_else(|| self.due_keep_alive(out)).filter(|_| worker.is_serving);
-            return due.map_or(Search::NotDue, |purpose| self.begin(purpose, worker, out));
+            return match self.due_search(out.plan, now).or_else(|| self.due_keep_alive(out)) {
+                Some(purpose) if worker.is_serving => self.try_to_begin(purpose, worker, out),
+                _ => Search::NotDue,
+            };
         }
         if self.is_replaying() && (!worker.is_serving || queue.is_paused()) {
             out.wake.set(Timer::Continue, now + Duration::from_millis(1));
@@ -171,16 +191,22 @@ impl Replayer {
     }
 
     fn due_search(&self, plan: &Plan, now: Time) -> Option<Purpose> {
-        let (queue, failed) = (&plan.queue, &plan.rules.failed);
-        if plan.is_shared || queue.depths().parked.is_none_or(|parked| parked == 0) {
+        let has_parked = plan.queue.depths().parked > Some(0);
+        if plan.is_shared || !has_parked {
             return None;
         }
-        let success = queue.retries().health().last_success().filter(|at| now - *at < SUCCESS_COUNTS_FOR);
-        let has_recovered = !self.has_replayed_all && success.is_some_and(|at| at > self.outage_at);
-        if failed.auto_replay && has_recovered && !queue.is_paused() && now >= self.may_replay_at {
+        let may_replay = plan.rules.failed.auto_replay && !plan.queue.is_paused() && now >= self.may_replay_at;
+        if may_replay && !self.has_replayed_all && self.outage_is_over(plan, now) {
             return Some(Purpose::Replay);
         }
-        (failed.retention.is_some() && !self.knows_first && now >= self.may_peek_at).then_some(Purpose::Peek)
+        let needs_peek = plan.rules.failed.retention.is_some() && !self.knows_first;
+        (needs_peek && now >= self.may_peek_at).then_some(Purpose::Peek)
+    }
+
+    /// The app has lately had a success, and no message has been parked in an outage since.
+    fn outage_is_over(&self, plan: &Plan, now: Time) -> bool {
+        let Some(success_at) = plan.queue.retries().health().last_success() else { return false };
+        success_at > self.outage_at && now - success_at < SUCCESS_COUNTS_FOR
     }
 
     fn due_keep_alive(&self, out: &PublishChannel<'_>) -> Option<Purpose> {
@@ -188,83 +214,102 @@ impl Replayer {
         (out.now - self.used_at >= every && out.now >= self.may_keep_alive_at).then_some(Purpose::KeepAlive)
     }
 
-    fn begin(
-        &mut self,
-        purpose: Purpose,
-        worker: Conditions,
-        PublishChannel { plan, routes, now, .. }: &PublishChannel<'_>,
-    ) -> Search {
-        let may_search = match purpose {
-            Purpose::KeepAlive if routes.failed_keeps_hand_backs => Status::Ready,
-            _ if self.is_unsafe => Status::Broken(Step::DeclareFailed),
-            _ => routes.failed_is_own,
-        };
-        let must_seek_edit_mark = purpose == Purpose::Replay && !self.has_no_twins;
-        let needs = [
-            may_search,
-            routes.status(Route::Failed),
-            if purpose == Purpose::Replay { routes.status(plan.replay_route()) } else { Status::Ready },
-            if worker.needs_lock { Status::Needs(Step::Lock) } else { Status::Ready },
-            if must_seek_edit_mark { Status::Needs(Step::FindEditMark) } else { Status::Ready },
-        ];
-        match needs.into_iter().find(|status| *status != Status::Ready) {
-            Some(Status::Needs(step)) => return Search::Calls(step),
-            Some(Status::Broken(Step::DeclareFailed)) => {
+    /// Asks for the next call that the search needs, and begins it once there is none. One that cannot be made is put off.
+    fn try_to_begin(&mut self, purpose: Purpose, worker: Conditions, out: &PublishChannel<'_>) -> Search {
+        let search = match self.readiness(purpose, worker, out) {
+            Status::Needs(step) => return Search::Calls(step),
+            // The worker holds the call back, and publishes nothing, until the confirms are in.
+            Status::Ready if worker.awaits_confirms => return Search::Calls(Step::Get),
+            Status::Ready => {
+                self.begin(purpose, out);
+                Search::Calls(Step::Get)
+            }
+            Status::Broken(Step::DeclareFailed) => {
                 let trouble = match purpose {
                     Purpose::Replay => Trouble::AutoReplay,
                     Purpose::Peek => Trouble::Retention,
                     Purpose::KeepAlive => Trouble::Policy,
                 };
-                plan.queue.report(trouble, &plan.names.failed, *now);
+                out.plan.queue.report(trouble, &out.plan.names.failed, out.now);
+                Search::Waits
             }
-            Some(_) => {}
-            // The worker holds the call back, and publishes nothing, until the confirms are in.
-            None if worker.awaits_confirms => return Search::Calls(Step::Get),
-            None => {
-                if purpose != Purpose::KeepAlive {
-                    plan.queue.recovered(Trouble::AutoReplay);
-                    plan.queue.recovered(Trouble::Retention);
-                }
-                self.running = Some(purpose);
-                self.forget_edit_mark();
-                self.is_renewing = false;
-                self.hands_back_safely = routes.failed_keeps_hand_backs;
-                self.used_at = *now;
-                self.unseen = plan.queue.depths().parked.unwrap_or(0);
-            }
-        }
+            Status::Broken(_) | Status::Never => Search::Waits,
+        };
         match purpose {
-            Purpose::Peek => self.may_peek_at = *now + PEEK_EVERY,
-            Purpose::Replay => self.may_replay_at = *now + REPLAY_AGAIN_AFTER,
-            Purpose::KeepAlive => self.may_keep_alive_at = *now + SHORTEST_KEEP_ALIVE,
+            Purpose::Peek => self.may_peek_at = out.now + PEEK_EVERY,
+            Purpose::Replay => self.may_replay_at = out.now + REPLAY_AGAIN_AFTER,
+            Purpose::KeepAlive => self.may_keep_alive_at = out.now + SHORTEST_KEEP_ALIVE,
         }
-        if self.is_replaying() {
-            (self.outage_at, self.has_replayed_all) = (Time::EPOCH, true);
+        search
+    }
+
+    /// The first thing that a search lacks, or `Ready`.
+    fn readiness(&self, purpose: Purpose, worker: Conditions, out: &PublishChannel<'_>) -> Status {
+        let routes = &out.routes;
+        let may_search = match purpose {
+            Purpose::KeepAlive if routes.failed_keeps_hand_backs => Status::Ready,
+            _ if self.is_unsafe => Status::Broken(Step::DeclareFailed),
+            _ => routes.failed_is_own,
+        };
+        let must_seek_edit_mark = purpose == Purpose::Replay && !self.knows_of_no_cut_off_edit;
+        let needs = [
+            may_search,
+            routes.status(Route::Failed),
+            if purpose == Purpose::Replay { routes.status(out.plan.replay_route()) } else { Status::Ready },
+            if worker.needs_lock { Status::Needs(Step::Lock) } else { Status::Ready },
+            if must_seek_edit_mark { Status::Needs(Step::FindEditMark) } else { Status::Ready },
+        ];
+        needs.into_iter().find(|status| *status != Status::Ready).unwrap_or(Status::Ready)
+    }
+
+    fn begin(&mut self, purpose: Purpose, out: &PublishChannel<'_>) {
+        let queue = &out.plan.queue;
+        if purpose != Purpose::KeepAlive {
+            queue.recovered(Trouble::AutoReplay);
+            queue.recovered(Trouble::Retention);
         }
-        self.running.map_or(Search::Waits, |_| Search::Calls(Step::Get))
+        if purpose == Purpose::Replay {
+            // Whatever cuts the search short takes this back.
+            self.has_replayed_all = true;
+            self.outage_at = Time::EPOCH;
+        }
+        self.running = Some(purpose);
+        self.forget_edit_mark();
+        self.is_renewing = false;
+        self.hands_back_safely = out.routes.failed_keeps_hand_backs;
+        self.used_at = out.now;
+        self.unseen = queue.depths().parked.unwrap_or(0);
     }
 
     /// Takes the answer to a get, and returns the copy to make, if any.
     #[must_use]
     pub fn on_message(&mut self, message: Message, plan: &Plan, connection: &SideConnection, now: Time) -> Option<Job> {
-        let (tag, envelope) = (message.delivery().tag, connection.read_envelope(&message.header()));
+        self.has_just_got = true;
+        self.unseen = self.unseen.saturating_sub(1);
+        let tag = message.delivery().tag;
+        let stored = connection.read_envelope(&message.header());
         if self.running == Some(Purpose::Peek) {
-            plan.queue.depths().oldest_parked_at = envelope.as_ref().map(|envelope| envelope.last_failed_at);
+            plan.queue.depths().oldest_parked_at = stored.as_ref().map(|envelope| envelope.last_failed_at);
             self.knows_first = true;
         }
-        let replayed = envelope.filter(|it| self.is_replaying() && it.queue == plan.queue.name && is_replayable(it));
-        let (is_replayed, lease) =
-            (replayed.is_some(), connection.shared().windows.lease(message.frames().len() as u64));
-        let mut envelope = replayed.unwrap_or_else(|| Envelope::new("", b"", b"", &message.header(), now));
+        let to_replay = stored
+            .filter(|envelope| self.is_replaying() && envelope.queue == plan.queue.name && is_replayable(envelope));
+        let is_replayed = to_replay.is_some();
+        // A renewal keeps the message's own headers, so its envelope is never written.
+        let mut envelope = to_replay.unwrap_or_else(|| Envelope::new("", b"", b"", &message.header(), now));
         envelope.reset(now);
         envelope.auto_replayed = true;
-        let (queue, body) = (plan.queue.clone(), Arc::new(Body { message, lease }));
-        let job = Job { origin: Origin::Replay(tag), queue, body, envelope, tries: 0 };
-        (self.has_just_got, self.unseen) = (true, self.unseen.saturating_sub(1));
-        self.has_paid &= !is_replayed;
-        if is_replayed { Some(job) } else { self.keep_parked(tag, job) }
+        let lease = connection.shared().windows.lease(message.frames().len() as u64);
+        let body = Arc::new(Body { message, lease });
+        let job = Job { origin: Origin::Replay(tag), queue: plan.queue.clone(), body, envelope, tries: 0 };
+        if !is_replayed {
+            return self.keep_parked(tag, job);
+        }
+        self.has_paid = false;
+        Some(job)
     }
 
+    /// A peek and a keep-alive need only one message.
     pub fn has_seen_enough(&self) -> bool {
         !self.is_replaying() || self.unseen == 0 || self.kept.len() >= MAX_KEPT
     }
@@ -291,17 +336,23 @@ impl Replayer {
         std::mem::take(&mut self.kept)
     }
 
+    /// The message stays parked: it goes back when the search ends, or is replaced by the fresh copy that is returned.
     fn keep_parked(&mut self, tag: u64, job: Job) -> Option<Job> {
         // Once the search has ended, nothing else would settle it.
-        self.is_renewing |= self.running.is_none();
-        self.is_renewing |= !self.hands_back_safely && was_requeued_before(&job.body.message);
-        if !self.is_renewing {
-            self.kept.push(tag);
+        let has_ended = self.running.is_none();
+        let return_could_delete_it = !self.hands_back_safely && was_requeued_before(&job.body.message);
+        if has_ended || return_could_delete_it {
+            self.is_renewing = true;
         }
-        self.is_renewing.then(|| Job { origin: Origin::Renewal(tag), ..job })
+        if self.is_renewing {
+            return Some(Job { origin: Origin::Renewal(tag), ..job });
+        }
+        self.kept.push(tag);
+        None
     }
 }
 
+/// It was parked in an outage, and has not had its extra round.
 fn is_replayable(envelope: &Envelope) -> bool {
     envelope.diagnosis == Some(Diagnosis::Outage) && !envelope.auto_replayed
 }

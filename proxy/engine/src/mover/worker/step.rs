@@ -62,6 +62,10 @@ impl Step {
         self.is_for_own_channel() || matches!(self, Self::Purge | Self::Delete | Self::CountWaiting)
     }
 
+    pub fn counts_wait_queue(self) -> bool {
+        matches!(self, Self::FindWait | Self::DeclareWait | Self::WaitDepth | Self::CountWaiting)
+    }
+
     pub fn counts_failed_queue(self) -> bool {
         matches!(self, Self::FindFailed | Self::DeclareFailed | Self::FailedDepth)
     }
@@ -90,6 +94,15 @@ impl Answered {
         self.result.as_ref().err()
     }
 
+    pub fn outcome(&self) -> Result<(), &Refusal> {
+        self.refusal().map_or(Ok(()), Err)
+    }
+
+    /// Only a stream takes the consumer that asks for a queue's type, or refuses it for its lack of a prefetch.
+    pub fn shows_stream(&self) -> bool {
+        self.step == Step::FindType && self.refusal().is_none_or(|refusal| refusal.text.contains("stream queue"))
+    }
+
     /// Whether a count or a get has surely found no message and no consumer.
     pub fn shows_unused_queue(&self, now: Time) -> bool {
         match self.result.as_deref().map(Method::parse) {
@@ -99,7 +112,7 @@ impl Answered {
         }
     }
 
-    /// Zeros for any other answer.
+    /// The counts of a `queue.declare-ok`, and zeros for any other answer.
     pub fn count(&self, now: Time) -> QueueCount {
         match self.result.as_deref().map(Method::parse) {
             Ok(Ok(Method::QueueDeclareOk { messages, consumers, .. })) => QueueCount {

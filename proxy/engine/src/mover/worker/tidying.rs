@@ -8,14 +8,17 @@ use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
 use damper_broker::amqp::calls;
+use damper_broker::amqp::client::BrokerInfo;
 use damper_broker::amqp::refusal::Refusal;
+use damper_broker::queue::QueueKind;
 use damper_broker::stored::lock_of;
-use damper_policy::Time;
+use damper_policy::{QueueType, Time};
 
 use super::plan::Plan;
 
 /// Other sidecars serve the wait queue for a minute more.
 const TRIED_FOR: Duration = Duration::from_secs(150);
+/// As often as a busy worker polls.
 const TRIED_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +49,20 @@ pub enum Counts {
     MissPolled,
     /// From RabbitMQ 4.3, a `delayed-retry` policy can hide a quorum queue's messages.
     MayMissAny,
+}
+
+impl Counts {
+    /// `own_type` is the type that damper declares today. The wait queue may be older, and of another `wait_kind`.
+    pub fn on(broker: &BrokerInfo, own_type: QueueType, wait_kind: Option<QueueKind>) -> Self {
+        let has_quorum_queue = own_type == QueueType::Quorum || wait_kind == Some(QueueKind::Quorum);
+        if has_quorum_queue && broker.version >= (4, 3) {
+            Self::MayMissAny
+        } else if own_type == QueueType::Quorum {
+            Self::ShowAll
+        } else {
+            Self::MissPolled
+        }
+    }
 }
 
 pub struct Tidying {

@@ -14,10 +14,13 @@ use damper_policy::{Mode, QueueType, Time};
 
 use super::app_inquiry::AppInquiry;
 use super::capacity::Bounds;
+use super::demand::Demand;
 use super::own_queue::{Declared, OwnQueue};
 use super::plan::Plan;
+use super::polls::Polls;
 use super::step::Step::{self, *};
 use super::step::{Routes, Status, TROUBLE_SHOWS_FOR};
+use super::step_results::{StepResult, StepResults};
 use super::tidying::Tidying;
 use super::wait_queue_fitness;
 use crate::mover::api_questions::ApiAnswer;
@@ -27,57 +30,21 @@ pub const WAIT_CONSUMER: &str = "damper";
 /// Each refusal is an error in the broker's log, so a worker with nothing to copy asks seldom.
 const RETRY_WHEN_BUSY: Duration = Duration::from_secs(5);
 const RETRY_WHEN_QUIET: Duration = Duration::from_secs(60);
-const POLL_WHEN_BUSY: Duration = Duration::from_secs(2);
-const DEPTHS_WHEN_QUIET: Duration = Duration::from_secs(10);
 /// For a queue of damper's that is not there. News can be lost, and not every login may send or hear it.
 const LOOK_WITH_NEWS: Duration = Duration::from_secs(600);
 const LOOK_WITHOUT_NEWS: Duration = Duration::from_secs(60);
-/// Quiet workers share this many polls a second.
-const QUIET_POLLS_A_SECOND: u32 = 10;
 /// Once a queue has waited this long for its turn to be created, failures are held until it is there.
 const COPIES_WAIT_FOR_A_TURN: Duration = Duration::from_secs(3);
-/// So that a count which shows nothing is not repeated without a pause.
-const SHORTEST_BETWEEN_COUNTS: Duration = Duration::from_millis(10);
+/// A consumer timeout is at least a second, so an earlier cancel means that the wait queue was deleted.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(900);
+/// A quorum queue that was too busy to count has mostly caught up after a few tries.
 const DOUBTFUL_TRIES: u32 = 3;
+/// Something that goes missing again this soon after a trouble is not simply declared again, or the worker would spin.
+const MISSING_AGAIN_WITHIN: Duration = Duration::from_secs(1);
 const TROUBLES: [Trouble; 4] = [Trouble::Permission, Trouble::Declare, Trouble::OtherArguments, Trouble::Deleted];
 
-/// What the worker's present work calls for.
-#[derive(Clone, Copy)]
-pub struct Demand {
-    pub is_serving: bool,
-    /// The app consumes, or has just failed a message.
-    pub is_in_use: bool,
-    pub hears_news: bool,
-    /// For damper's own queues.
-    pub queue_type: QueueType,
-    /// The broker refuses the probe for a queue's type, so it takes no message.
-    pub may_ask_type: bool,
-    /// The broker's refusals give a queue's arguments away.
-    pub may_ask_arguments: bool,
-    /// It is this worker's turn to create a queue.
-    pub may_create: bool,
-    /// Messages are failing or waiting.
-    pub is_busy: bool,
-    /// The app has gone, and only the figures are kept fresh.
-    pub is_watching: bool,
-    pub counts_queue: bool,
-    /// A message is ready to return to the app's queue.
-    pub has_retry_due: bool,
-    /// The most pressing first.
-    pub routes: [Option<Route>; 4],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Fact {
-    Done,
-    /// The answer is no, and nothing is amiss.
-    Absent,
-    Failed,
-}
-
 pub struct Topology {
-    facts: BTreeMap<Step, (Fact, Time)>,
+    results: StepResults,
     app_inquiry: AppInquiry,
     wait: OwnQueue,
     failed: OwnQueue,
@@ -98,7 +65,7 @@ pub struct Topology {
 impl Topology {
     pub fn new(plan: &Plan) -> Self {
         Self {
-            facts: BTreeMap::new(),
+            results: StepResults::default(),
             app_inquiry: AppInquiry::default(),
             wait: OwnQueue::new(&plan.names.wait),
             failed: OwnQueue::new(&plan.names.failed),
@@ -119,7 +86,7 @@ impl Topology {
     }
 
     pub fn is_done(&self, step: Step) -> bool {
-        self.fact(step) == Some(Fact::Done)
+        self.results.is_done(step)
     }
 
     /// Past a policy's delivery limit, the wait queue then dead-letters an entry into its queue.
@@ -153,7 +120,7 @@ impl Topology {
                 Status::Needs(step) if self.has_long_awaited_turn(step, now) => Status::Broken(step),
                 status => status,
             }),
-            failed_bounds: self.fact(DeclareFailed).map(|_| self.failed_bounds(plan)),
+            failed_bounds: self.results.get(DeclareFailed).map(|_| self.failed_bounds(plan)),
             failed_is_own: self.status(&[DeclareFailed]),
             failed_keeps_hand_backs: self.failed.knows_policies() && failed.is_some_and(keeps_hand_backs),
             failed_expires: self.failed.may_expire_after().filter(|_| self.has_failed_queue()),
@@ -203,21 +170,27 @@ impl Topology {
         if self.is_queue_gone() {
             self.forget();
         }
-        self.facts.remove(&QueueDepth);
+        self.results.forget(QueueDepth);
     }
 
     /// The queue's owner, type and arguments stand, and the consumer lasts as long as its channel.
     pub fn forget(&mut self) {
-        self.facts.retain(|step, _| matches!(step, FindOwner | FindType | FindArguments | Prefetch | Consume));
+        self.results.forget_all_but(&[FindOwner, FindType, FindArguments, Prefetch, Consume]);
         self.is_wait_plain = false;
         self.may_not_look_at_failed = false;
         self.doubtful_counts = 0;
     }
 
+    /// A failure is remembered, so that the next try waits.
     pub fn forget_consumer(&mut self) {
-        self.facts.retain(|step, (fact, _)| !matches!(step, Prefetch | Consume) || *fact == Fact::Failed);
+        for step in [Prefetch, Consume] {
+            if !self.results.has_failed(step) {
+                self.results.forget(step);
+            }
+        }
     }
 
+    /// Something that was declared has gone, so everything is looked for and declared again.
     pub fn lost(&mut self, what: String) {
         self.forget();
         self.missing = Some(what);
@@ -225,21 +198,21 @@ impl Topology {
 
     /// Another sidecar may have declared something, or a command has paused the queue.
     pub fn look_again(&mut self) {
-        self.facts.retain(|step, (fact, _)| {
-            *step != Pause && !(matches!(step, FindWait | FindFailed) && *fact == Fact::Absent)
-        });
+        self.results.forget(Pause);
+        self.results.forget_if_absent(FindWait);
+        self.results.forget_if_absent(FindFailed);
     }
 
     pub fn has_failed_queue(&self) -> bool {
-        self.is_done(FindFailed) || self.is_done(DeclareFailed)
+        self.results.show_failed_queue()
     }
 
-    /// As far as the last look showed.
+    /// Nothing of damper's stands beside the queue, as far as the last look showed.
     pub fn has_nothing(&self) -> bool {
-        [FindWait, FindFailed].map(|step| self.fact(step)) == [Some(Fact::Absent); 2] && self.fact(Exchange).is_none()
+        self.results.is_absent(FindWait) && self.results.is_absent(FindFailed) && self.results.get(Exchange).is_none()
     }
 
-    /// From RabbitMQ 4.3 that may be a consumer timeout. A look at the wait queue will tell.
+    /// The broker has cancelled the window's consumer. From RabbitMQ 4.3 that may be a consumer timeout. A look at the wait queue will tell.
     pub fn on_cancelled(&mut self, oldest: Duration, plan: &Plan) {
         if oldest < SHORTEST_TIMEOUT {
             return self.lost(format!("the broker cancelled the consumer of {}", plan.names.wait));
@@ -248,15 +221,15 @@ impl Topology {
         self.cancelled_after = Some(oldest);
     }
 
-    /// Of those that set something up.
+    /// The next call that sets something up. A declare that must wait for its turn lets the others go ahead.
     pub fn next_step(&mut self, demand: Demand, plan: &Plan, shared: &Shared, now: Time) -> Option<Step> {
         self.review_app_queue(demand, plan, now);
         self.forget_old_absences(demand, now);
         let retry_after = if demand.is_busy { RETRY_WHEN_BUSY } else { RETRY_WHEN_QUIET };
         let due = |status| match status {
             Status::Needs(step) => Some(step),
-            Status::Broken(step) if self.fact(step) == Some(Fact::Failed) => {
-                self.is_older(step, retry_after, now).then_some(step)
+            Status::Broken(step) if self.results.has_failed(step) && self.results.is_older(step, retry_after, now) => {
+                Some(step)
             }
             _ => None,
         };
@@ -274,36 +247,41 @@ impl Topology {
     /// Marks the questions about the app's queue that need no call, and those that must be asked again.
     fn review_app_queue(&mut self, demand: Demand, plan: &Plan, now: Time) {
         if demand.is_busy && !plan.is_shared && self.app_inquiry.is_due(&plan.queue, now) {
-            self.facts.retain(|step, _| !matches!(step, FindArguments | FindType));
+            self.results.forget(FindArguments);
+            self.results.forget(FindType);
             if !demand.may_ask_arguments {
                 self.app_inquiry.give_up(&plan.queue);
-                self.facts.insert(FindArguments, (Fact::Done, now));
+                self.results.set(FindArguments, StepResult::Done, now);
             }
         }
-        if plan.queue.kind().is_some() || !demand.may_ask_type {
-            self.facts.entry(FindType).or_insert((Fact::Done, now));
+        let needs_no_probe = plan.queue.kind().is_some() || !demand.may_ask_type;
+        if needs_no_probe && self.results.get(FindType).is_none() {
+            self.results.set(FindType, StepResult::Done, now);
         }
     }
 
     /// Another sidecar may have declared one of damper's queues, and sent no news.
     fn forget_old_absences(&mut self, demand: Demand, now: Time) {
         let look_every = if demand.hears_news { LOOK_WITH_NEWS } else { LOOK_WITHOUT_NEWS };
-        if self.fact(FindWait) == Some(Fact::Absent) && self.is_older(FindWait, look_every, now) {
-            self.facts.remove(&FindWait);
+        if self.results.is_older(FindWait, look_every, now) {
+            self.results.forget_if_absent(FindWait);
         }
         // Parking seldom comes before a retry.
         let look_every = if self.is_done(FindWait) { look_every } else { LOOK_WITH_NEWS };
-        if self.fact(FindFailed) == Some(Fact::Absent) && self.is_older(FindFailed, look_every, now) {
-            self.facts.remove(&FindFailed);
+        if self.results.is_older(FindFailed, look_every, now) {
+            self.results.forget_if_absent(FindFailed);
         }
     }
 
     /// The series of steps that the demand calls for, the most pressing first.
     fn wanted(&self, demand: Demand, plan: &Plan, shared: &Shared) -> Vec<Status> {
-        let (serves, mut wanted) = (demand.is_serving && !plan.is_shared, Vec::new());
+        let serves = demand.is_serving && !plan.is_shared;
+        let mut wanted = Vec::new();
         if serves {
-            wanted.extend(self.cancelled_after.map(|_| Status::Needs(WaitDepth)));
-            if self.fact(FindOwner).is_none() && shared.possible_owner_of(&plan.queue.name).is_some() {
+            if self.cancelled_after.is_some() {
+                wanted.push(Status::Needs(WaitDepth));
+            }
+            if self.results.get(FindOwner).is_none() && shared.possible_owner_of(&plan.queue.name).is_some() {
                 wanted.push(Status::Needs(FindOwner));
             }
             wanted.extend([self.status(&[FindQueue]), self.status(&[Pause])]);
@@ -327,27 +305,7 @@ impl Topology {
     }
 
     pub fn due_poll(&self, demand: Demand, workers: usize, plan: &Plan, now: Time) -> Option<Step> {
-        let quiet = (Duration::from_secs(1) * workers as u32 / QUIET_POLLS_A_SECOND).max(POLL_WHEN_BUSY);
-        let (pause, depths) =
-            if demand.is_busy { (POLL_WHEN_BUSY, POLL_WHEN_BUSY) } else { (quiet, quiet.max(DEPTHS_WHEN_QUIET)) };
-        // Asking whether a pause has begun is a write for the broker, and matters only to a retry.
-        let asks_for_pause = (demand.is_serving && demand.is_busy) || plan.queue.is_paused();
-        let (queue, ready) = (&plan.queue, quiet.max(DEPTHS_WHEN_QUIET.min(plan.rules.retry.stalled_after / 4)));
-        let may_be_stalled =
-            demand.counts_queue && self.is_done(FindQueue) && now - queue.retries().settled_at() >= ready;
-        let is_watched = |step| demand.is_watching && self.is_done(step);
-        let limit = queue.headroom().limit().filter(|_| demand.is_busy && self.is_done(FindQueue));
-        let awaits_count = demand.has_retry_due && queue.headroom().room_for_retry(now).is_err_and(|at| now >= at);
-        let headroom = if awaits_count { SHORTEST_BETWEEN_COUNTS } else { POLL_WHEN_BUSY };
-        let polls = [
-            (Pause, pause, self.is_done(Pause) && asks_for_pause),
-            (WaitDepth, depths, self.is_done(Consume) || is_watched(WaitDepth)),
-            (FailedDepth, depths, self.has_failed_queue()),
-            (QueueDepth, ready, may_be_stalled && self.fact(QueueDepth) != Some(Fact::Absent)),
-            (Headroom, headroom, limit.is_some() && self.fact(Headroom) != Some(Fact::Absent)),
-        ];
-        let is_due = |(step, every, applies): &(Step, Duration, bool)| *applies && self.is_older(*step, *every, now);
-        polls.into_iter().find(is_due).map(|(step, ..)| step).filter(|_| demand.is_serving || demand.is_watching)
+        Polls { results: &self.results, demand, plan, workers, now }.due()
     }
 
     pub fn call_for(&mut self, step: Step, demand: Demand, prefetch: u16, plan: &Plan, shared: &Shared) -> AMQPClass {
@@ -393,18 +351,18 @@ impl Topology {
 
     /// `may_search` is `Demand::may_ask_arguments`.
     pub fn on_answer(&mut self, step: Step, answer: Result<(), &Refusal>, may_search: bool, plan: &Plan, now: Time) {
-        // Without a fact, the step is taken again.
-        let fact = match (step, answer) {
-            (FindArguments, _) => self.app_inquiry.on_answer(answer, &plan.queue, now).then_some(Fact::Done),
+        // Without a result, the step is taken again.
+        let result = match (step, answer) {
+            (FindArguments, _) => self.app_inquiry.on_answer(answer, &plan.queue, now).then_some(StepResult::Done),
             (DeclareWait, _) => self.read_wait_declare(answer, may_search, plan, now),
             (DeclareFailed, _) => self.read_failed_declare(answer, may_search, plan, now),
             (_, Ok(())) => Some(self.read_success(step, plan, now)),
             (_, Err(refusal)) => self.read_refusal(step, refusal, plan, now),
         };
-        match fact {
-            Some(fact) => self.facts.insert(step, (fact, now)),
-            None => self.facts.remove(&step),
-        };
+        match result {
+            Some(result) => self.results.set(step, result, now),
+            None => self.results.forget(step),
+        }
     }
 
     fn read_wait_declare(
@@ -413,10 +371,10 @@ impl Topology {
         may_search: bool,
         plan: &Plan,
         now: Time,
-    ) -> Option<Fact> {
+    ) -> Option<StepResult> {
         let declared = self.wait.on_answer(answer, may_search);
         if declared != Declared::Refused {
-            self.found_wait_queue(now);
+            self.results.set(FindWait, StepResult::Done, now);
         }
         match (declared, answer) {
             (Declared::DeclareAgain, _) => return None,
@@ -425,8 +383,8 @@ impl Topology {
                 self.warn_of_old_bound(plan)
             }
             (Declared::Refused, Err(refusal)) => {
-                let is_about_way_back = refusal::is_about_dead_lettering(&refusal.text);
-                if is_about_way_back && !std::mem::replace(&mut self.is_wait_plain, true) {
+                if refusal::is_about_dead_lettering(&refusal.text) && !self.is_wait_plain {
+                    self.is_wait_plain = true;
                     return None;
                 }
                 self.is_wait_plain = false;
@@ -439,11 +397,11 @@ impl Topology {
                     plan,
                     now,
                 );
-                return Some(Fact::Failed);
+                return Some(StepResult::Failed);
             }
         }
         self.review_wait_queue(plan);
-        Some(Fact::Done)
+        Some(StepResult::Done)
     }
 
     fn warn_of_old_bound(&self, plan: &Plan) {
@@ -454,10 +412,6 @@ impl Topology {
         }
     }
 
-    fn found_wait_queue(&mut self, now: Time) {
-        self.facts.insert(FindWait, (Fact::Done, now));
-    }
-
     /// `Absent` stands for a queue that is not as damper declares it. That is used as it is, but never searched.
     fn read_failed_declare(
         &mut self,
@@ -465,92 +419,106 @@ impl Topology {
         may_search: bool,
         plan: &Plan,
         now: Time,
-    ) -> Option<Fact> {
-        let fact = match (self.failed.on_answer(answer, may_search), answer) {
-            (Declared::AsAsked, _) => Some(Fact::Done),
+    ) -> Option<StepResult> {
+        let result = match (self.failed.on_answer(answer, may_search), answer) {
+            (Declared::AsAsked, _) => Some(StepResult::Done),
             (Declared::DeclareAgain, _) => None,
             // Parking needs no more than the binding does.
             (Declared::Refused, Err(refusal)) if !self.is_done(FindFailed) && !self.may_not_look_at_failed => {
                 return Some(self.fail(refusal, plan, now));
             }
-            (Declared::Otherwise | Declared::Refused, _) => Some(Fact::Absent),
+            (Declared::Otherwise | Declared::Refused, _) => Some(StepResult::Absent),
         };
-        self.facts.insert(FindFailed, (Fact::Done, now));
-        fact
+        self.results.set(FindFailed, StepResult::Done, now);
+        result
     }
 
-    fn read_success(&mut self, step: Step, plan: &Plan, now: Time) -> Fact {
+    fn read_success(&mut self, step: Step, plan: &Plan, now: Time) -> StepResult {
         match step {
             Delete => {
                 self.forget();
                 self.forget_consumer();
             }
             FindOwner => plan.queue.mark_as_dampers(),
-            FindWait => self.facts.retain(|step, (fact, _)| !(*step == FindFailed && *fact == Fact::Absent)),
+            // Whoever has let messages wait may have parked some too.
+            FindWait => self.results.forget_if_absent(FindFailed),
+            // The wait queue is still there, so a cancel was a consumer timeout.
             WaitDepth => {
-                let timeout = self.cancelled_after.take();
-                timeout.inspect(|timeout| plan.queue.learn(|known| known.consumer_timeout = Some(*timeout)));
+                if let Some(timeout) = self.cancelled_after.take() {
+                    plan.queue.learn(|known| known.consumer_timeout = Some(timeout));
+                }
             }
             FindQueue if self.is_queue_gone() => self.forget(),
-            FindQueue => self.missing.take().iter().for_each(|what| self.report(Trouble::Deleted, what, plan, now)),
+            FindQueue => {
+                if let Some(what) = self.missing.take() {
+                    self.report(Trouble::Deleted, &what, plan, now);
+                }
+            }
             _ => {}
         }
-        Fact::Done
+        StepResult::Done
     }
 
-    fn read_refusal(&mut self, step: Step, refusal: &Refusal, plan: &Plan, now: Time) -> Option<Fact> {
+    /// Many refusals are only the answer "no" to a question. `None` means that the step must be taken again.
+    fn read_refusal(&mut self, step: Step, refusal: &Refusal, plan: &Plan, now: Time) -> Option<StepResult> {
         let Refusal { code, text } = refusal;
+        // A queue whose node is down is refused with the same code as one that does not exist.
         let is_unavailable = *code == NOT_FOUND && !refusal.is_absence();
-        if step == WaitDepth && self.cancelled_after.take().is_some() && refusal.is_absence() {
-            self.lost(text.clone());
-            return None;
+        if step == WaitDepth {
+            let follows_cancel = self.cancelled_after.take().is_some();
+            if follows_cancel && refusal.is_absence() {
+                self.lost(text.clone());
+                return None;
+            }
         }
         match (step, *code) {
-            (FindQueue | QueueDepth | Headroom, _) if is_unavailable => Some(Fact::Done),
+            (FindQueue | QueueDepth | Headroom, _) if is_unavailable => Some(StepResult::Done),
             (Headroom, NOT_FOUND) => {
                 self.lost(text.clone());
-                Some(Fact::Done)
+                Some(StepResult::Done)
             }
             (Headroom, _) => {
                 plan.queue.headroom().count_is_forbidden();
-                Some(Fact::Absent)
+                Some(StepResult::Absent)
             }
             (Lock | FindEditMark | Unlock, _) => None,
-            (QueueDepth | CountWaiting, _) => Some(Fact::Absent),
+            (QueueDepth | CountWaiting, _) => Some(StepResult::Absent),
             _ if is_unavailable => Some(self.fail(refusal, plan, now)),
-            (FindOwner, _) | (Purge | FindFailed | FindWait, NOT_FOUND) => Some(Fact::Absent),
+            (FindOwner, _) | (Purge | FindFailed | FindWait, NOT_FOUND) => Some(StepResult::Absent),
             (FindQueue, NOT_FOUND) => {
                 self.missing = None;
-                Some(Fact::Failed)
+                Some(StepResult::Failed)
             }
+            // The queue is exclusive to the app's connection.
             (FindQueue, RESOURCE_LOCKED) => {
                 plan.queue.learn(|known| known.temporary = true);
-                Some(Fact::Absent)
+                Some(StepResult::Absent)
             }
             // From RabbitMQ 4.2.6 even a look needs a permission. That is no trouble until a declare or a binding fails.
-            (FindQueue | FailedDepth, ACCESS_REFUSED) => Some(Fact::Done),
+            (FindQueue | FailedDepth, ACCESS_REFUSED) => Some(StepResult::Done),
             (FindWait | FindFailed, ACCESS_REFUSED) => {
                 self.may_not_look_at_failed |= step == FindFailed;
-                Some(Fact::Absent)
+                Some(StepResult::Absent)
             }
             (Bind(Route::Failed), NOT_FOUND) if self.may_not_look_at_failed => {
                 self.report(Trouble::Permission, text, plan, now);
                 self.forget_failed_queue();
-                Some(Fact::Failed)
+                Some(StepResult::Failed)
             }
             (FindType, _) => {
                 if let Some(queue_type) = refusal::queue_type(text) {
                     plan.queue.learn_facts(|facts| facts.kind = Ok(queue_type.into()));
                 }
-                Some(Fact::Done)
+                Some(StepResult::Done)
             }
+            // The exchange that marks a pause is in use, or has gone.
             (Pause, PRECONDITION_FAILED | NOT_FOUND) => {
                 plan.queue.set_paused(*code == PRECONDITION_FAILED, now);
-                Some(Fact::Done)
+                Some(StepResult::Done)
             }
-            (WaitDepth, NOT_FOUND) if !self.is_done(Consume) => Some(Fact::Absent),
+            (WaitDepth, NOT_FOUND) if !self.is_done(Consume) => Some(StepResult::Absent),
             (Bind(_) | Consume | WaitDepth | FailedDepth | Get, NOT_FOUND)
-                if self.missing.is_none() && now - self.troubled_at >= Duration::from_secs(1) =>
+                if self.missing.is_none() && now - self.troubled_at >= MISSING_AGAIN_WITHIN =>
             {
                 self.lost(text.clone());
                 None
@@ -558,7 +526,7 @@ impl Topology {
             (FailedDepth, NOT_FOUND) => {
                 // Or the next message to park would ask for the count again at once.
                 self.forget_failed_queue();
-                self.facts.remove(&Bind(Route::Failed));
+                self.results.forget(Bind(Route::Failed));
                 Some(self.fail(refusal, plan, now))
             }
             _ => Some(self.fail(refusal, plan, now)),
@@ -566,17 +534,18 @@ impl Topology {
     }
 
     fn forget_failed_queue(&mut self) {
-        self.facts.retain(|step, _| !matches!(step, FindFailed | DeclareFailed));
+        self.results.forget(FindFailed);
+        self.results.forget(DeclareFailed);
     }
 
-    fn fail(&mut self, refusal: &Refusal, plan: &Plan, now: Time) -> Fact {
+    fn fail(&mut self, refusal: &Refusal, plan: &Plan, now: Time) -> StepResult {
         let trouble = match refusal.code {
             ACCESS_REFUSED => Trouble::Permission,
             PRECONDITION_FAILED if refusal::is_about_arguments(&refusal.text) => Trouble::OtherArguments,
             _ => Trouble::Declare,
         };
         self.report(trouble, &refusal.text, plan, now);
-        Fact::Failed
+        StepResult::Failed
     }
 
     /// The broker closed the channel over a publish. False if the topology does not explain it.
@@ -584,7 +553,7 @@ impl Topology {
         match refusal.code {
             NOT_FOUND => self.lost(refusal.text.clone()),
             ACCESS_REFUSED => {
-                self.facts.insert(Exchange, (Fact::Failed, now));
+                self.results.set(Exchange, StepResult::Failed, now);
                 self.report(Trouble::Permission, &refusal.text, plan, now);
             }
             _ => return false,
@@ -599,11 +568,14 @@ impl Topology {
         !doubts
     }
 
+    /// Ends the troubles once no step is failing. That the app's queue is gone is not one of them.
     pub fn review_troubles(&mut self, plan: &Plan, now: Time) {
-        let is_failing = self.facts.iter().any(|(step, (fact, _))| *fact == Fact::Failed && *step != FindQueue);
+        let is_failing = self.results.failed_steps().any(|step| step != FindQueue);
         if self.troubled_at > Time::EPOCH && !is_failing && now - self.troubled_at >= TROUBLE_SHOWS_FOR {
             self.troubled_at = Time::EPOCH;
-            TROUBLES.into_iter().for_each(|trouble| plan.queue.recovered(trouble));
+            for trouble in TROUBLES {
+                plan.queue.recovered(trouble);
+            }
         }
     }
 
@@ -612,41 +584,42 @@ impl Topology {
         plan.queue.report(trouble, detail, now);
     }
 
+    /// How far the steps have got that a copy on this route needs.
     fn route_status(&self, route: Route, plan: &Plan) -> Status {
-        let back = Bind(Route::Back);
         match route {
-            Route::Back => self.status(&[FindQueue, Exchange, back, FindArguments, FindType]),
+            Route::Back => self.status(&[FindQueue, Exchange, Bind(Route::Back), FindArguments, FindType]),
             Route::Wait if plan.is_shared || plan.mode == Mode::Off => Status::Never,
-            // What goes in must also be able to come out.
-            Route::Wait => {
-                let may_create = plan.mode == Mode::Wait && self.fact(FindWait) == Some(Fact::Absent);
-                let look = if may_create { FindQueue } else { FindWait };
-                let way_back = [FindQueue, FindArguments, FindType, look, Exchange, back];
-                match self.status(&way_back) {
-                    Status::Ready => self.status(&[DeclareWait, Bind(route), Prefetch, Consume]),
-                    status => status,
-                }
-            }
+            Route::Wait => self.wait_route_status(plan),
             Route::Failed => {
-                let exists = if self.fact(FindFailed) == Some(Fact::Absent) { DeclareFailed } else { FindFailed };
-                self.status(&[Exchange, exists, Bind(route)])
+                let queue_is_there = if self.results.is_absent(FindFailed) { DeclareFailed } else { FindFailed };
+                self.status(&[Exchange, queue_is_there, Bind(Route::Failed)])
             }
         }
     }
 
-    fn status(&self, steps: &[Step]) -> Status {
-        let status = |step: &Step| match self.fact(*step) {
-            Some(Fact::Done) => None,
-            Some(_) => Some(Status::Broken(*step)),
-            None => Some(Status::Needs(*step)),
-        };
-        steps.iter().find_map(status).unwrap_or(Status::Ready)
+    /// What goes into the wait queue must be able to come out, so the way back is made first.
+    fn wait_route_status(&self, plan: &Plan) -> Status {
+        let may_create = plan.mode == Mode::Wait && self.results.is_absent(FindWait);
+        let must_exist: &[Step] = if may_create { &[] } else { &[FindWait] };
+        let stages = [
+            &[FindQueue, FindArguments, FindType],
+            must_exist,
+            &[Exchange, Bind(Route::Back)],
+            &[DeclareWait, Bind(Route::Wait), Prefetch, Consume],
+        ];
+        let mut statuses = stages.into_iter().map(|steps| self.status(steps));
+        statuses.find(|status| *status != Status::Ready).unwrap_or(Status::Ready)
     }
 
-    /// At the first copy. One that is there already is declared too, which shows its arguments.
+    fn status(&self, steps: &[Step]) -> Status {
+        self.results.status(steps)
+    }
+
+    /// Whether to declare the wait queue though no copy waits for it. One that is there already is declared, which shows
+    /// its arguments. One that is absent is declared only if a copy has called for it before.
     fn declares_wait(&self, demand: Demand, plan: &Plan) -> bool {
         let is_to_create = plan.mode == Mode::Wait
-            && self.fact(FindWait) == Some(Fact::Absent)
+            && self.results.is_absent(FindWait)
             && self.is_unfinished(&[Exchange, Bind(Route::Back), DeclareWait, Bind(Route::Wait)]);
         demand.is_in_use && self.is_done(FindQueue) && (self.is_done(FindWait) || is_to_create)
     }
@@ -654,19 +627,11 @@ impl Topology {
     /// Such a step is tried though no copy waits for it any more, so that its trouble ends with its cause, and held
     /// failures find their queue ready.
     fn is_unfinished(&self, steps: &[Step]) -> bool {
-        steps.iter().any(|step| self.fact(*step) == Some(Fact::Failed) || self.awaiting_turn.contains_key(step))
+        steps.iter().any(|step| self.results.has_failed(*step) || self.awaiting_turn.contains_key(step))
     }
 
     fn is_queue_gone(&self) -> bool {
-        self.fact(FindQueue) == Some(Fact::Failed)
-    }
-
-    fn fact(&self, step: Step) -> Option<Fact> {
-        self.facts.get(&step).map(|(fact, _)| *fact)
-    }
-
-    fn is_older(&self, step: Step, age: Duration, now: Time) -> bool {
-        self.facts.get(&step).is_none_or(|(_, at)| now - *at >= age)
+        self.results.has_failed(FindQueue)
     }
 }
 

@@ -20,11 +20,17 @@ use crate::mover::connection::SideConnection;
 use crate::mover::timers::Timer;
 use crate::shared::{Body, Queue};
 
+/// The prefetch before the size of the entries is known. It fits `MAX_BYTES` up to 64 KiB each.
 const FIRST_SIZE: u16 = 64;
+/// The broker walks a channel's unacked deliveries at each ack, so a larger window would slow it.
 const LARGEST_SIZE: u16 = 1000;
 /// One entry is always allowed, however large.
 const MAX_BYTES: u64 = 4 << 20;
+/// A new size aims at this many bytes, so that entries which are a little larger do not force another at once.
+const TARGET_BYTES: u64 = MAX_BYTES * 3 / 4;
+/// About what an entry's `Job` and envelope take beside its frames.
 const ENTRY_OVERHEAD_BYTES: u64 = 512;
+/// Each change of size hands the window back, so a mix of small and large entries must not make it swing.
 const GROW_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// An entry blocks the window if it is this far from due while none is nearly so.
 const FAR_FROM_DUE: Duration = Duration::from_secs(1);
@@ -35,10 +41,24 @@ const GIVE_WAY_AFTER: Duration = Duration::from_secs(5);
 const GIVE_WAY_FOR: Duration = Duration::from_secs(2);
 /// Entries that were on their way during a purge arrive within this.
 const PURGE_ECHO: Duration = Duration::from_secs(1);
+/// An entry whose copy keeps failing waits this long, or the worker would spin on it.
 const AFTER_A_FAILED_MOVE: Duration = Duration::from_secs(1);
+
+/// Which entries a rotation sends to the tail.
+#[derive(Clone, Copy)]
+enum Blockers {
+    /// An outage fills the window, and nothing else is known to wait behind it.
+    None,
+    /// Those of the outage that has the most entries, until it has only `keep`.
+    LargestOutage {
+        keep: usize,
+    },
+    FarFromDue,
+}
 
 #[derive(Default)]
 pub struct WaitWindow {
+    /// Waiting for their backoff, the budget, or the end of an outage.
     retries: RetryLine<Job>,
     /// Paid for, and waiting for room in the app's queue.
     due: VecDeque<Job>,
@@ -49,7 +69,9 @@ pub struct WaitWindow {
     /// Entries that are unacked, those in flight included.
     count: usize,
     bytes: u64,
+    /// The consumer's prefetch.
     size: u16,
+    /// The prefetch for the next consumer.
     next_size: Option<u16>,
     must_reopen: bool,
     /// Since when the window has had an entry.
@@ -86,6 +108,7 @@ impl WaitWindow {
         self.parking.front()
     }
 
+    /// Whether an entry will need this route.
     pub fn needs(&self, route: Route, is_queue_gone: bool) -> bool {
         match route {
             Route::Failed => !self.parking.is_empty() || (is_queue_gone && !self.is_empty()),
@@ -107,8 +130,13 @@ impl WaitWindow {
 
     /// Its channel has gone, or is new.
     pub fn clear(&mut self) {
-        (self.retries, self.parking, self.renewals, self.count, self.bytes, self.must_reopen) = Default::default();
+        self.retries = RetryLine::default();
         self.due.clear();
+        self.parking = VecDeque::new();
+        self.renewals = VecDeque::new();
+        self.count = 0;
+        self.bytes = 0;
+        self.must_reopen = false;
     }
 
     pub fn counted_consumers(&mut self, consumers: u32, includes_own: bool) {
@@ -128,6 +156,7 @@ impl WaitWindow {
         }
     }
 
+    /// Takes a delivery from the wait queue. One that is not taken stays unacked until the channel is reopened.
     /// Returns the tag to ack, if the entry belongs to what the app has purged.
     #[must_use]
     pub fn on_entry(
@@ -138,16 +167,12 @@ impl WaitWindow {
         connection: &SideConnection,
         now: Time,
     ) -> Option<u64> {
-        let (delivery, header, shared) = (message.delivery(), message.header(), connection.shared());
+        let shared = connection.shared();
+        let tag = message.delivery().tag;
         let cost = message.frames().len() as u64 + ENTRY_OVERHEAD_BYTES;
-        // A message that somebody else put here goes to the app's queue like any other.
-        let own = connection.read_envelope(&header).filter(|envelope| envelope.queue == plan.queue.name);
-        let mut envelope = own.unwrap_or_else(|| Envelope {
-            wall_offset: shared.wall_offset(),
-            ..Envelope::new(&plan.queue.name, delivery.exchange, delivery.routing_key, &header, now)
-        });
-        if now - self.purged_at < PURGE_ECHO && envelope.last_failed_at + Duration::from_millis(1) < self.purged_at {
-            return Some(delivery.tag);
+        let mut envelope = envelope_of(&message, plan, connection, now);
+        if self.was_purged(&envelope, now) {
+            return Some(tag);
         }
         if self.must_reopen {
             return None;
@@ -162,15 +187,17 @@ impl WaitWindow {
         if let Some(ttl) = plan.message_ttl {
             envelope.apply_queue_ttl(ttl);
         }
-        plan.queue.headroom().saw_body(header.body_size);
+        plan.queue.headroom().saw_body(message.header().body_size);
         // Another sidecar's clock may be ahead.
         envelope.due_at = envelope.due_at.min(now + plan.rules.retry.max_backoff).min(envelope.expires_at());
-        (self.count, self.bytes) = (self.count + 1, self.bytes + cost);
-        let (origin, queue) = (Origin::Window(delivery.tag, plan.queue.set_aside()), plan.queue.clone());
-        let must_renew = !dead_letters && was_requeued_before(&message);
-        let body = Arc::new(Body { message, lease: shared.windows.lease(cost) });
-        let job = Job { origin, queue, body, envelope, tries: 0 };
+        self.count += 1;
+        self.bytes += cost;
         self.rotation.on_entry();
+        // Past a delivery limit, a wait queue that does not dead-letter would delete the entry.
+        let must_renew = !dead_letters && was_requeued_before(&message);
+        let origin = Origin::Window(tag, plan.queue.set_aside());
+        let body = Arc::new(Body { message, lease: shared.windows.lease(cost) });
+        let job = Job { origin, queue: plan.queue.clone(), body, envelope, tries: 0 };
         if must_renew {
             self.renewals.push_back(job)
         } else {
@@ -179,11 +206,19 @@ impl WaitWindow {
         None
     }
 
+    /// The entry failed before the app's purge, and was on its way here when the broker purged the wait queue.
+    fn was_purged(&self, envelope: &Envelope, now: Time) -> bool {
+        // A header's time is rounded down to the millisecond.
+        let failed_by = envelope.last_failed_at + Duration::from_millis(1);
+        now - self.purged_at < PURGE_ECHO && failed_by < self.purged_at
+    }
+
     pub fn on_acked(&mut self, job: &Job) {
         self.count -= 1;
         self.bytes -= job.body.lease.amount();
     }
 
+    /// Its copy must be sent again.
     pub fn put_back(&mut self, mut job: Job, now: Time) {
         if job.has_failed_to_move() {
             job.envelope.due_at = job.envelope.due_at.max(now + AFTER_A_FAILED_MOVE);
@@ -195,6 +230,7 @@ impl WaitWindow {
         self.put_back(Job { tries: MAX_TRIES, ..job }, now);
     }
 
+    /// The app's queue was full. The retry is paid for, so it keeps its place.
     pub fn put_back_refused(&mut self, job: Job) {
         self.due.push_front(Job { tries: 0, ..job });
     }
@@ -207,42 +243,53 @@ impl WaitWindow {
     /// Returns the tags to ack.
     #[must_use]
     pub fn purge(&mut self) -> Vec<u64> {
-        let others = [&mut self.due, &mut self.parking, &mut self.renewals].map(std::mem::take);
-        let jobs = self.retries.take_if(|_| true).into_iter().chain(others.into_iter().flatten());
-        jobs.inspect(|job| self.on_acked(job)).filter_map(|job| job.tag()).collect()
+        let mut jobs = self.retries.take_if(|_| true);
+        jobs.extend(self.due.drain(..));
+        jobs.extend(self.parking.drain(..));
+        jobs.extend(self.renewals.drain(..));
+        for job in &jobs {
+            self.on_acked(job);
+        }
+        jobs.iter().filter_map(Job::tag).collect()
     }
 
+    /// Whether to hand the window back: to change its size, to give other sidecars a turn, or to stay within the
+    /// broker's consumer timeout.
     pub fn needs_new_channel(&mut self, is_consuming: bool, queue: &Queue, now: Time) -> bool {
         if !is_consuming {
             return self.must_reopen;
         }
-        let fits = (MAX_BYTES * 3 / 4 / (self.bytes / self.count.max(1) as u64).max(1)).min(LARGEST_SIZE.into());
-        if !queue.is_paused() && self.is_full() && now >= self.may_grow_at && fits >= u64::from(self.size) * 2 {
-            self.resize(fits);
-        }
-        let heard_at = self.retries.outages_heard_at(&queue.retries());
-        if self.is_shared && !self.must_reopen && now - heard_at.max(self.filled_at) >= GIVE_WAY_AFTER {
-            (self.must_reopen, self.away_until) = (true, now + GIVE_WAY_FOR);
-        }
+        self.grow_if_entries_are_small(queue, now);
+        self.give_way_if_outage_is_unheard(queue, now);
         // The broker's consumer timeout would close the channel, perhaps with copies in flight.
         let is_stale = !self.is_empty() && now - self.filled_at >= queue.longest_unacked();
         self.must_reopen || is_stale || self.size != self.wanted_size(queue)
     }
 
+    /// A full window grows only if at least twice as many entries would fit, since growing hands it back.
+    fn grow_if_entries_are_small(&mut self, queue: &Queue, now: Time) {
+        if queue.is_paused() || !self.is_full() || now < self.may_grow_at {
+            return;
+        }
+        let average_bytes = self.bytes / self.count.max(1) as u64;
+        let would_fit = (TARGET_BYTES / average_bytes.max(1)).min(LARGEST_SIZE.into());
+        if would_fit >= u64::from(self.size) * 2 {
+            self.resize(would_fit);
+        }
+    }
+
+    fn give_way_if_outage_is_unheard(&mut self, queue: &Queue, now: Time) {
+        let heard_at = self.retries.outages_heard_at(&queue.retries()).max(self.filled_at);
+        if self.is_shared && !self.must_reopen && now - heard_at >= GIVE_WAY_AFTER {
+            self.must_reopen = true;
+            self.away_until = now + GIVE_WAY_FOR;
+        }
+    }
+
     /// Gives the copier whatever is ready to move.
     pub fn advance(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
-        let can_renew = !out.routes.status(Route::Wait).is_hopeless() && !copier.has_refused(Route::Wait);
-        while !self.renewals.is_empty() && (!can_renew || copier.may_publish(Route::Wait, None, out)) {
-            let Some(job) = self.renewals.pop_front() else { break };
-            if can_renew { self.send(job, Route::Wait, copier, out) } else { self.insert(job, out.now) }
-        }
-        while let Some(next) = self.parking.front()
-            && (!next.has_failed_to_move() || out.now >= next.envelope.due_at)
-            && copier.may_publish(Route::Failed, Some(next), out)
-            && let Some(job) = self.parking.pop_front()
-        {
-            self.send(job, Route::Failed, copier, out);
-        }
+        self.renew(copier, out);
+        self.park(copier, out);
         if out.routes.is_queue_gone {
             self.park_orphans(out)
         } else {
@@ -251,31 +298,52 @@ impl WaitWindow {
         self.rotate(copier, out);
     }
 
+    fn renew(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
+        let takes_no_copies = out.routes.status(Route::Wait).is_hopeless() || copier.has_refused(Route::Wait);
+        if takes_no_copies {
+            // The entries can still leave the wait queue when they are due.
+            while let Some(job) = self.renewals.pop_front() {
+                self.insert(job, out.now);
+            }
+        }
+        while !self.renewals.is_empty()
+            && copier.may_publish(Route::Wait, None, out)
+            && let Some(job) = self.renewals.pop_front()
+        {
+            self.send(job, Route::Wait, copier, out);
+        }
+    }
+
+    fn park(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
+        while let Some(next) = self.parking.front()
+            && (!next.has_failed_to_move() || out.now >= next.envelope.due_at)
+            && copier.may_publish(Route::Failed, Some(next), out)
+            && let Some(job) = self.parking.pop_front()
+        {
+            self.send(job, Route::Failed, copier, out);
+        }
+    }
+
+    /// Sends retries back to the app's queue, for as long as they are due and it has room.
     fn release_due(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
-        let (now, queue) = (out.now, &out.plan.queue);
+        let now = out.now;
+        let queue = &out.plan.queue;
         if !self.retries.is_empty() && !self.has_retry_due() && now < self.may_release_at {
             return out.wake.set(Timer::RetryDue, self.may_release_at);
         }
-        let scale = queue.depths().waiting.unwrap_or(0).max(self.count as u64) as f64 / self.count.max(1) as f64;
-        while !(self.retries.is_empty() && self.due.is_empty()) && copier.may_publish(Route::Back, None, out) {
+        while (self.has_retry_due() || !self.retries.is_empty()) && copier.may_publish(Route::Back, None, out) {
             if self.has_retry_due() && !queue.is_paused() {
                 if !out.has_room_for_retry() {
                     return;
                 }
-                self.due.pop_front().into_iter().for_each(|job| self.send(job, Route::Back, copier, out));
+                if let Some(job) = self.due.pop_front() {
+                    self.send(job, Route::Back, copier, out);
+                }
                 continue;
             }
-            let mut engine = queue.retries();
-            let (retry, mut job) = match self.retries.take(&mut engine, scale, now) {
-                Ok(due) => due,
-                Err(again_at) => return out.wake.set(Timer::RetryDue, again_at),
-            };
-            (job.envelope.attempts, job.envelope.due_at) = (retry.failures, retry.due_at);
-            job.envelope.outage = retry.outage.map(|mark| engine.outages().updated(retry.facts.kind, mark));
-            // A larger batch would leave the window empty for part of the time.
-            self.may_release_at = now + engine.pacer().time_to_gather((self.size / 4).into());
-            drop(engine);
-            self.due.push_back(job);
+            if let Err(again_at) = self.pay_for_next_retry(queue, now) {
+                return out.wake.set(Timer::RetryDue, again_at);
+            }
             if !out.has_room_for_retry() {
                 // The worker then counts the queue.
                 return out.wake.set(Timer::Continue, now);
@@ -283,9 +351,27 @@ impl WaitWindow {
         }
     }
 
+    /// Moves the next retry to `due`, or says when there will be one.
+    fn pay_for_next_retry(&mut self, queue: &Queue, now: Time) -> Result<(), Time> {
+        // The window is a sample of the wait queue, and each of its entries stands for this many.
+        let all_waiting = queue.depths().waiting.unwrap_or(0).max(self.count as u64);
+        let scale = all_waiting as f64 / self.count.max(1) as f64;
+        let mut engine = queue.retries();
+        let (retry, mut job) = self.retries.take(&mut engine, scale, now)?;
+        job.envelope.attempts = retry.failures;
+        job.envelope.due_at = retry.due_at;
+        job.envelope.outage = retry.outage.map(|mark| engine.outages().updated(retry.facts.kind, mark));
+        // A batch of more than a quarter would leave the window empty for part of the time.
+        self.may_release_at = now + engine.pacer().time_to_gather((self.size / 4).into());
+        self.due.push_back(job);
+        Ok(())
+    }
+
+    /// The app's queue has gone, so each entry is parked once it is due. Until then the queue may be declared again.
     fn park_orphans(&mut self, out: &mut PublishChannel<'_>) {
-        let is_due = |job: &Job| out.now >= job.envelope.due_at;
-        for mut job in self.retries.take_if(is_due).into_iter().chain(std::mem::take(&mut self.due)) {
+        let mut orphans = self.retries.take_if(|job| out.now >= job.envelope.due_at);
+        orphans.extend(self.due.drain(..));
+        for mut job in orphans {
             job.envelope.diagnosis = Some(job.queue.retries().health().diagnose(job.envelope.first_failed_at));
             job.envelope.error = Some("404 its queue was deleted while it waited".to_owned());
             self.parking.push_back(job);
@@ -295,39 +381,59 @@ impl WaitWindow {
 
     /// Copies entries that block a full window to the tail, where one that is due sooner may be waiting.
     fn rotate(&mut self, copier: &mut Copier, out: &mut PublishChannel<'_>) {
-        let (now, queue) = (out.now, &out.plan.queue);
-        let (waiting, is_moving) = (queue.depths().waiting, self.retries.next_due_at() < now + NEARLY_DUE);
-        let (recoveries, is_queue_out) = {
-            let engine = queue.retries();
-            (engine.outages().recoveries(), engine.outages().is_queue_out())
-        };
-        let beyond = waiting.map(|waiting| waiting.saturating_sub(self.count as u64));
-        let passes_outages = self.rotation.must_pass_outages(beyond, recoveries);
-        if self.is_empty() || !self.is_full() || is_moving || beyond == Some(0) || queue.is_paused() {
+        let now = out.now;
+        let queue = &out.plan.queue;
+        let waiting = queue.depths().waiting;
+        let beyond_window = waiting.map(|waiting| waiting.saturating_sub(self.count as u64));
+        let recoveries = queue.retries().outages().recoveries();
+        let must_pass_outages = self.rotation.must_pass_outages(beyond_window, recoveries);
+        if !self.is_blocked(now) || beyond_window == Some(0) || queue.is_paused() {
             return;
         }
         // Where an outage fills most of the window, the few others have only just got through.
         let is_outage = self.retries.waiting_for_outages() > self.count / 2;
+        let blockers = if !is_outage {
+            Blockers::FarFromDue
+        } else if !must_pass_outages {
+            Blockers::None
+        } else if queue.retries().outages().is_queue_out() {
+            // While nothing succeeds, only a kind that is crowded out could gain.
+            Blockers::LargestOutage { keep: self.count / 2 }
+        } else {
+            Blockers::LargestOutage { keep: 0 }
+        };
         let Some(mut batch) = self.rotation.begin_batch(is_outage, out.wake, now) else { return };
         let cannot_park = copier.cannot_park(&out.routes) || out.routes.status(Route::Failed) != Status::Ready;
-        // While nothing succeeds, only a kind that is crowded out could gain.
-        let keep = if is_queue_out { self.count / 2 } else { 0 };
-        // Kept aside, or the same one would be next again and use up the batch.
+        // These are kept aside, or the same one would be next again and use up the batch.
         let mut unsent = Vec::new();
         while batch.has_room() && copier.may_publish(Route::Wait, None, out) {
-            let next = if cannot_park { self.parking.pop_front() } else { None }.or_else(|| match is_outage {
-                true => passes_outages.then(|| self.retries.take_from_largest_outage(keep))?,
-                // An outage may fill its place, and must then be passed again.
-                false => {
-                    self.retries.take_due_after(now + FAR_FROM_DUE).inspect(|_| self.rotation.must_reach_the_tail())
-                }
-            });
-            let Some(job) = next else { break };
+            let unparkable = if cannot_park { self.parking.pop_front() } else { None };
+            let Some(job) = unparkable.or_else(|| self.take_blocker(blockers, now)) else { break };
             batch.add(job.body.lease.amount());
             unsent.extend(copier.publish(job, Route::Wait, out));
         }
-        unsent.into_iter().for_each(|job| self.put_back_given_up(job, now));
+        for job in unsent {
+            self.put_back_given_up(job, now);
+        }
         self.rotation.end_batch(batch, waiting, out.wake, now);
+    }
+
+    /// It is full, and none of its entries is about to leave.
+    fn is_blocked(&self, now: Time) -> bool {
+        !self.is_empty() && self.is_full() && self.retries.next_due_at() >= now + NEARLY_DUE
+    }
+
+    fn take_blocker(&mut self, blockers: Blockers, now: Time) -> Option<Job> {
+        match blockers {
+            Blockers::None => None,
+            Blockers::LargestOutage { keep } => self.retries.take_from_largest_outage(keep),
+            Blockers::FarFromDue => {
+                let job = self.retries.take_due_after(now + FAR_FROM_DUE)?;
+                // An outage may fill its place, and must then be passed again.
+                self.rotation.must_reach_the_tail();
+                Some(job)
+            }
+        }
     }
 
     fn send(&mut self, job: Job, route: Route, copier: &mut Copier, out: &mut PublishChannel<'_>) {
@@ -336,11 +442,14 @@ impl WaitWindow {
         }
     }
 
+    /// Puts an entry in line for parking if it has reached the cap, and otherwise for its retry.
     fn insert(&mut self, job: Job, now: Time) {
         if job.envelope.diagnosis.is_some() {
             return self.parking.push_back(job);
         }
-        let (retry, queue, body) = (job.to_retry(), job.queue.clone(), job.body.clone());
+        let retry = job.to_retry();
+        let queue = job.queue.clone();
+        let body = job.body.clone();
         self.retries.push(retry, job, &mut queue.retries(), now);
         queue.name_kind(retry.facts.kind, &queue.head_of(&body.message));
     }
@@ -355,7 +464,21 @@ impl WaitWindow {
     }
 
     fn resize(&mut self, size: u64) {
-        (self.next_size, self.must_reopen) = (Some(size.clamp(1, LARGEST_SIZE.into()) as u16), true);
+        self.next_size = Some(size.clamp(1, LARGEST_SIZE.into()) as u16);
+        self.must_reopen = true;
+    }
+}
+
+/// A message that somebody else put into the wait queue gets a fresh envelope, and goes to the app's queue like any other.
+fn envelope_of(entry: &Message, plan: &Plan, connection: &SideConnection, now: Time) -> Envelope {
+    let header = entry.header();
+    match connection.read_envelope(&header) {
+        Some(envelope) if envelope.queue == plan.queue.name => envelope,
+        _ => {
+            let delivery = entry.delivery();
+            let fresh = Envelope::new(&plan.queue.name, delivery.exchange, delivery.routing_key, &header, now);
+            Envelope { wall_offset: connection.shared().wall_offset(), ..fresh }
+        }
     }
 }
 
