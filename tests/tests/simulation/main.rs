@@ -39,19 +39,21 @@ fn short_seeds_keep_every_promise() {
         println!("{scenario:?}");
         return println!("{:?}", world::run(&scenario, true).unwrap());
     }
-    let (first, count) = (variable("SIM_FIRST").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(SEEDS_BY_DEFAULT));
-    let (mut broken, mut sums) = (BTreeMap::<String, Vec<u64>>::new(), BTreeMap::<&str, u64>::new());
+    let first = variable("SIM_FIRST").unwrap_or(0);
+    let count = variable("SIM_SEEDS").unwrap_or(SEEDS_BY_DEFAULT);
+    let mut broken = 0;
+    let mut sums = BTreeMap::<&str, u64>::new();
     for seed in first..first + count {
         match world::run(&Scenario::short(seed), false) {
             Ok(totals) => totals.named().into_iter().for_each(|(name, count)| *sums.entry(name).or_default() += count),
-            Err(violation) => broken.entry(violation.split(": ").next().unwrap().to_owned()).or_default().push(seed),
+            Err(violation) => {
+                println!("seed {seed}: {violation}");
+                broken += 1;
+            }
         }
     }
     println!("{count} seeds: {sums:?}");
-    for (violation, seeds) in &broken {
-        println!("{violation}: {} seeds, first {:?}", seeds.len(), &seeds[..seeds.len().min(8)]);
-    }
-    assert!(broken.is_empty(), "promises were broken; replay a seed with SIM_SEED");
+    assert!(broken == 0, "{broken} seeds broke a promise; replay one with SIM_SEED");
     assert!(count < SEEDS_BY_DEFAULT || sums.values().all(|sum| *sum > 0), "the seeds no longer reach every outcome");
 }
 
