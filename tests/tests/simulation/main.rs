@@ -57,6 +57,37 @@ fn short_seeds_keep_every_promise() {
     assert!(count < SEEDS_BY_DEFAULT || sums.values().all(|sum| *sum > 0), "the seeds no longer reach every outcome");
 }
 
+/// Each setting can meet a limit that the manual states, which few seeds do. Whether it does depends on the timing, so
+/// each runs with several.
+#[test]
+fn rare_limits_stay_within_their_allowances() {
+    const TIMINGS: u64 = 8;
+    const SEEDS_APART: u64 = 1_000_001;
+    let settings = [
+        (4468, "after an unanswered declare, the failed queue waits for its turn"),
+        (7630, "a channel's first task is kept from the app, and a caller waits beside it"),
+        (9470, "a client closes in an alarm after confirms that it did not await"),
+        (42_679, "a copy is returned while an earlier one of that message awaits its confirm"),
+        (50_154, "a message that an exit has charged is held through an outage"),
+        (74_717, "a hold outlasts a consumer timeout that damper does not know of"),
+        (105_541, "a retry with no copy and no body is held through an outage"),
+        (115_479, "a client dies unread, and its deliveries are withheld"),
+        (124_730, "a timeout costs an earlier suspect two attempts"),
+    ];
+    for (setting, what_happens) in settings {
+        for timing in 0..TIMINGS {
+            let scenario = Scenario { seed: setting + timing * SEEDS_APART, ..Scenario::short(setting) };
+            assert_eq!(world::run(&scenario, false).err(), None, "seed {setting}, timing {timing}: {what_happens}");
+        }
+    }
+}
+
+#[test]
+fn a_departed_client_may_keep_its_connection_for_the_ack_of_a_copy() {
+    let scenario = Scenario { seed: 126_022_043, ..Scenario::short(21_917) };
+    assert_eq!(world::run(&scenario, false).err(), None);
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for scenario in (0..20).map(Scenario::short) {

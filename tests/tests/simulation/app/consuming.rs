@@ -38,8 +38,6 @@ pub struct Inbox {
     lingers_until: Option<Time>,
     /// The ticket of the result that the handler has handed to another connection.
     pub awaited_result: Option<u64>,
-    /// Its first delivery was a task, so damper takes it for Celery.
-    seems_to_ack_first: bool,
 }
 
 impl Worker {
@@ -48,7 +46,7 @@ impl Worker {
         self.inbox.last_tag += 1;
         cx.env.audit.require(delivery.tag == self.inbox.last_tag, id, "an app's tags do not rise by one");
         cx.env.audit.received(id, message);
-        self.inbox.seems_to_ack_first |= cx.env.audit.spec(id).is_task() && delivery.tag == 1;
+        cx.env.audit.received_on(cx.stream, self.channel);
         if let Via::Get { .. } = delivery.via {
             self.on_answer(GET, cx);
             self.inbox.busy_until = cx.env.now;
@@ -70,7 +68,7 @@ impl Worker {
     pub fn may_have_job(&self) -> bool {
         let takes_without_acks = !self.is_closed() && self.role.consuming.is_some_and(|consuming| consuming.no_ack);
         let holds_any = !self.inbox.jobs.is_empty() || self.settlements.len() > 0;
-        holds_any || takes_without_acks || self.inbox.seems_to_ack_first
+        holds_any || takes_without_acks
     }
 
     pub fn consume(&mut self, cx: &mut Context<'_>) -> Option<Death> {

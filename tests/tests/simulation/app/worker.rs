@@ -123,6 +123,7 @@ impl Worker {
             _ if !self.calls.is_empty() => {}
             Phase::Closed { open_at } if !is_draining && cx.env.is_due(open_at) => {
                 self.call(Args::method(20, 10).short(""), cx);
+                cx.env.audit.opens(cx.stream, self.channel);
                 self.phase = Phase::Opening;
             }
             Phase::Opening => self.set_up(cx),
@@ -176,7 +177,7 @@ impl Worker {
                 match close.code {
                     311 => cx.env.audit.refused_channel(),
                     404 if self.phase == Phase::Doomed => {}
-                    406 if text(close.text).contains("timed out") && cx.env.audit.allowances.has_had_hang => {}
+                    406 if text(close.text).contains("timed out") => {}
                     code => cx.env.audit.fail(format!("an app's channel was closed: {code} {}", text(close.text))),
                 }
                 put::close_ok(cx.out, self.channel);

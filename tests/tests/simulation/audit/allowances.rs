@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use damper_policy::Time;
 
-use super::Audit;
+use super::{Audit, SIDE, Stream};
 use crate::env::{millis, seconds};
 use crate::scenario::{Act, AppPlan, Assurance, Death, Nature, OnFailure, Scenario};
 
@@ -17,6 +17,8 @@ const ANSWER_TIMEOUT: Duration = seconds(10);
 const TRIAL_TIMEOUT: Duration = seconds(300);
 /// Damper tries a broken path again every 5 s, and may need two tries.
 const MENDS_WITHIN: Duration = seconds(12);
+/// After a declare that took long, a sidecar pauses for up to this long before it creates a queue.
+const DECLARE_PAUSE: Duration = seconds(30);
 const REDIALS_WITHIN: Duration = seconds(3);
 
 #[derive(Default)]
@@ -34,6 +36,8 @@ pub struct Allowances {
     lost_rejects: u32,
     /// Deaths that may be charged to whatever the app held.
     pub blameless_deaths: u32,
+    /// Deaths by a killer message, each of which makes suspects of the others that the app held.
+    killings: u32,
     /// How often a message at the cap may be shown because it cannot be parked.
     shows: u32,
     /// Until then damper may be unable to copy, and holds instead.
@@ -46,9 +50,11 @@ pub struct Allowances {
     unanswered_until: Time,
     /// Until then healthy messages may stand still.
     pub still_until: Time,
+    /// The longest that damper may keep one delivery unacked.
+    longest_hold: Duration,
     purged_at: Option<Time>,
     pub has_had_fault: bool,
-    pub has_had_hang: bool,
+    has_had_hang: bool,
     /// Whether a copy can be unanswered when an app closes or recovers.
     has_slow_fault: bool,
     has_been_slow: bool,
@@ -63,7 +69,8 @@ impl Allowances {
         let transacted =
             |app: &AppPlan| app.roles.iter().filter(|role| role.assurance == Assurance::Transactions).count();
         let commits = scenario.apps.iter().map(transacted).max().unwrap_or(0) as u32;
-        Self { instances: 1, sendings: 1, has_slow_fault, commits, ..Self::default() }
+        let longest_hold = if scenario.holds() { longest_wait(scenario) } else { Duration::ZERO };
+        Self { instances: 1, sendings: 1, has_slow_fault, commits, longest_hold, ..Self::default() }
     }
 
     fn grant(&mut self, act: Act, lasts: Duration, scenario: &Scenario, now: Time) {
@@ -71,7 +78,9 @@ impl Allowances {
         let is_overload = matches!(act, Act::Alarm | Act::Stall(_));
         let when = |applies: bool| if applies { 2 } else { 1 };
         self.instances = self.instances.saturating_mul(match act {
-            Act::Inflow(_) | Act::Purge | Act::Pause(_) | Act::Bound(..) | Act::Unbind(_) => 1,
+            Act::Inflow(_) | Act::Purge | Act::Pause(_) | Act::Bound(..) => 1,
+            // A return does not say which copy it is, so an earlier one that awaits its confirm is sent again too.
+            Act::Unbind(_) => when(scenario.may_retry_before_confirm()),
             Act::WithholdConfirm { of_copy: false, .. } | Act::IgnoreCall => 1,
             Act::Deploy | Act::Recover | Act::Quit | Act::CloseChannels => when(self.has_slow_fault),
             Act::Exit => when(self.has_slow_fault || is_transacted),
@@ -90,9 +99,9 @@ impl Allowances {
         self.restarts += u32::from(is_restart);
         self.lost_rejects += u32::from(is_death || is_restart || is_cut);
         if is_death || is_restart || is_cut || is_second_recover || act == Act::Deploy {
-            // What the app held may be charged, and then waits out a backoff.
-            let backoff = if scenario.holds() { scenario.rules.retry.max_backoff } else { Duration::ZERO };
-            self.still_until = self.still_until.max(now + lasts + REDIALS_WITHIN + backoff);
+            // What the app held may be charged, and then waits like any failure.
+            let held_for = if scenario.holds() { longest_wait(scenario) } else { Duration::ZERO };
+            self.still_until = self.still_until.max(now + lasts + REDIALS_WITHIN + held_for);
         }
         let cannot_copy_for = match act {
             Act::WithholdConfirm { of_copy: true, .. } if self.has_been_slow => Some(TRIAL_TIMEOUT),
@@ -101,12 +110,16 @@ impl Allowances {
             Act::CutSide | Act::DeleteQueue(_) | Act::DeleteExchanges | Act::Unbind(_) => Some(Duration::ZERO),
             _ => None,
         };
-        if let Some(span) = cannot_copy_for.map(|span| span + MENDS_WITHIN) {
+        let mends_within = if act == Act::IgnoreCall { MENDS_WITHIN + DECLARE_PAUSE } else { MENDS_WITHIN };
+        if let Some(span) = cannot_copy_for.map(|span| span + mends_within) {
             let max_backoff = scenario.rules.retry.max_backoff;
             // One whose body was not kept cannot be offered again, and waits for its showing.
             self.shows += span.div_duration_f64(max_backoff) as u32 + u32::from(scenario.has_small_body_budget());
             self.holds_until = self.holds_until.max(now + span);
-            self.still_until = self.still_until.max(now + span + max_backoff);
+            // Nor can a retry whose body was not kept, so it is held until its next attempt.
+            let held_for = span + if scenario.has_small_body_budget() { longest_wait(scenario) } else { max_backoff };
+            self.still_until = self.still_until.max(now + held_for);
+            self.longest_hold = self.longest_hold.max(held_for);
         }
         match act {
             Act::Alarm | Act::Stall(_) => self.slow_until = self.slow_until.max(now + lasts + seconds(3)),
@@ -136,6 +149,11 @@ impl Allowances {
 
     pub fn restarts(&self) -> u32 {
         self.restarts
+    }
+
+    /// Attempts that a message may be charged without having failed. A death costs a suspect two.
+    pub fn blameless_charges(&self) -> u32 {
+        self.blameless_deaths + self.blameless_deaths.min(self.killings)
     }
 
     /// How many times a message may end: acked by an app, or parked.
@@ -185,6 +203,11 @@ impl Allowances {
     }
 }
 
+/// A retry waits out its backoff, and an outage of its kind.
+fn longest_wait(scenario: &Scenario) -> Duration {
+    scenario.rules.retry.max_backoff + scenario.rules.retry.max_outage
+}
+
 impl Audit {
     /// Call when a fault strikes, which for some is later than their event.
     pub fn inject(&mut self, act: Act, lasts: Duration) {
@@ -192,9 +215,20 @@ impl Audit {
         self.is_calm &= matches!(act, Act::Inflow(_) | Act::Purge | Act::Pause(_));
     }
 
+    /// The broker closes a channel for its consumer timeout. Until damper has seen one, a long hold can cause that too.
+    pub fn consumer_timed_out(&mut self, stream: Stream, timeout: Duration) {
+        self.totals.consumer_timeouts += 1;
+        if stream != SIDE && !self.allowances.has_had_hang {
+            let may_be_held = self.scenario.intervenes() && self.allowances.longest_hold >= timeout;
+            self.require(may_be_held, 0, "a consumer timed out with no hang and no long hold");
+            self.inject(Act::Hang, Duration::ZERO);
+        }
+    }
+
     /// A killer message has killed an app, which may have had a transaction open.
     pub fn inject_death(&mut self, death: Death, is_transacted: bool) {
         let allowances = &mut self.allowances;
+        allowances.killings += 1;
         // The broker requeues before damper hears of a channel error, and damper's acks wait for the app's commit.
         let duplicates = death == Death::ChannelError || (death == Death::LostSocket && is_transacted);
         allowances.duplicating_deaths += u32::from(duplicates || allowances.has_slow_fault);

@@ -35,7 +35,7 @@ impl Audit {
 
     /// A killer is also charged for one death that it shared with others.
     pub(super) fn chargeable(&self, id: Id) -> u32 {
-        self.failures(id) + self.allowances.blameless_deaths + u32::from(self.spec(id).nature == Nature::Killer)
+        self.failures(id) + self.allowances.blameless_charges() + u32::from(self.spec(id).nature == Nature::Killer)
     }
 
     pub fn failed(&mut self, id: Id, app: usize) {

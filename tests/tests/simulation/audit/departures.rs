@@ -1,5 +1,6 @@
 //! A client that has gone consumes nothing more, and keeps neither messages nor its connection through an alarm.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use damper_policy::Time;
@@ -37,6 +38,10 @@ struct Connection {
     has_consumed: bool,
     has_no_ack_consumer: bool,
     has_settled: bool,
+    /// It left while damper may not have been reading it, for want of room in the buffer.
+    has_left_unread: bool,
+    /// The open channels on which the app has had a delivery.
+    channels_at_work: BTreeSet<u16>,
 }
 
 #[derive(Default)]
@@ -81,6 +86,27 @@ impl Audit {
         self.connection(stream).has_settled = true;
     }
 
+    pub fn received_on(&mut self, stream: Stream, channel: u16) {
+        self.connection(stream).channels_at_work.insert(channel);
+    }
+
+    pub fn opens(&mut self, stream: Stream, channel: u16) {
+        self.connection(stream).channels_at_work.remove(&channel);
+    }
+
+    /// Whether damper may be keeping from the app all that the channel has had so far.
+    pub fn may_withhold_all_on(&self, stream: Stream, channel: u16) -> bool {
+        !self.is_calm && !self.departures.streams[stream as usize].channels_at_work.contains(&channel)
+    }
+
+    /// Such an app may have a job for as long as it is there.
+    pub fn seems_to_ack_first(&mut self, stream: Stream) {
+        if !self.has_left(stream) {
+            let sidecar = self.connection(stream).sidecar;
+            self.had_job_at[sidecar] = self.now;
+        }
+    }
+
     /// A fault has struck the connection.
     pub fn sever(&mut self, stream: Stream) {
         self.connection(stream).is_severed = true;
@@ -119,6 +145,7 @@ impl Audit {
         let may_be_unread = self.now <= self.allowances.slow_until && self.scenario.has_small_buffer();
         let (now, connection) = (self.now, self.connection(stream));
         connection.left_at = Some(now);
+        connection.has_left_unread = may_be_unread;
         connection.is_severed |= may_be_unread && connection.has_consumed;
     }
 
@@ -145,8 +172,12 @@ impl Audit {
         // Damper ends it only if the client has gone. After a clean close it waits out a stall, and an alarm too if
         // publishes could be lost.
         let is_kept = connection.left_at.is_none()
-            || (connection.has_closed && (!is_blocked || self.scenario.publishes_without_confirms()));
+            || (connection.has_closed && (!is_blocked || self.scenario.has_unawaited_publishes()));
         if is_unread && is_kept && (consumer.is_given_up || !consumer.no_ack) {
+            return;
+        }
+        // Damper learns of such a client's end from a write to it, and a delivery that it withholds is none.
+        if connection.has_left_unread && !consumer.no_ack && now <= allowances.slow_until {
             return;
         }
         let Some(ended_at) = consumer.ended_at.filter(|_| self.scenario.proxy != Proxy::None) else { return };
@@ -163,9 +194,10 @@ impl Audit {
         let connection = &self.departures.streams[leftover.stream as usize];
         let Some(left_at) = connection.left_at.filter(|_| self.scenario.never_blocks()) else { return };
         if self.now > self.allowances.connection_ends_by(left_at) {
-            // Its acks must follow its publishes, and a blocked connection's unread publishes would die with it.
-            let is_needed = connection.has_settled || leftover.is_blocked;
-            let is_awaited = connection.has_closed && leftover.is_blocked && self.scenario.publishes_without_confirms();
+            // Its acks, and damper's for a copy, must follow its publishes. What a blocked one left unread would die with it.
+            let has_acks = connection.has_settled || leftover.unacked.iter().any(|id| self.has_spare_copy(*id));
+            let is_needed = has_acks || leftover.is_blocked;
+            let is_awaited = connection.has_closed && leftover.is_blocked && self.scenario.has_unawaited_publishes();
             self.require(is_needed, 0, "a client that had gone kept its connection");
             self.require(!leftover.has_consumers || is_awaited, 0, "a client that had gone kept its consumers");
             let stranded = leftover.unacked.iter().find(|id| self.is_untried(**id) && !leftover.is_blocked);

@@ -54,8 +54,8 @@ impl Audit {
         let slack = millis(if scenario.fails_by(OnFailure::DeadLetter) { 1000 } else { 1 });
         let has_waited = is_outage && self.now + slack >= waits_from + retry.max_outage;
         // With so few attempts, the deaths that a fault brings can take them all.
-        let is_outnumbered = self.allowances.blameless_deaths + self.allowances.restarts() + 1 >= retry.max_attempts
-            && self.allowances.blameless_deaths + self.allowances.restarts() > 0;
+        let taken = self.allowances.blameless_charges() + self.allowances.restarts();
+        let is_outnumbered = taken > 0 && taken + 1 >= retry.max_attempts;
         if spec.nature != Nature::Healthy || is_unprotected || has_waited || is_outnumbered {
             return;
         }

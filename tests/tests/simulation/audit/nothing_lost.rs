@@ -69,6 +69,11 @@ impl Audit {
         self.record(id).custody.spare_copies += 1;
     }
 
+    /// Whether damper has yet to ack the original of a confirmed copy.
+    pub(super) fn has_spare_copy(&self, id: Id) -> bool {
+        self.records[id as usize].custody.spare_copies > 0
+    }
+
     /// The broker carries out an ack, or a reject without requeue.
     pub fn settled(&mut self, id: Id, stream: Stream, outcome: Outcome) {
         let is_purge = stream == SIDE && self.allowances.may_be_purging(self.now);

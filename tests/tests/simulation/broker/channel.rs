@@ -34,6 +34,8 @@ pub struct Channel {
     consumers: Vec<Consumer>,
     prefetch: usize,
     last_tag: u64,
+    /// A task came before the app had had anything, so damper takes the app for Celery.
+    began_with_task: bool,
     unacked: BTreeMap<u64, Unacked>,
     /// Acks that a busy quorum queue has not been sent yet, with the time at which it will be.
     stashed_acks: VecDeque<(Time, Unacked)>,
@@ -230,6 +232,9 @@ impl Channel {
     /// Sends the confirms that are due, and a message to each consumer with room. Returns whether there was one.
     pub fn serve(&mut self, is_blocked: bool, cx: &mut Context<'_>) -> bool {
         self.confirms.send_due(self.number, cx);
+        if self.began_with_task && !self.is_closing {
+            cx.env.audit.seems_to_ack_first(cx.stream);
+        }
         while self.stashed_acks.front().is_some_and(|(due_at, _)| cx.env.is_due(*due_at)) {
             let (_, acked) = self.stashed_acks.pop_front().unwrap();
             self.release(acked, Outcome::Ack, cx);
@@ -271,6 +276,9 @@ impl Channel {
 
     fn deliver(&mut self, entry: &Entry, via: Via<'_>, cx: &mut Context<'_>) {
         self.last_tag += 1;
+        if cx.stream != SIDE {
+            self.watch_for_task(entry.id, cx);
+        }
         let (tag, redelivered) = (self.last_tag, entry.deliveries > 0);
         let delivery = Delivery { via, tag, redelivered, exchange: &entry.exchange, routing_key: &entry.routing_key };
         put::delivery(cx.out, self.number, &delivery);
@@ -285,6 +293,12 @@ impl Channel {
         }
         for part in entry.message.body().flat_map(|part| part.chunks(FRAME_MAX - 8)) {
             put::frame(cx.out, Kind::Body, self.number, |out| out.extend_from_slice(part));
+        }
+    }
+
+    fn watch_for_task(&mut self, id: Id, cx: &Context<'_>) {
+        if self.last_tag == 1 || cx.env.audit.may_withhold_all_on(cx.stream, self.number) {
+            self.began_with_task |= cx.env.audit.spec(id).is_task();
         }
     }
 

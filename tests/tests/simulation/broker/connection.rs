@@ -104,7 +104,7 @@ impl Connection {
                  This timeout value can be configured, see consumers doc guide to learn more",
                 timeout.as_millis()
             );
-            cx.env.audit.totals.consumer_timeouts += 1;
+            cx.env.audit.consumer_timed_out(peer.stream, timeout);
             peer.close_on(Err((406, text)), number, cx);
         }
     }

@@ -134,6 +134,11 @@ impl Consuming {
 }
 
 impl Role {
+    pub fn publishes(&self) -> bool {
+        let publishes_in_jobs = |it: Consuming| it.publishes_results || it.on_failure == OnFailure::Republish;
+        self.publishing.is_some() || self.consuming.is_some_and(publishes_in_jobs)
+    }
+
     pub(super) fn consumer(random: &mut Rng, manners: &[OnFailure]) -> Self {
         let (queue, style) = (pick(random, &[JOBS, JOBS, JOBS, JOBS, MAIL]), random.u8(..16));
         let (polls, no_ack) = (style < 2, style == 2);

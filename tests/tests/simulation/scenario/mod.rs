@@ -149,12 +149,13 @@ impl Scenario {
         }
     }
 
-    pub fn publishes_without_confirms(&self) -> bool {
-        let publishes = |it: Consuming| it.publishes_results || it.on_failure == OnFailure::Republish;
-        self.roles().any(|role| {
-            role.assurance != Assurance::Confirms
-                && (role.publishing.is_some() || role.consuming.is_some_and(publishes))
-        })
+    /// Whether damper buffers some publishes because no confirm is awaited for them.
+    pub fn has_unawaited_publishes(&self) -> bool {
+        let is_unawaited = |role: &Role| match role.assurance {
+            Assurance::Confirms => self.refuses_only_callers() && role.habit != Habit::WaitsForConfirms,
+            Assurance::None | Assurance::Transactions => true,
+        };
+        self.roles().any(|role| role.publishes() && is_unawaited(role))
     }
 
     pub fn is_down_for(&self, queue: &str, is_task: bool, since_start: Duration) -> bool {
@@ -177,6 +178,13 @@ impl Scenario {
             Some(limit) => limit as u32 + 2,
             None => 4,
         }
+    }
+
+    /// Whether a message can fail again, and be copied again, while its last copy awaits the confirm.
+    pub fn may_retry_before_confirm(&self) -> bool {
+        let longest_confirm = Duration::from_millis(self.confirm_millis + 2 * self.network.latency_millis);
+        let shortest_delay = self.rules.retry.backoff / 2;
+        shortest_delay <= longest_confirm
     }
 
     pub fn has_small_body_budget(&self) -> bool {

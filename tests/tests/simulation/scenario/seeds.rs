@@ -54,7 +54,7 @@ impl Scenario {
         }
         if scenario.events.iter().any(|event| event.act == Act::Hang) {
             scenario.policies.consumer_timeout = Some(Duration::from_secs(60));
-            // Nothing but the handler may outlast it.
+            // No other fault outlasts it.
             scenario.events.iter_mut().for_each(|event| event.lasts = event.lasts.min(Duration::from_secs(35)));
         }
         scenario
