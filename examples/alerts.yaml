@@ -138,6 +138,16 @@ groups:
           summary: "Damper's own path fails for {{ $labels.queue }} ({{ $labels.cause }})."
           runbook: docs/runbook.md#dampertrouble
 
+      # DamperShedding stays quiet in an alarm where every publish waits.
+      - alert: DamperBrokerAlarm
+        expr: max by (job, broker) (damper_broker_state{state="alarm"}) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.broker }} is in a memory or disk alarm, and takes no publishes."
+          runbook: docs/runbook.md#damperbrokeralarm
+
       - alert: DamperBrokerUnreachable
         expr: max by (job, broker) (damper_broker_state{state="unreachable"}) == 1
         for: 2m

@@ -243,6 +243,22 @@ tests:
               summary: Damper's own path fails for orders (permission).
               runbook: docs/runbook.md#dampertrouble
 
+  - name: DamperBrokerAlarm
+    interval: 1m
+    input_series:
+      - series: 'damper_broker_state{instance="a",job="shop",broker="amqp://rabbit:5672",state="alarm"}'
+        values: 0x4 1x5 0x5
+    alert_rule_test:
+      - { eval_time: 5m, alertname: DamperBrokerAlarm, exp_alerts: [] }
+      - { eval_time: 12m, alertname: DamperBrokerAlarm, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: DamperBrokerAlarm
+        exp_alerts:
+          - exp_labels: { severity: critical, job: "shop", broker: "amqp://rabbit:5672" }
+            exp_annotations:
+              summary: amqp://rabbit:5672 is in a memory or disk alarm, and takes no publishes.
+              runbook: docs/runbook.md#damperbrokeralarm
+
   - name: DamperBrokerUnreachable
     interval: 1m
     input_series:
