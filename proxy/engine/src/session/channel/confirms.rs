@@ -6,6 +6,7 @@ use std::time::Duration;
 use damper_codec::{Frame, Outcome, Settle, put};
 use damper_policy::{BrokerHealth, Destination, Habit, InFlight, Lateness, ShedReason, Time};
 
+use super::undecided::Origin;
 use crate::mover::request::DIRECT_REPLY_TO;
 use crate::session::fault::Fault;
 use crate::session::shedder::Shedder;
@@ -88,6 +89,11 @@ impl Confirms {
         self.unanswered > 0
     }
 
+    /// Whether the broker has yet to confirm a publish, even one that damper has nacked.
+    pub fn has_in_flight(&self) -> bool {
+        self.pending.len() > self.done
+    }
+
     #[inline]
     pub fn check_bound(&self) -> Result<(), Fault> {
         if self.pending.len() - self.done >= MAX_UNCONFIRMED {
@@ -102,9 +108,20 @@ impl Confirms {
     }
 
     #[inline]
-    pub fn admit(&mut self, exchange: &[u8], key: &[u8], shedder: &mut Shedder, timers: &mut Timers) -> Admitted {
+    pub fn admit(
+        &mut self,
+        exchange: &[u8],
+        key: &[u8],
+        origin: Origin,
+        shedder: &mut Shedder,
+        timers: &mut Timers,
+    ) -> Admitted {
         self.aim(exchange, key, shedder);
         let refusal = shedder.health.refusal(self.destination.as_ref(), timers.now());
+        // A nack would take no load off the broker, since this publish must be delivered all the same.
+        if refusal == Some(ShedReason::Limit) && origin.may_overlook_nack(shedder, timers.now()) {
+            return Admitted::Now;
+        }
         if refusal == Some(ShedReason::Limit) && shedder.may_wait_for_slot(timers.now()) {
             timers.set_in(Timer::Slot, SLOT_POLL);
             return Admitted::Later;

@@ -56,6 +56,10 @@ impl Get {
         &self.subscription.queue
     }
 
+    pub fn is_no_ack(&self) -> bool {
+        self.subscription.no_ack
+    }
+
     /// Returns `None` once the app is to be told that the queue is empty.
     pub fn repeated(self) -> Option<Self> {
         if self.repeats >= MAX_GET_REPEATS {

@@ -143,6 +143,9 @@ impl Inbound {
             Via::Consumer(tag) => Origin { source: self.consumers.source(tag, &mut cx), get: None },
             Via::Get { .. } => {
                 let get = link.calls.take_get();
+                if get.as_ref().is_some_and(Get::is_no_ack) {
+                    self.jobs.set_always_busy(cx.info);
+                }
                 let source = match &get {
                     Some(get) if link.is_open() => self.consumers.polled(get, &mut cx),
                     _ => Default::default(),
@@ -235,9 +238,7 @@ impl Inbound {
             answer_get_empty(link, cx);
             return Passing::Done;
         }
-        if no_ack {
-            self.jobs.set_always_busy(&cx.info);
-        } else {
+        if !no_ack {
             cx.shedder.note_consumer();
         }
         link.calls.push(Call::Get(Get::new(queue, no_ack)), cx.now());

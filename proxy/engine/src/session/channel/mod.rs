@@ -234,6 +234,17 @@ impl Channel {
         self.publisher.on_content(frame, self.status(), &mut self.link.output, &mut cx.publishing())
     }
 
+    /// For a channel whose close the broker has not answered: whether that may be because it has yet to read the
+    /// channel's publishes. A close also waits for the queues that the channel has consumed from or called.
+    pub fn may_have_unread_publishes(&self, cx: &Context) -> bool {
+        let is_call_to_a_queue = |call: &Call| !matches!(call, Call::Open | Call::SelectConfirms | Call::Close);
+        let may_wait_for_a_queue =
+            cx.wire.closing.contains(self.link.number()) || self.link.calls.awaits(is_call_to_a_queue);
+        let health = &cx.shedder.health;
+        let is_connection_unread = health.in_alarm() || health.is_backed_up();
+        self.publisher.has_unconfirmed() && (is_connection_unread || !may_wait_for_a_queue)
+    }
+
     /// When the client made the publish that is neither forwarded nor refused yet.
     #[inline]
     pub fn undecided_since(&self) -> Option<Time> {

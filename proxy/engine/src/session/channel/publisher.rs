@@ -57,6 +57,7 @@ pub struct Publisher {
     confirms: Option<Box<Confirms>>,
     undecided: Option<Box<Undecided>>,
     may_switch_channels: bool,
+    has_forwarded: bool,
     /// The publish that is arriving goes into the buffer, and is nacked once it is whole.
     owes_nack: bool,
 }
@@ -144,6 +145,14 @@ impl Publisher {
         true
     }
 
+    /// Whether it has forwarded a publish that the broker has not confirmed.
+    pub fn has_unconfirmed(&self) -> bool {
+        match &self.confirms {
+            Some(confirms) => confirms.has_in_flight(),
+            None => self.has_forwarded,
+        }
+    }
+
     /// A client would pin the return of a publish that it was told had failed on its next one.
     pub fn is_return_late(&self) -> bool {
         self.confirms.as_ref().is_some_and(|confirms| confirms.has_only_nacked())
@@ -169,15 +178,18 @@ impl Publisher {
             confirms.check_bound()?;
         }
         let is_buffered = self.is_buffered(cx.shedder, now);
+        let origin = self.origin(channel);
         let refusal = match (&mut self.confirms, &self.undecided) {
             _ if !channel.is_open || cx.shedder.watches_for().is_none() => None,
             // It must follow the earlier publishes of its transaction.
             (_, Some(undecided)) => Some(undecided.reason),
-            (Some(confirms), None) if !is_buffered => match confirms.admit(exchange, key, cx.shedder, cx.timers) {
-                Admitted::Now => None,
-                Admitted::Later => return Ok(Flow::Pause),
-                Admitted::Never(refusal) => Some(refusal),
-            },
+            (Some(confirms), None) if !is_buffered => {
+                match confirms.admit(exchange, key, origin, cx.shedder, cx.timers) {
+                    Admitted::Now => None,
+                    Admitted::Later => return Ok(Flow::Pause),
+                    Admitted::Never(refusal) => Some(refusal),
+                }
+            }
             _ => {
                 let is_workers = channel.is_spared_as_workers(cx.shedder);
                 let must_be_spared = || is_workers || close_would_cost();
@@ -204,13 +216,20 @@ impl Publisher {
                 cx.shedder.refuse(refusal, now);
             }
         }
-        self.stage = Stage::Header(self.forward(frame.bytes, channel, output, cx));
+        self.stage = Stage::Header(self.forward(frame.bytes, false, channel, output, cx));
         Ok(Flow::Continue)
     }
 
     /// Sends a publish's method on, if there is a channel that could deliver it.
     #[inline]
-    fn forward(&mut self, method: &[u8], channel: ChannelStatus, output: &mut Output, cx: &mut Publishing<'_>) -> Fate {
+    fn forward(
+        &mut self,
+        method: &[u8],
+        was_kept: bool,
+        channel: ChannelStatus,
+        output: &mut Output,
+        cx: &mut Publishing<'_>,
+    ) -> Fate {
         if channel.drops_publishes {
             return Fate::Drop;
         }
@@ -221,7 +240,9 @@ impl Publisher {
             cx.wire.to_broker.fence(Fence::Alarm);
         }
         let fence = cx.wire.to_broker.alarm_fence();
-        cx.wire.owed.published(!channel.is_transacted && (!self.may_await_confirms() || fence.is_some()));
+        let may_have_no_caller = was_kept || fence.is_some() || self.may_switch_channels || !self.may_await_confirms();
+        cx.wire.owed.published(may_have_no_caller && !channel.is_transacted);
+        self.has_forwarded = true;
         cx.wire.to_broker.tail().extend_from_slice(method);
         output.begin_publish();
         Fate::Forward(fence)
@@ -262,7 +283,9 @@ impl Publisher {
         let now = cx.timers.now();
         let undecided = match self.undecided.take() {
             Some(of_this_transaction) => Some(of_this_transaction),
-            None => Undecided::begin(reason, self.origin(channel), cx.shedder, now).map(Box::new),
+            None => {
+                Undecided::begin(reason, self.origin(channel), self.confirms.as_deref(), cx.shedder, now).map(Box::new)
+            }
         };
         if let Some(mut undecided) = undecided {
             if cx.shedder.has_room_for_undecided(bytes) {
@@ -270,9 +293,10 @@ impl Publisher {
                 undecided.reserve(bytes);
                 self.undecided = Some(undecided);
                 self.stage = Stage::Header(Fate::Keep);
+                cx.timers.set(Timer::Caller, now);
                 return Decision::Nothing;
             }
-            if may_be_part_of_job(now, channel, cx.shedder) {
+            if undecided.outlives_nack || may_be_part_of_job(now, channel, cx.shedder) {
                 return self.forward_all(&undecided, channel, output, cx);
             }
         }
@@ -285,12 +309,8 @@ impl Publisher {
         }
     }
 
-    fn origin(&self, channel: ChannelStatus) -> Origin<'_> {
-        Origin {
-            confirms: self.confirms.as_deref(),
-            is_worker: channel.takes_jobs,
-            may_switch_channels: self.may_switch_channels,
-        }
+    fn origin(&self, channel: ChannelStatus) -> Origin {
+        Origin { is_worker: channel.takes_jobs, may_switch_channels: self.may_switch_channels }
     }
 
     /// Forwards or refuses the undecided publish, if all of it has come and its time has too.
@@ -301,11 +321,13 @@ impl Publisher {
         output: &mut Output,
         cx: &mut Publishing<'_>,
     ) -> Decision {
-        if !self.is_idle() {
-            return Decision::Nothing;
-        }
         let Some(mut undecided) = self.undecided.take() else { return Decision::Nothing };
-        match undecided.review(self.origin(channel), cx.shedder, cx.timers) {
+        let verdict = if self.is_idle() {
+            undecided.review(self.origin(channel), self.confirms.as_deref(), cx.shedder, cx.timers)
+        } else {
+            undecided.review_partial(cx.shedder, cx.timers)
+        };
+        match verdict {
             Verdict::Wait => {
                 self.undecided = Some(undecided);
                 Decision::Nothing
@@ -343,7 +365,7 @@ impl Publisher {
         let mut forwarded = None;
         for frame in undecided.frames() {
             if frame.kind == Kind::Method {
-                forwarded = Some(self.forward(frame.bytes, channel, output, cx));
+                forwarded = Some(self.forward(frame.bytes, true, channel, output, cx));
             } else {
                 cx.wire.to_broker.tail().extend_from_slice(frame.bytes);
             }
@@ -402,7 +424,7 @@ impl Publisher {
         cx: &mut Publishing<'_>,
     ) -> Result<(), Fault> {
         if self.stage == Stage::Cleared {
-            self.stage = Stage::Header(self.forward(&self.method.clone(), channel, output, cx));
+            self.stage = Stage::Header(self.forward(&self.method.clone(), true, channel, output, cx));
         }
         let (fate, size, missing) = match (self.stage, frame.kind) {
             (Stage::Header(fate), Kind::Header) => {
@@ -431,6 +453,10 @@ impl Publisher {
         }
         if missing > 0 {
             self.stage = Stage::Body { fate, size, missing };
+            // Tiny or empty body frames can take far more than the header announced. A partial publish has no commit.
+            if fate == Fate::Keep && !cx.shedder.has_room_for_undecided(0) {
+                let _nothing = self.forward_undecided(channel, output, cx);
+            }
             return Ok(());
         }
         self.stage = Stage::Idle;

@@ -20,12 +20,19 @@ use crate::shared::Lease;
 
 /// Where a publish comes from.
 #[derive(Clone, Copy)]
-pub struct Origin<'a> {
-    /// `None` in a transaction.
-    pub confirms: Option<&'a Confirms>,
+pub struct Origin {
     /// Its own channel takes jobs.
     pub is_worker: bool,
+    /// Its library takes another channel where a publish has no confirm yet, so it never shows whether it waits.
     pub may_switch_channels: bool,
+}
+
+impl Origin {
+    /// Whether the publisher may never look at a nack, though it has not been seen to go on without its confirm.
+    /// A worker that publishes a result and acks its job without waiting looks like a caller beside a listener.
+    pub fn may_overlook_nack(self, shedder: &Shedder, now: Time) -> bool {
+        shedder.refuses_only_callers() && (self.may_switch_channels || self.is_worker || shedder.had_job_lately(now))
+    }
 }
 
 #[must_use]
@@ -44,7 +51,8 @@ pub struct Undecided {
     /// The commit of its transaction has come, and waits with it.
     pub has_commit: bool,
     refusable_at: Time,
-    outlives_nack: bool,
+    /// It is delivered even if it is nacked.
+    pub outlives_nack: bool,
     /// Tells the status of it, once it waits for a job's sake.
     waiting: Option<Lease>,
     frames: Vec<u8>,
@@ -54,15 +62,20 @@ pub struct Undecided {
 
 impl Undecided {
     /// `None` for a publish that can be refused at once.
-    pub fn begin(reason: ShedReason, origin: Origin<'_>, shedder: &Shedder, now: Time) -> Option<Self> {
+    pub fn begin(
+        reason: ShedReason,
+        origin: Origin,
+        confirms: Option<&Confirms>,
+        shedder: &Shedder,
+        now: Time,
+    ) -> Option<Self> {
         // At a full buffer a job's publish has been spared already, and the one that is refused is still delivered.
         if !shedder.refuses_only_callers() || reason == ShedReason::BufferFull {
             return None;
         }
         let after = shedder.sheds_after()?;
-        // On a broker that is merely slow, delivering what was refused would keep it too slow for everybody.
-        let outlives_nack = origin.may_switch_channels && reason != ShedReason::Limit;
-        let time_to_show = match origin.confirms {
+        let outlives_nack = confirms.is_some() && origin.may_overlook_nack(shedder, now);
+        let time_to_show = match confirms {
             // Every commit is waited for.
             None => Duration::ZERO,
             // Its nack is never prompt, or a publisher that tries again would fill the buffer with duplicates.
@@ -85,11 +98,18 @@ impl Undecided {
         })
     }
 
-    pub fn review(&mut self, origin: Origin<'_>, shedder: &mut Shedder, timers: &mut Timers) -> Verdict {
+    pub fn review(
+        &mut self,
+        origin: Origin,
+        confirms: Option<&Confirms>,
+        shedder: &mut Shedder,
+        timers: &mut Timers,
+    ) -> Verdict {
         let now = timers.now();
         let is_due = now >= self.refusable_at;
         let waits_for_job = is_due && (origin.is_worker || shedder.may_be_part_of_job(self.published_at));
-        if self.may_go(origin, waits_for_job, shedder, now) {
+        self.outlives_nack |= waits_for_job && confirms.is_some();
+        if self.may_go(confirms, waits_for_job, shedder, now) {
             return Verdict::Forward;
         }
         if is_due && !waits_for_job {
@@ -104,12 +124,24 @@ impl Undecided {
         Verdict::Wait
     }
 
-    fn may_go(&self, origin: Origin<'_>, waits_for_job: bool, shedder: &mut Shedder, now: Time) -> bool {
+    /// For a publish that has not all come, and so cannot be refused yet. It has reserved the room for its whole body,
+    /// which a client that never sends the rest must not keep from others.
+    pub fn review_partial(&self, shedder: &Shedder, timers: &mut Timers) -> Verdict {
+        let is_alarm_over = self.reason == ShedReason::Alarm && !shedder.health.in_alarm();
+        let is_overdue = timers.now() - self.published_at >= shedder.sheds_after().unwrap_or_default();
+        if is_alarm_over || is_overdue {
+            return Verdict::Forward;
+        }
+        shedder.look_again(timers);
+        Verdict::Wait
+    }
+
+    fn may_go(&self, confirms: Option<&Confirms>, waits_for_job: bool, shedder: &mut Shedder, now: Time) -> bool {
         let health = &mut shedder.health;
         if health.in_alarm() {
             return false;
         }
-        let Some(confirms) = origin.confirms else { return true };
+        let Some(confirms) = confirms else { return true };
         if self.reason == ShedReason::Limit {
             // A caller has had its wait for a slot. A job needs none, or the callers could keep it out for good.
             return waits_for_job;

@@ -8,17 +8,19 @@ use crate::session::wire::{BrokerOutbox, Fence};
 
 #[derive(Default)]
 pub struct AwaitedCloses {
-    by_number: BTreeMap<u16, OfOneNumber>,
-    /// The numbers whose last close has no fence behind it yet.
-    unfenced: BTreeSet<u16>,
+    by_number: BTreeMap<u16, ClosesOfNumber>,
+    /// The channels whose publishes a new channel must not overtake. A number leaves once its fence is up.
+    with_unread_publishes: BTreeSet<u16>,
 }
 
+/// A client can open and close the same number many times before the broker answers the first close.
 #[derive(Default)]
-struct OfOneNumber {
-    /// A client may open and close a number several times before the broker answers.
-    count: u32,
+struct ClosesOfNumber {
+    unanswered: u32,
     /// The broker closed the oldest by itself, and waits for a close-ok.
     owed_close_ok: bool,
+    /// A fence already waits for the answer to the newest.
+    is_fenced: bool,
 }
 
 impl AwaitedCloses {
@@ -29,15 +31,30 @@ impl AwaitedCloses {
 
     pub fn add(&mut self, number: u16, owed_close_ok: bool) {
         let closes = self.by_number.entry(number).or_default();
-        closes.count += 1;
+        closes.unanswered += 1;
         closes.owed_close_ok |= owed_close_ok;
-        self.unfenced.insert(number);
+        closes.is_fenced = false;
     }
 
-    /// Call before a channel opens. The broker must have freed its number. And the broker works on its channels side by
-    /// side, so a new one's publishes could overtake those of a channel that the client has seen end.
-    pub fn fence_all(&mut self, to_broker: &mut BrokerOutbox) {
-        for number in std::mem::take(&mut self.unfenced) {
+    /// The broker works on its channels side by side, so a new channel's publishes could overtake this one's.
+    pub fn keep_ahead_of_new_channels(&mut self, number: u16) {
+        self.with_unread_publishes.insert(number);
+    }
+
+    /// Makes a channel that opens wait until the broker has freed its number, and has taken the publishes of closed
+    /// channels. A fence holds up the whole connection, so no other close gets one.
+    pub fn before_open(&mut self, number: u16, to_broker: &mut BrokerOutbox) {
+        self.fence(number, to_broker);
+        for closed in std::mem::take(&mut self.with_unread_publishes) {
+            self.fence(closed, to_broker);
+        }
+    }
+
+    fn fence(&mut self, number: u16, to_broker: &mut BrokerOutbox) {
+        if let Some(closes) = self.by_number.get_mut(&number)
+            && !closes.is_fenced
+        {
+            closes.is_fenced = true;
             to_broker.fence(Fence::Reopen(number));
         }
     }
@@ -61,10 +78,10 @@ impl AwaitedCloses {
                     closes.owed_close_ok = false;
                     put::close_ok(to_broker.ahead_of_fences(), number);
                 }
-                closes.count -= 1;
-                if closes.count == 0 {
+                closes.unanswered -= 1;
+                if closes.unanswered == 0 {
                     self.by_number.remove(&number);
-                    self.unfenced.remove(&number);
+                    self.with_unread_publishes.remove(&number);
                 }
                 to_broker.lift(Fence::Reopen(number));
             }

@@ -25,7 +25,7 @@ impl Channels {
     }
 
     pub fn open(&mut self, frame: Frame<'_>, cx: &mut Context) {
-        self.awaited_closes.fence_all(&mut cx.wire.to_broker);
+        self.awaited_closes.before_open(frame.channel, &mut cx.wire.to_broker);
         let channel = Channel::open(frame, &mut self.random, cx);
         self.open.insert(frame.channel, Box::new(channel));
     }
@@ -112,6 +112,16 @@ impl Channels {
         channels
     }
 
+    pub fn has_undecided(&self) -> bool {
+        self.open.values().any(|channel| channel.undecided_since().is_some())
+    }
+
+    pub fn forward_undecided(&mut self, cx: &mut Context) {
+        for channel in self.with_undecided_publishes() {
+            channel.forward_undecided(cx);
+        }
+    }
+
     /// Shows the app what the gate lets go next.
     #[inline]
     pub fn show_next(&mut self, cx: &mut Context) {
@@ -168,9 +178,7 @@ impl Channels {
     /// The client is leaving.
     pub fn release_consumers(&mut self, cx: &mut Context) {
         // These come first, since they may raise the fence that the consumers must be released ahead of.
-        for channel in self.with_undecided_publishes() {
-            channel.forward_undecided(cx);
-        }
+        self.forward_undecided(cx);
         for channel in self.each() {
             channel.release_consumers(cx);
         }
@@ -202,12 +210,14 @@ impl Channels {
 
     #[cold]
     fn remove(&mut self, number: u16, removal: Removal, cx: &mut Context) {
-        if let Some(channel) = self.open.remove(&number) {
-            channel.end(cx);
-        }
+        let Some(channel) = self.open.remove(&number) else { return };
         if let Removal::AwaitedClose { owed_close_ok } = removal {
             self.awaited_closes.add(number, owed_close_ok);
+            if channel.may_have_unread_publishes(cx) {
+                self.awaited_closes.keep_ahead_of_new_channels(number);
+            }
         }
+        channel.end(cx);
     }
 
     pub fn end_all(&mut self, cx: &mut Context) {

@@ -21,7 +21,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 /// Publishes are handed to the mover until the shared buffer is this many times its limit.
 const OVERDRAFT: u64 = 2;
-/// A connection that keeps consumers or queues from other clients is allowed more, so that it can end.
+/// A connection that keeps consumers or queues from other clients is allowed more, so that it can end. So is one that
+/// the broker has ended.
 const OVERDRAFT_TO_LET_GO: u64 = 3;
 
 pub struct Departure {
@@ -47,8 +48,8 @@ pub fn put_goodbye(wire: &mut Wire) {
 /// been held up before it sent all that is buffered, so that goes by another connection.
 pub fn hand_over_buffered(info: &ConnectionInfo, cx: &mut Publishing<'_>) -> Option<Request> {
     let buffer = &info.shared.backlog;
-    let has_buffered = cx.shedder.sheds_after().is_some() && cx.shedder.health.is_backed_up();
-    if !has_buffered || !has_room_for_parcels(cx.wire, buffer) {
+    let has_buffered = cx.shedder.sheds_after().is_some() && cx.wire.to_broker.backlog() > 0;
+    if !has_buffered || !is_within_overdraft(OVERDRAFT_TO_LET_GO, cx.wire, buffer) {
         return None;
     }
     let parcels = cx.wire.owed.pack(cx.wire.to_broker.take_unbegun(), buffer);
@@ -198,6 +199,10 @@ fn has_only_acks_to_wait_for(wire: &Wire) -> bool {
 /// Past this a connection keeps its publishes, so that the limit on connections bounds them.
 fn has_room_for_parcels(wire: &Wire, buffer: &Pool) -> bool {
     let overdraft = if wire.closing.hold_anything() { OVERDRAFT_TO_LET_GO } else { OVERDRAFT };
+    is_within_overdraft(overdraft, wire, buffer)
+}
+
+fn is_within_overdraft(overdraft: u64, wire: &Wire, buffer: &Pool) -> bool {
     let own_share = wire.to_broker.backlog() as u64;
     buffer.used() < buffer.limit.saturating_mul(overdraft) + own_share
 }

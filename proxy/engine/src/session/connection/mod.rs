@@ -263,7 +263,8 @@ impl Connection {
     }
 
     fn on_broker_close(&mut self, close: Close<'_>, cx: &mut Context) {
-        if is_brokers_failure(close.code) {
+        // The frame that was the client's fault may have passed an undecided publish, which must not suffer for it.
+        if is_brokers_failure(close.code) || self.channels.has_undecided() {
             self.save_buffered(cx);
         }
         if self.is_done_with_client() {
@@ -429,6 +430,7 @@ impl Connection {
         if matches!(self.stage, Stage::Handshake | Stage::BrokerClosing | Stage::Finished) {
             return;
         }
+        self.channels.forward_undecided(cx);
         let (info, mut publishing) = cx.info_and_publishing();
         if let Some(request) = hand_over_buffered(info, &mut publishing) {
             cx.mover.request(request);

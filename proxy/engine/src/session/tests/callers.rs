@@ -465,6 +465,127 @@ fn at_a_full_buffer_such_a_client_is_treated_as_one_without_confirms() {
 }
 
 #[test]
+fn an_undecided_publish_outlives_the_brokers_connection() {
+    for is_alarm in [true, false] {
+        for close_code in [None, Some(320), Some(505)] {
+            let mut script = sidecar().consuming().with_confirms_on(2);
+            let mut caller = script.beside().confirming();
+            let _alarm = is_alarm.then(|| script.alarm());
+            // With no alarm, this stalls the destination.
+            caller.client(&publish("times out"));
+            caller.wait_with(&mut script, 1100);
+            script.broker(&deliver(1, "job"));
+            script.session.on_reply(Reply::Probed, script.now);
+            script.client(&[publish_to(2, "result"), ack(1)].concat());
+            assert_eq!(script.broker_got(), ["Ack 1"]);
+            match close_code {
+                Some(code) => script.broker(&close(0, code, "")),
+                None => script.session.on_broker_lost(script.now),
+            }
+            script.flush();
+            assert_eq!(script.handed_over(), [["Publish result"]]);
+        }
+    }
+}
+
+#[test]
+fn a_lone_result_that_nobody_awaits_outlives_its_nack() {
+    for acks_first in [true, false] {
+        let mut script = sidecar().consuming().with_confirms_on(2);
+        let alarm = script.alarm();
+        for tag in 1..=3 {
+            script.broker(&deliver(tag, "job"));
+            let mut steps = [publish_to(2, "result"), ack(tag)];
+            if acks_first {
+                steps.reverse();
+            }
+            script.client(&steps.concat());
+            script.wait(1600);
+        }
+        drop(alarm);
+        script.wait(1);
+        assert_eq!(script.broker_got().iter().filter(|line| *line == "Publish result").count(), 3);
+    }
+}
+
+#[test]
+fn a_publish_that_may_outlive_its_nack_is_forwarded_if_it_is_too_large_to_keep() {
+    let sidecar = with_a_small_buffer();
+    let mut script = Script::of_client(&JAVA, sidecar.shared, sidecar.now).confirming();
+    let alarm = script.alarm();
+    script.client(&publish([0; 3000]));
+    script.wait(1100);
+    assert_eq!(script.client_got(), ["Discard 1"]);
+    drop(alarm);
+    script.wait(1);
+    assert_eq!(script.broker_got(), ["Publish"]);
+}
+
+#[test]
+fn a_client_that_may_switch_channels_needs_no_slot() {
+    let mut script = spring_with_two_channels();
+    script.client(&publish("slow"));
+    script.wait(900);
+    script.broker(&ack(1));
+    script.client(&[publish("takes the slot"), publish_to(2, "next")].concat());
+    assert_eq!(script.broker_got(), ["Publish slow", "Publish takes the slot", "Publish next"]);
+}
+
+/// The method and the header of a publish, with none of its body.
+fn announce(body_bytes: usize) -> Vec<u8> {
+    Frame::all(&publish(vec![0; body_bytes])).take(2).flat_map(|frame| frame.bytes.to_vec()).collect()
+}
+
+#[test]
+fn empty_body_frames_cannot_grow_an_undecided_publish_without_bound() {
+    let mut script = with_a_small_buffer().confirming();
+    let _alarm = script.alarm();
+    script.client(&announce(10));
+    let empty_body = frames(|out| put::frame(out, Kind::Body, 1, |_| {}));
+    for _ in 0..1000 {
+        if script.session.reads_client() {
+            script.client(&empty_body);
+        }
+    }
+    assert!(!script.session.reads_client());
+    assert!(script.shared.backlog.used() < 3000);
+}
+
+#[test]
+fn a_body_that_never_comes_gives_its_room_back() {
+    for alarm_ends in [true, false] {
+        let mut script = with_a_small_buffer().confirming();
+        let mut alarm = Some(script.alarm());
+        script.client(&announce(2000));
+        script.wait(100);
+        assert!(script.shared.backlog.is_spent());
+        alarm.take_if(|_| alarm_ends);
+        script.wait(if alarm_ends { 1 } else { 1000 });
+        assert!(script.shared.backlog.used() < 100);
+    }
+}
+
+#[test]
+fn a_poll_without_acks_is_a_job_only_if_it_gets_a_message() {
+    for gets_a_message in [true, false] {
+        let mut caller = sidecar().confirming();
+        let mut poller = caller.beside();
+        poller.client(&basic(basic::AMQPMethod::Get(basic::Get { queue: "q".into(), no_ack: true })));
+        if gets_a_message {
+            let answer = basic::GetOk { delivery_tag: 1, ..Default::default() };
+            poller.broker(&basic(basic::AMQPMethod::GetOk(answer)));
+            poller.broker(&frames(|out| header_for(b"").write(out, 1)));
+        } else {
+            poller.broker(&basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
+        }
+        let _alarm = caller.alarm();
+        caller.client(&publish("request"));
+        caller.wait(5000);
+        assert_eq!(caller.client_got().is_empty(), gets_a_message);
+    }
+}
+
+#[test]
 fn under_everyone_a_job_and_a_publisher_that_does_not_wait_are_refused_at_once() {
     let mut script = Script::new(|settings| settings.shed.who = damper_policy::ShedWho::Everyone).confirming();
     let _worker = script.listener_holding(1);

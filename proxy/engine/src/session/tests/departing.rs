@@ -5,7 +5,7 @@ use damper_codec::Outcome::{Ack, Requeue};
 use super::*;
 
 impl Script {
-    fn handed_over(&self) -> Vec<Vec<String>> {
+    pub(super) fn handed_over(&self) -> Vec<Vec<String>> {
         self.parcels.iter().map(|parcel| describe(&parcel.frames)).collect()
     }
 
