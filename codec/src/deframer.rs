@@ -58,7 +58,8 @@ impl Deframer {
             }
             chunk = &chunk[frame.bytes.len()..];
         }
-        (self.kept, self.taken) = (chunk.to_vec(), 0);
+        self.kept = chunk.to_vec();
+        self.taken = 0;
         Ok(())
     }
 }

@@ -140,7 +140,8 @@ impl<'a> Header<'a> {
 fn read_properties<'a>(payload: &'a [u8], mut take: impl FnMut(Property, &'a [u8])) -> Result<u64, Error> {
     let mut reader = Reader(payload);
     reader.take(4)?;
-    let (body_size, mut flags) = (reader.u64()?, reader.u16()?);
+    let body_size = reader.u64()?;
+    let mut flags = reader.u16()?;
     while let Some(&property) = Property::ALL.get(flags.leading_zeros() as usize) {
         flags &= !property.flag();
         let data = match property {

@@ -60,7 +60,9 @@ pub fn heartbeat(out: &mut Vec<u8>) {
 
 /// Closes a channel, or on channel 0 the connection.
 pub fn close(out: &mut Vec<u8>, number: u16, reply_code: u16, text: &str) {
-    let (reply_text, class_id, method_id) = (short_string(text), 0, 0);
+    let reply_text = short_string(text);
+    let class_id = 0;
+    let method_id = 0;
     let close = if number == 0 {
         let close = connection::Close { reply_code, reply_text, class_id, method_id };
         AMQPClass::Connection(connection::AMQPMethod::Close(close))

@@ -47,8 +47,11 @@ proptest! {
         for payload in &payloads {
             put::frame(&mut stream, Kind::Body, 7, |out| out.extend(payload));
         }
-        let (mut deframer, mut seen, mut pauses) = (Deframer::default(), Vec::new(), pauses.into_iter());
-        let (mut rest, mut cuts) = (&stream[..], cuts.into_iter().cycle());
+        let mut deframer = Deframer::default();
+        let mut seen = Vec::new();
+        let mut pauses = pauses.into_iter();
+        let mut rest = &stream[..];
+        let mut cuts = cuts.into_iter().cycle();
         while !rest.is_empty() || deframer.is_paused() {
             let (chunk, later) = rest.split_at(cuts.next().unwrap().min(rest.len()));
             rest = later;
@@ -102,7 +105,8 @@ proptest! {
 
     #[test]
     fn a_nack_is_what_an_independent_encoder_writes(tag: u64, multiple: bool, requeue: bool) {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
         let settle = Settle { tag, multiple, outcome: if requeue { Outcome::Requeue } else { Outcome::Discard } };
         put::settle(&mut ours, 1, settle);
         let nack = basic::Nack { delivery_tag: tag, multiple, requeue };
@@ -115,7 +119,8 @@ proptest! {
     fn a_published_body_is_assembled_whole(body in bytes(2000), frame_max in 9..600usize) {
         let mut header = Header::default();
         header.body_size = body.len() as u64;
-        let (mut stream, mut assembler) = (Vec::new(), Assembler::default());
+        let mut stream = Vec::new();
+        let mut assembler = Assembler::default();
         let publish = put::Publish { exchange: b"x", routing_key: b"k", mandatory: true, header };
         put::publish(&mut stream, 1, &publish, [&body[..]], frame_max);
         let messages: Vec<_> = Frame::all(&stream).filter_map(|frame| assembler.push(frame).unwrap()).collect();
@@ -125,7 +130,8 @@ proptest! {
 
     #[test]
     fn a_header_cut_anywhere_is_an_error(fields in fields(), cut: prop::sample::Index) {
-        let (table, mut frame) = (table_of(&fields), Vec::new());
+        let table = table_of(&fields);
+        let mut frame = Vec::new();
         Header::default().with_headers(table.table()).write(&mut frame, 1);
         let payload = payload(&frame);
         prop_assert_eq!(Header::parse(&payload[..cut.index(payload.len())]), Err(Error::Truncated));

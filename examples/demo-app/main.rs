@@ -103,7 +103,8 @@ impl Drop for Queue {
         for suffix in ["", ".damper-wait", ".failed"] {
             self.client.delete(&format!("{}{suffix}", self.name));
         }
-        let (channel, exchange) = (self.client.channel(), format!("{}.damper", self.name));
+        let channel = self.client.channel();
+        let exchange = format!("{}.damper", self.name);
         block_on(channel.exchange_delete(exchange.into(), <_>::default())).expect("deleting damper's exchange");
     }
 }

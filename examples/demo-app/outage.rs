@@ -22,7 +22,8 @@ pub fn show(broker: &Endpoint) -> Result<(), Interrupted> {
     println!("  Two orders come each second. The consumer's database is down for {} seconds.", OUTAGE.as_secs());
     println!("  One consumer goes straight to the broker, and another through damper with its defaults...");
 
-    let (damper, back_at) = (Damper::start(broker, ""), Instant::now() + OUTAGE);
+    let damper = Damper::start(broker, "");
+    let back_at = Instant::now() + OUTAGE;
     let mut runs = [broker, &damper.endpoint].map(|endpoint| {
         let queue = Queue::declare(broker);
         let handler = move |_: &_| if Instant::now() < back_at { Answer::Requeue } else { Answer::Ack };
@@ -36,7 +37,8 @@ pub fn show(broker: &Endpoint) -> Result<(), Interrupted> {
     runs.iter_mut().for_each(|run| run.app.stop());
 
     compare(&runs[0], &runs[1], |run| {
-        let (seen, handled) = (run.app.seen(), run.app.acked().len());
+        let seen = run.app.seen();
+        let handled = run.app.acked().len();
         let last_of_the_outage = seen.iter().filter(|order| order.sighting > 1).map(|order| order.at).max();
         [
             ("calls on the dead database", (seen.len() - handled).to_string()),

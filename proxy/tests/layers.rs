@@ -63,7 +63,8 @@ fn segments(path: &str) -> Name {
 fn paths(code: &str, module: &[String]) -> Vec<Name> {
     let code = code.split("mod tests {").next().unwrap().replace("(in crate::", "(");
     let code: String = code.lines().flat_map(|line| [line.split("//").next().unwrap(), " "]).collect();
-    let (mut prefixes, mut paths) = (vec![String::new()], Vec::new());
+    let mut prefixes = vec![String::new()];
+    let mut paths = Vec::new();
     for word in code.split_inclusive(|c: char| !(c.is_alphanumeric() || "_:".contains(c))) {
         let path = prefixes.last().unwrap().clone()
             + word.trim_end_matches(|c: char| !(c.is_alphanumeric() || "_:".contains(c)));
@@ -91,7 +92,8 @@ fn paths(code: &str, module: &[String]) -> Vec<Name> {
 /// The module that defines what `path` names, which its parent may only export.
 fn home<'a>(path: &'a [String], modules: &'a Modules) -> &'a [String] {
     let depth = (0..=path.len()).rfind(|depth| modules.contains_key(&path[..*depth])).unwrap_or(0);
-    let (module, item) = (&path[..depth], path.get(depth));
+    let module = &path[..depth];
+    let item = path.get(depth);
     let is_export = |other: &&Name| {
         other.len() > depth + 1
             && other.starts_with(module)
@@ -112,7 +114,8 @@ fn circles(modules: &Modules) -> Vec<String> {
         }
     }
     let reaches = |start, goal| {
-        let (mut seen, mut open) = (BTreeSet::new(), vec![start]);
+        let mut seen = BTreeSet::new();
+        let mut open = vec![start];
         while let Some(next) = open.pop() {
             open.extend(imports.keys().filter(|(from, to)| from == next && seen.insert(to)).map(|(_, to)| to));
         }

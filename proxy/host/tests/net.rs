@@ -96,7 +96,8 @@ async fn bytes_cross_tls_and_a_dropped_peer_is_a_plain_end() {
 
 #[tokio::test]
 async fn a_wrong_name_or_issuer_is_refused() {
-    let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
+    let ours = Authority::new("ours");
+    let theirs = Authority::new("theirs");
     for (identity, cause) in [(ours.issue("other.test"), "not valid for name"), (theirs.issue("127.0.0.1"), "ca_file")]
     {
         let error = connect(&ours.trusted(Identity::default()), identity).await.unwrap_err();
@@ -108,7 +109,8 @@ async fn a_wrong_name_or_issuer_is_refused() {
 #[allow(deprecated, reason = "ring is the only provider built in")]
 async fn the_client_certificate_is_presented() {
     let authority = Authority::new("ours");
-    let (own, client) = (authority.issue("127.0.0.1"), authority.issue("client"));
+    let own = authority.issue("127.0.0.1");
+    let client = authority.issue("client");
     let certificate = |of: &Identity| CertificateDer::from_pem_file(of.cert_file.as_ref().unwrap()).unwrap();
     let mut roots = RootCertStore::empty();
     roots.add(authority.issuer.der().clone()).unwrap();
@@ -127,7 +129,8 @@ async fn the_client_certificate_is_presented() {
 #[test]
 fn a_bad_certificate_or_key_is_named() {
     let authority = Authority::new("ours");
-    let (good, other) = (authority.issue("good"), authority.issue("other"));
+    let good = authority.issue("good");
+    let other = authority.issue("other");
     let garbled = authority.save("garbled.pem", "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n");
     for (listen_tls, expected) in [
         (Identity { key_file: other.key_file.clone(), ..good.clone() }, "other.key: this is not the key"),
@@ -144,7 +147,8 @@ fn a_bad_certificate_or_key_is_named() {
 
 #[tokio::test]
 async fn failover_stays_with_the_last_good_upstream_unless_another_is_preferred() {
-    let ((first, first_upstream), (_second, second_upstream)) = (reserve(false), listen(false));
+    let (first, first_upstream) = reserve(false);
+    let (_second, second_upstream) = listen(false);
     let dialer =
         Dialer::new(&Config { upstreams: vec![first_upstream, second_upstream], ..Config::default() }).unwrap();
     assert_eq!(dialer.dial(Some(0)).await.unwrap().1, 1);
@@ -157,7 +161,8 @@ async fn failover_stays_with_the_last_good_upstream_unless_another_is_preferred(
 #[tokio::test]
 async fn a_failure_names_each_address_and_the_timeout_covers_tls() {
     let authority = Authority::new("ours");
-    let ((_closed, refusing), (_listener, silent)) = (reserve(false), listen(true));
+    let (_closed, refusing) = reserve(false);
+    let (_listener, silent) = listen(true);
     let upstreams = vec![refusing.clone(), silent.clone()];
     let config =
         Config { upstreams, connect_timeout: Duration::from_millis(300), ..authority.trusted(Identity::default()) };

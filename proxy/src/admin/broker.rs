@@ -27,7 +27,8 @@ pub struct Broker {
 impl Broker {
     pub fn new(node: &Node, dial_failure: Option<&str>, now: Time) -> Self {
         let (publish_limit, is_stalled) = node.health.tightest_limit();
-        let (shed, alarm_unknown) = (node.shed(), !node.is_alarm_known(now));
+        let shed = node.shed();
+        let alarm_unknown = !node.is_alarm_known(now);
         let publishes_wait = node.has_waiting_publishes();
         let waiting = || publishes_wait.then(|| "publishes are waiting for it".to_owned());
         let (state, detail) = match dial_failure {

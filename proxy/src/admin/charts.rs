@@ -80,7 +80,8 @@ mod tests {
 
     #[test]
     fn overlapping_samples_count_each_second_once_until_it_is_too_old() {
-        let (shared, mut charts) = (Shared::new(&Settings::default()), Charts::default());
+        let shared = Shared::new(&Settings::default());
+        let mut charts = Charts::default();
         let queue = shared.queue("/", "q", at(0)).unwrap();
         for second in 0..30 {
             (0..2).for_each(|_| queue.pretend(Event::Acked, at(second)));
@@ -94,7 +95,8 @@ mod tests {
 
     #[test]
     fn a_failing_queue_gets_a_chart_among_thousands_of_busy_ones() {
-        let (shared, mut charts) = (Shared::new(&Settings::default()), Charts::default());
+        let shared = Shared::new(&Settings::default());
+        let mut charts = Charts::default();
         for number in 0..3000 {
             shared.queue("/", &number.to_string(), at(0)).unwrap().pretend(Event::Acked, at(0));
         }

@@ -43,7 +43,8 @@ fn and(labels: &[Label], key: &'static str, value: &'static str) -> Vec<Label> {
 }
 
 fn process(sidecar: &dyn Sidecar, queues: usize) {
-    let (shared, version) = (sidecar.shared(), and(&[], "version", env!("CARGO_PKG_VERSION")));
+    let shared = sidecar.shared();
+    let version = and(&[], "version", env!("CARGO_PKG_VERSION"));
     set("damper_build_info", "Always 1; the label gives damper's version.", &version, 1);
     let gauges = [
         ("damper_observing", "1 under --observe.", shared.observe.into()),
@@ -74,7 +75,9 @@ fn broker(broker: &Broker) {
 
 /// Where several queues share their labels, the worst of them counts.
 fn health(labels: &[Label], queues: &[&Arc<Queue>], brokers: &[Broker], now: Time) {
-    let (mut worst, mut reject_ratio, mut paused) = (Condition::Healthy, 0f64, false);
+    let mut worst = Condition::Healthy;
+    let mut reject_ratio = 0f64;
+    let mut paused = false;
     for queue in queues {
         worst = worst.max(queue.retries().health().condition());
         reject_ratio = reject_ratio.max(queue.retries().health().reject_ratio(now));

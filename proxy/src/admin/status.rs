@@ -83,7 +83,8 @@ pub struct Outage {
 impl Outage {
     fn new(outage: damper_policy::Outage, now: Time) -> Self {
         let damper_policy::Outage { kind, since, waiting, gives_up_at } = outage;
-        let (since, parks_from) = (timestamp(clock::on_wall(since)), timestamp(clock::on_wall(gives_up_at)));
+        let since = timestamp(clock::on_wall(since));
+        let parks_from = timestamp(clock::on_wall(gives_up_at));
         let parks_in_seconds = (gives_up_at - now).as_secs();
         let of = kind.as_ref().map_or("the whole queue".to_owned(), |kind| format!("kind '{kind}'"));
         let fate = match parks_in_seconds {
@@ -212,10 +213,13 @@ fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
     queues.retain(|queue| queue.metrics_if_used().is_some());
     queues.sort_by_cached_key(|queue| {
         let is_paused = queue.is_paused();
-        let (depths, is_troubled, retries) = (*queue.depths(), !queue.troubles().is_empty(), queue.retries());
+        let depths = *queue.depths();
+        let is_troubled = !queue.troubles().is_empty();
+        let retries = queue.retries();
         let health = retries.health();
         let is_failing = health.reject_ratio(now) > 0.0 || depths.waiting > Some(0);
-        let (parked, has_worked) = (depths.parked.unwrap_or(0), health.last_success().is_some());
+        let parked = depths.parked.unwrap_or(0);
+        let has_worked = health.last_success().is_some();
         Reverse((health.condition(), is_troubled, is_paused, is_failing, parked, has_worked))
     });
     queues.drain(queues.len().min(MAX_QUEUES)..).count()
@@ -223,7 +227,8 @@ fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
 
 impl Queue {
     fn new(queue: &shared::Queue, brokers: &[Broker], charts: &Charts, now: Time) -> Self {
-        let (depths, rules) = (*queue.depths(), queue.rules());
+        let depths = *queue.depths();
+        let rules = queue.rules();
         let condition = queue.retries().health().condition();
         let (ack_rate, reject_rate) = charts::rates(queue.retries().health(), now);
         let (acks, rejects) = charts.of(queue, now);
@@ -287,7 +292,8 @@ mod tests {
 
     #[test]
     fn the_worst_of_ten_thousand_queues_come_first() {
-        let (shared, now) = (shared::Shared::new(&Settings::default()), Time::from_millis(1_000_000));
+        let shared = shared::Shared::new(&Settings::default());
+        let now = Time::from_millis(1_000_000);
         let queue = |number: usize| shared.queue("/", &number.to_string(), now).unwrap();
         for number in 0..shared::MAX_QUEUES {
             queue(number).metrics();

@@ -87,7 +87,8 @@ async fn fetch(admin: &str, pattern: Option<&str>) -> Result<Value, String> {
 fn show(status: &status::Status, pattern: Option<&str>, max_queues: usize, max_others: usize) {
     let status::Status { damper_version, service, connections, .. } = status;
     let mode = if status.mode == "observe" { "observe mode, changing nothing" } else { &status.mode };
-    let (draining, buffered) = (if status.draining { ", draining" } else { "" }, ByteSize(status.buffered_bytes));
+    let draining = if status.draining { ", draining" } else { "" };
+    let buffered = ByteSize(status.buffered_bytes);
     say(format!("damper {damper_version} for {service}: {mode}{draining}"));
     say(format!("Connections: {connections}. Buffered: {buffered}."));
     status.brokers.iter().for_each(|broker| say(broker_line(broker)));
@@ -112,7 +113,8 @@ fn show(status: &status::Status, pattern: Option<&str>, max_queues: usize, max_o
     }
 
     let messages = status.messages.iter().take(max_others).map(|message| {
-        let (attempts, age) = (message.attempts.to_string(), ago(message.age_seconds));
+        let attempts = message.attempts.to_string();
+        let age = ago(message.age_seconds);
         let diagnosis = message.diagnosis.clone().unwrap_or_default();
         let reason = if message.path.is_empty() { &message.reason } else { &message.path };
         [

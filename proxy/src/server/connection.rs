@@ -78,7 +78,9 @@ impl Opening {
 impl Connection {
     /// The broker has been greeted.
     pub async fn new(client: Stream, broker: Stream, node: usize, opening: Opening, slot: ConnectionSlot) -> Self {
-        let (server, id, now) = (slot.server().clone(), NEXT_ID.fetch_add(1, Relaxed), clock::now());
+        let server = slot.server().clone();
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let now = clock::now();
         let waker = std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let session = Session::new(server.shared.clone(), node, random_seed(id), now);
         session.set_waker(&waker);
@@ -108,7 +110,8 @@ impl Connection {
             let shuts_down = self.has_handshake_timed_out(now) || is_stopping;
             let io = &mut Transport { peers: &mut self.peers, context, now };
             let has_more = self.driver.step(io, self.mailbox.collect(), shuts_down, now);
-            let (session, server) = (&mut self.driver.session, &self.peers.server);
+            let session = &mut self.driver.session;
+            let server = &self.peers.server;
             server.batching.count(session.take_message_count(), now);
             if is_stopping {
                 self.mailbox.has_unsent_publishes.store(session.has_published(), Relaxed);
@@ -141,8 +144,10 @@ impl Connection {
             stream.write_all(bytes).await.ok()?;
             stream.shutdown().await.ok()
         }
-        let (Peers { client, broker, .. }, session) = (&mut self.peers, &self.driver.session);
-        let (for_client, for_broker) = (session.for_client(), session.for_broker());
+        let Peers { client, broker, .. } = &mut self.peers;
+        let session = &self.driver.session;
+        let for_client = session.for_client();
+        let for_broker = session.for_broker();
         let both = async { tokio::join!(flush(client.as_mut(), for_client), flush(Some(broker), for_broker)) };
         // A peer that does not read them has gone or is stuck.
         let _ = tokio::time::timeout(CLOSE_TIMEOUT, both).await;

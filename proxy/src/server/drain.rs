@@ -12,7 +12,8 @@ const RECONNECTS_WITHIN: Duration = Duration::from_millis(100);
 
 /// New clients are still taken during the grace period, since a worker may need a connection to finish.
 pub async fn drain(server: &Server, accepting: tokio::task::JoinHandle<()>) -> Result<(), String> {
-    let (connections, grace) = (|| server.shared.connections.load(Relaxed), server.config.shutdown_grace);
+    let connections = || server.shared.connections.load(Relaxed);
+    let grace = server.config.shutdown_grace;
     *server.phase.write() = Phase::Grace;
     tracing::info!(connections = connections(), grace = %humantime::format_duration(grace), "draining; a second signal exits at once");
     let until_all_have_left = async {

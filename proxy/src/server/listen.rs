@@ -38,7 +38,9 @@ pub fn announce(config: &Config, listener: &TcpListener, admin: &TcpListener) {
         Mode::Observe => "active, with retries only observed by default: rules and shedding still apply",
         Mode::Off => "active, with retries off by default: rules and shedding still apply",
     };
-    let (listen, admin, version) = (address(listener), address(admin), env!("CARGO_PKG_VERSION"));
+    let listen = address(listener);
+    let admin = address(admin);
+    let version = env!("CARGO_PKG_VERSION");
     match config.log.level {
         tracing::Level::ERROR => tracing::error!(listen, upstream, admin, version, "{text}"),
         tracing::Level::WARN => tracing::warn!(listen, upstream, admin, version, "{text}"),

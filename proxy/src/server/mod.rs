@@ -36,7 +36,8 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     keep_freed_memory();
     let counters = admin::install_counters(config.observe)?;
-    let (admin_listener, listener) = (bind(&config.admin, "admin").await?, bind(&config.listen, "listen").await?);
+    let admin_listener = bind(&config.admin, "admin").await?;
+    let listener = bind(&config.listen, "listen").await?;
     announce(&config, &listener, &admin_listener);
     let server = Arc::new(Server::new(config)?);
     admin::start(admin_listener, counters, server.clone());

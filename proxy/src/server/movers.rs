@@ -96,8 +96,10 @@ impl Movers {
     }
 
     async fn drive(self: Arc<Self>, running: Arc<Running>, key: Key) {
-        let (mut driver, mut timer) = (MoverDriver::default(), WakeTimer::default());
-        let (mut dial, mut socket) = (None, None);
+        let mut driver = MoverDriver::default();
+        let mut timer = WakeTimer::default();
+        let mut dial = None;
+        let mut socket = None;
         let mut api = ApiAsker::default();
         // Ready after each piece of work.
         let mut step = |context: &mut Context<'_>| {
@@ -159,13 +161,15 @@ struct Transport<'a, 'b> {
 impl MoverTransport for Transport<'_, '_> {
     fn dial(&mut self) -> Poll<Result<usize, String>> {
         let dial = self.dial.get_or_insert_with(|| {
-            let (dialer, node) = (self.movers.reloadable.read().dialer.clone(), self.node);
+            let dialer = self.movers.reloadable.read().dialer.clone();
+            let node = self.node;
             Box::pin(async move { dialer.dial(Some(node)).await })
         });
         let dialled = ready!(dial.as_mut().poll(self.context));
         self.movers.shared.dialled(Some(self.node), dialled.as_ref().map(|(_, node)| *node), clock::now());
         let (socket, node) = dialled?;
-        (*self.dial, *self.socket) = (None, Some(socket));
+        *self.dial = None;
+        *self.socket = Some(socket);
         Poll::Ready(Ok(node))
     }
 
@@ -180,7 +184,8 @@ impl MoverTransport for Transport<'_, '_> {
     fn close(&mut self, unsent: &[u8], cause: &str) {
         let _ = self.write(unsent);
         tracing::debug!(cause, "a side connection ended");
-        (*self.dial, *self.socket) = (None, None);
+        *self.dial = None;
+        *self.socket = None;
     }
 
     fn send_to_session(&mut self, session: SessionId, reply: Reply) {

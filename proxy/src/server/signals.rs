@@ -13,7 +13,8 @@ pub struct Signals {
 
 impl Signals {
     pub fn new() -> std::io::Result<Self> {
-        let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let terminate = signal(SignalKind::terminate())?;
+        let interrupt = signal(SignalKind::interrupt())?;
         Ok(Self { terminate, interrupt, hang_up: signal(SignalKind::hangup())? })
     }
 

@@ -38,11 +38,13 @@ pub struct Server {
 
 impl Server {
     pub fn new(config: Config) -> Result<Self, String> {
-        let (shared, reloadable) =
-            (Arc::new(Shared::new(&engine_settings(&config))), Arc::new(RwLock::new(Reloadable::new(&config)?)));
-        let (sessions, drain_progress) = (Arc::new(Mailboxes::with_shard_amount(4)), Arc::<Notify>::default());
+        let shared = Arc::new(Shared::new(&engine_settings(&config)));
+        let reloadable = Arc::new(RwLock::new(Reloadable::new(&config)?));
+        let sessions = Arc::new(Mailboxes::with_shard_amount(4));
+        let drain_progress = Arc::<Notify>::default();
         let movers = Movers::new(shared.clone(), reloadable.clone(), sessions.clone(), drain_progress.clone());
-        let (phase, batching) = (RwLock::new(Phase::Serving), Batching::new(config.batch_when_busy));
+        let phase = RwLock::new(Phase::Serving);
+        let batching = Batching::new(config.batch_when_busy);
         Ok(Self { config, shared, phase, batching, reloadable, sessions, movers, drain_progress })
     }
 

@@ -94,7 +94,8 @@ impl ConnectionTrace {
 
     #[cold]
     fn hear(&mut self, direction: Direction, bytes: &[u8], mut session: Option<&mut Session>, now: Time) {
-        let (slot, listener) = (&mut self.deframers[direction as usize], &mut self.listener);
+        let slot = &mut self.deframers[direction as usize];
+        let listener = &mut self.listener;
         let Some(deframer) = slot else { return };
         let on_frame = |frame: Frame<'_>| {
             match frame.kind {
@@ -168,7 +169,8 @@ impl Listener {
         now: Time,
     ) -> Result<(), Error> {
         let &[a, b, c, d] = frame.payload.first_chunk().ok_or(Error::Undecodable)?;
-        let (class, number) = (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]));
+        let class = u16::from_be_bytes([a, b]);
+        let number = u16::from_be_bytes([c, d]);
         let method = Method::parse(frame.payload).unwrap_or(Method::Other { class, method: number });
         let subject = match (method, session, self.channels.get_mut(&frame.channel)) {
             (Method::Settle(settle), Some(session), Some(channel)) => {

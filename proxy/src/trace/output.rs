@@ -27,8 +27,9 @@ pub struct Output {
 
 impl Output {
     pub fn start(json: bool) -> io::Result<Self> {
-        let ((lines, queued), dropped, written) =
-            (mpsc::channel(), Arc::<AtomicU64>::default(), Arc::<Notify>::default());
+        let (lines, queued) = mpsc::channel();
+        let dropped = Arc::<AtomicU64>::default();
+        let written = Arc::<Notify>::default();
         let backlog = Pool::new(BACKLOG_BYTES);
         let output = Self { json, lines, backlog, dropped: dropped.clone(), written: written.clone() };
         std::thread::Builder::new().name("trace".to_owned()).spawn(move || {

@@ -5,6 +5,8 @@ mod arguments;
 mod facts;
 mod hold_reason;
 mod policy;
+mod profile;
+mod properties;
 mod report;
 mod settings;
 
@@ -15,5 +17,7 @@ pub use self::arguments::{Arguments, QueueKind};
 pub use self::facts::{Known, QueueFacts, Unknown};
 pub use self::hold_reason::HoldReason;
 pub use self::policy::{Level, Policies, Policy};
+pub use self::profile::Profile;
+pub use self::properties::{Declared, Knowledge, QueueProperties};
 pub use self::report::{ApiError, QueueReport};
 pub use self::settings::{QueueSettings, is_delaying};

@@ -195,7 +195,10 @@ impl Envelope {
         self.attempts = 0;
         self.reason = Reason::RequeueLoop;
         self.error = None;
-        (self.diagnosis, self.outage, self.batch, self.passes) = (None, None, None, 0);
+        self.diagnosis = None;
+        self.outage = None;
+        self.batch = None;
+        self.passes = 0;
         self.due_at = now;
         self.expiry = self.expiry.take().map(|expiry| Expiry::starting(now, expiry.lifetime_millis));
         self.deadline = None;
@@ -205,7 +208,8 @@ impl Envelope {
 
     /// The queue's counts start again, or it keeps none.
     pub fn forget_counts(&mut self) {
-        (self.delivery_count, self.acquired_count) = (None, None);
+        self.delivery_count = None;
+        self.acquired_count = None;
     }
 
     /// On a quorum queue, the counts that the message came with were the broker's.
@@ -442,7 +446,8 @@ mod tests {
         assert_eq!((read.due_at, read.delivery_count, read.auto_replayed), (Time::from_millis(7), Some(10), true));
         assert_eq!(read.expiry, Some(Expiry { lifetime_millis: 8, at: Time::from_millis(9) }));
         assert_eq!(read.user.map(|user| user.name), Some(b"alice".to_vec()));
-        let (at, ended_at) = (Time::from_millis(11), Some(Time::from_millis(12)));
+        let at = Time::from_millis(11);
+        let ended_at = Some(Time::from_millis(12));
         assert_eq!(
             (read.outage, read.batch),
             (Some(OutageMark { of_kind: true, of_queue: true, at, ended_at }), Some(13))

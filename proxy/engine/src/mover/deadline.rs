@@ -69,7 +69,8 @@ mod tests {
     fn only_answers_to_earlier_requests_put_a_deadline_off() {
         let at = |seconds: u64| Time::from_millis(seconds * 1000);
         let passes_at = |other_sent_at| {
-            let (mut deadline, mut progress) = (Deadline::new(at(10), 0), Progress::default());
+            let mut deadline = Deadline::new(at(10), 0);
+            let mut progress = Progress::default();
             progress.answered(&Deadline::new(at(other_sent_at), 0), at(15));
             (15..60).find(|second| deadline.has_passed(progress, false, at(*second)))
         };

@@ -162,7 +162,9 @@ mod tests {
     use crate::mover::fixtures::{at, open_connection, refusal, sent};
 
     fn with_a_parcel() -> (DepartedPublisher, SideConnection) {
-        let (mut departed, connection, mut frames) = (DepartedPublisher::default(), open_connection(), Vec::new());
+        let mut departed = DepartedPublisher::default();
+        let connection = open_connection();
+        let mut frames = Vec::new();
         let publish = put::Publish { exchange: b"", routing_key: b"q", mandatory: false, header: Default::default() };
         put::publish(&mut frames, 9, &publish, [], 4096);
         departed.add(vec![BufferedPublishes {

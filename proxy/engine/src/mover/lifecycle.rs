@@ -162,7 +162,8 @@ mod tests {
 
     #[test]
     fn failed_dials_back_off() {
-        let (mut lifecycle, mut connection) = (Lifecycle::new("/", Login::default(), at(0)), open_connection());
+        let mut lifecycle = Lifecycle::new("/", Login::default(), at(0));
+        let mut connection = open_connection();
         let waits = [(); 7].map(|()| {
             lifecycle.on_disconnected("refused", &mut connection, at(0));
             (lifecycle.dial_at().unwrap() - at(0)).as_millis()
@@ -173,7 +174,8 @@ mod tests {
 
     #[test]
     fn an_open_connection_beats_and_its_own_close_is_no_failure() {
-        let (mut lifecycle, mut connection) = (Lifecycle::new("/", Login::default(), at(0)), open_connection());
+        let mut lifecycle = Lifecycle::new("/", Login::default(), at(0));
+        let mut connection = open_connection();
         let mut wake = Wake::NEVER;
         lifecycle.on_opened(&mut connection);
         lifecycle.advance(true, &mut connection, &mut wake, at(15));

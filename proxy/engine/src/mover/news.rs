@@ -135,7 +135,8 @@ mod tests {
 
     #[test]
     fn a_login_that_may_not_subscribe_goes_without_and_seldom_asks_again() {
-        let (mut news, mut connection) = (News::default(), open_connection());
+        let mut news = News::default();
+        let mut connection = open_connection();
         let has_asked = [0, 3599, 3600].map(|second| {
             news.advance(|| true, &mut connection, at(second));
             news.on_event(ChannelEvent::Refused(refusal(403, "")), &mut connection, at(second));
@@ -146,7 +147,8 @@ mod tests {
 
     #[test]
     fn each_try_declares_the_same_queue() {
-        let (mut news, mut connection) = (News::default(), open_connection());
+        let mut news = News::default();
+        let mut connection = open_connection();
         let [first, second] = [0, 3600].map(|second| {
             news.advance(|| true, &mut connection, at(second));
             news.on_event(ChannelEvent::Refused(refusal(403, "")), &mut connection, at(second));

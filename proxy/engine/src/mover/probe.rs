@@ -173,7 +173,8 @@ mod tests {
 
     #[test]
     fn one_probe_answers_all_who_ask_meanwhile() {
-        let (mut probe, mut connection) = (AlarmProbe::default(), open_connection());
+        let mut probe = AlarmProbe::default();
+        let mut connection = open_connection();
         for session in [1, 2] {
             probe.ask(session, at(0));
             probe.advance(|| None, &mut connection, at(0));
@@ -187,7 +188,8 @@ mod tests {
 
     #[test]
     fn a_login_that_may_publish_nowhere_stops_probing_but_still_answers() {
-        let (mut probe, mut connection) = (AlarmProbe::default(), open_connection());
+        let mut probe = AlarmProbe::default();
+        let mut connection = open_connection();
         let has_probed = [(); 3].map(|()| {
             probe.ask(1, at(0));
             probe.advance(|| Some("q.damper"), &mut connection, at(0));

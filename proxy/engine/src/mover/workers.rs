@@ -130,7 +130,8 @@ mod tests {
 
     #[test]
     fn workers_share_a_wake_and_go_once_they_have_nothing_to_do() {
-        let (mut workers, mut connection) = (Workers::default(), open_connection());
+        let mut workers = Workers::default();
+        let mut connection = open_connection();
         connection.set_state(crate::mover::connection::State::Connecting);
         let keys = ["a", "amq.gen-1", "amq.gen-2"]
             .map(|name| workers.ensure(&connection.shared().queue("/", name, at(0)).unwrap()));

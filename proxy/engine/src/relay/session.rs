@@ -63,13 +63,16 @@ impl SessionDriver {
         if shuts_down {
             self.session.shut_down(now);
         }
-        let (reads_client, reads_broker) = (self.session.reads_client(), self.session.reads_broker());
-        let has_read = (reads_client && self.has_client && self.read_client(io, now))
-            | (reads_broker && self.read_broker(io, now));
+        let reads_client = self.session.reads_client();
+        let reads_broker = self.session.reads_broker();
+        let has_read_client = reads_client && self.has_client && self.read_client(io, now);
+        let has_read_broker = reads_broker && self.read_broker(io, now);
         self.pass_requests(io);
         self.write(io, now);
         // A socket that was not read has not been asked to wake the caller.
-        has_read || (!reads_client && self.session.reads_client()) || (!reads_broker && self.session.reads_broker())
+        let resumes_client = !reads_client && self.session.reads_client();
+        let resumes_broker = !reads_broker && self.session.reads_broker();
+        has_read_client || has_read_broker || resumes_client || resumes_broker
     }
 
     #[inline]

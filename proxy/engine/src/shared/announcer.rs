@@ -41,7 +41,9 @@ impl Announcer {
     pub fn announce(&self) {
         for listener in std::mem::take(&mut *self.0.lock()).values().filter_map(Weak::upgrade) {
             listener.has_news.store(true, Relaxed);
-            listener.waker.get().into_iter().for_each(Waker::wake_by_ref);
+            if let Some(waker) = listener.waker.get() {
+                waker.wake_by_ref();
+            }
         }
     }
 
@@ -56,7 +58,8 @@ mod tests {
 
     #[test]
     fn a_subscription_lasts_for_one_announcement() {
-        let (announcer, listener) = (Announcer::default(), Arc::default());
+        let announcer = Announcer::default();
+        let listener = Arc::default();
         announcer.subscribe(&listener);
         announcer.announce();
         assert!(listener.has_news());

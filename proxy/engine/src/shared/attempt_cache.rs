@@ -13,7 +13,9 @@ use super::pool::{Lease, Pool};
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 /// A message that hangs its consumer may go round so many other replicas first.
 const KEPT_FOR_RUNS: u32 = 16;
+/// Notes whose messages have not come back by then make room for new ones.
 const KEPT_WHEN_FULL_FOR: Duration = Duration::from_secs(120);
+/// A sweep reads every note, and is short beside the times above.
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// Past this many notes, messages that failed together share one history, and so one due time.
 const SHARE_PAST: usize = 1000;
@@ -26,6 +28,7 @@ pub struct AttemptCache {
     /// By fingerprint and serial number.
     notes: BTreeMap<(u64, u64), (Time, Arc<History>)>,
     serial: u64,
+    /// The newest note's history, which the next may share.
     last: Weak<History>,
     pool: Arc<Pool>,
     lease: Lease,
@@ -35,7 +38,9 @@ pub struct AttemptCache {
 
 impl AttemptCache {
     pub fn new(pool: &Arc<Pool>, has_room: &Arc<Announcer>) -> Self {
-        let (notes, last, lease) = (BTreeMap::new(), Weak::new(), pool.lease(0));
+        let notes = BTreeMap::new();
+        let last = Weak::new();
+        let lease = pool.lease(0);
         Self { notes, serial: 0, last, pool: pool.clone(), lease, has_room: has_room.clone(), swept_at: Time::EPOCH }
     }
 
@@ -55,7 +60,8 @@ impl AttemptCache {
         let shared = self.last.upgrade().filter(|last| self.notes.len() > SHARE_PAST && last.is_like(&history));
         let history = shared.unwrap_or_else(|| history.into());
         self.lease.resize(self.lease.amount() + cost(&history));
-        (self.serial, self.last) = (self.serial + 1, Arc::downgrade(&history));
+        self.serial += 1;
+        self.last = Arc::downgrade(&history);
         self.notes.insert((fingerprint, self.serial), (now, history));
     }
 
@@ -65,15 +71,28 @@ impl AttemptCache {
     }
 
     pub fn expire(&mut self, now: Time) {
-        if now - self.swept_at >= SWEEP_EVERY {
-            let lasts = |history: &History| {
-                let run = Duration::from_millis(history.suspicion.map_or(0, |it| it.held_millis).into());
-                if self.is_full() { KEPT_WHEN_FULL_FOR } else { KEPT_FOR.max(run * KEPT_FOR_RUNS) }
-            };
-            let old = self.notes.iter().filter(|(_, (written_at, history))| now - *written_at >= lasts(history));
-            old.map(|(key, _)| *key).collect::<Vec<_>>().into_iter().for_each(|key| drop(self.remove(key)));
-            self.swept_at = now;
+        if now - self.swept_at < SWEEP_EVERY {
+            return;
         }
+        self.swept_at = now;
+        let expired: Vec<_> = self
+            .notes
+            .iter()
+            .filter(|(_, (written_at, history))| now - *written_at >= self.lifetime_of(history))
+            .map(|(key, _)| *key)
+            .collect();
+        for key in expired {
+            self.remove(key);
+        }
+    }
+
+    fn lifetime_of(&self, history: &History) -> Duration {
+        if self.is_full() {
+            return KEPT_WHEN_FULL_FOR;
+        }
+        let held_millis = history.suspicion.map_or(0, |suspicion| suspicion.held_millis);
+        let one_run = Duration::from_millis(held_millis.into());
+        KEPT_FOR.max(one_run * KEPT_FOR_RUNS)
     }
 
     fn remove(&mut self, key: (u64, u64)) -> Option<Arc<History>> {

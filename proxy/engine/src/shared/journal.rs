@@ -78,19 +78,16 @@ impl Journal {
             offenders.retain(|old| offender.at - old.at < OFFENDER_LASTS);
         }
         offenders.insert(0, offender);
+        let mut ranked: Vec<_> =
+            (0..offenders.len()).map(|place| (rank_in_its_queue(&offenders, place), place)).collect();
         // Each queue's worst comes before any queue's second, so that a higher cap crowds no queue out.
-        let rank = |place: usize| {
-            let (own, order) = (&offenders[place], |place: usize| (Reverse(offenders[place].attempts), place));
-            let is_ahead = |other: &usize| offenders[*other].is_of_same_queue(own) && order(*other) < order(place);
-            ((0..offenders.len()).filter(is_ahead).count(), place)
-        };
-        let mut ranks: Vec<_> = (0..offenders.len()).map(rank).collect();
-        ranks.sort_unstable();
-        ranks.truncate(MAX_OFFENDERS);
-        ranks.sort_by_key(|(rank, place)| (*rank, Reverse(offenders[*place].attempts)));
-        let mut all: Vec<_> = offenders.drain(..).map(Some).collect();
-        offenders.extend(ranks.iter().filter_map(|(_, place)| all[*place].take()));
-        is_new && all[0].is_none()
+        ranked.sort_unstable();
+        ranked.truncate(MAX_OFFENDERS);
+        let newcomer_is_listed = ranked.iter().any(|(_, place)| *place == 0);
+        ranked.sort_by_key(|(rank, place)| (*rank, Reverse(offenders[*place].attempts)));
+        let mut candidates: Vec<_> = offenders.drain(..).map(Some).collect();
+        offenders.extend(ranked.iter().filter_map(|(_, place)| candidates[*place].take()));
+        is_new && newcomer_is_listed
     }
 
     /// Newest first.
@@ -102,6 +99,14 @@ impl Journal {
     pub fn offenders(&self) -> Vec<Offender> {
         self.offenders.lock().clone()
     }
+}
+
+/// How many offenders of the same queue are worse: they have more attempts, or as many and an earlier place.
+fn rank_in_its_queue(offenders: &[Offender], place: usize) -> usize {
+    let order = |place: usize| (Reverse(offenders[place].attempts), place);
+    (0..offenders.len())
+        .filter(|&other| offenders[other].is_of_same_queue(&offenders[place]) && order(other) < order(place))
+        .count()
 }
 
 /// What people know a message by.

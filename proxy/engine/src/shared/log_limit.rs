@@ -5,6 +5,7 @@ use std::time::Duration;
 use damper_policy::Time;
 use parking_lot::Mutex;
 
+/// Enough lines to show what kind of message fails, and few enough for any log shipper.
 const LINES_A_WINDOW: u64 = 50;
 const WINDOW: Duration = Duration::from_secs(10);
 
@@ -23,7 +24,8 @@ impl LogLimit {
     pub fn admit(&self, now: Time) -> Option<u64> {
         let mut window = self.0.lock();
         if now - window.began_at >= WINDOW {
-            (window.began_at, window.lines) = (now, 0);
+            window.began_at = now;
+            window.lines = 0;
         }
         window.lines += 1;
         if window.lines > LINES_A_WINDOW {

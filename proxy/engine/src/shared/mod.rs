@@ -8,8 +8,6 @@ mod labels;
 mod log_limit;
 mod node;
 mod pool;
-mod profile;
-mod properties;
 mod queue;
 pub mod recent_bodies;
 mod trouble;
@@ -29,8 +27,6 @@ pub use log_limit::LogLimit;
 pub use node::{Blocked, Node};
 use parking_lot::{Mutex, RwLock};
 pub use pool::{Body, Lease, Pool};
-pub use profile::Profile;
-pub use properties::{Declared, Knowledge, QueueProperties};
 pub use queue::{Depths, Queue, Screening, SetAside, Unsettled};
 pub use trouble::Trouble;
 
@@ -45,6 +41,7 @@ pub const MAX_QUEUES: usize = 10_000;
 const ATTEMPT_CACHE_BYTES: u64 = 32 << 20;
 /// Wait queue entries in memory, over all queues.
 const WINDOW_BYTES: u64 = 16 << 20;
+/// Each such connection costs the broker memory, which is what it lacks in an alarm.
 const MAX_DEPARTED_WITH_ACKS: u64 = 32;
 /// How long a queue that nothing uses stays in the status and the gauges.
 const IDLE_QUEUE_LASTS: Duration = Duration::from_secs(3600);
@@ -80,6 +77,7 @@ pub struct Shared {
     process: Process,
     rules: RwLock<Rules>,
     queues: DashMap<(String, String), Arc<Queue>>,
+    /// The map holds `MAX_QUEUES`, and that has been logged.
     full: AtomicBool,
 }
 
@@ -187,14 +185,17 @@ impl Shared {
 
     /// A dial that tried `preferred` first has reached a node, or none.
     pub fn dialled(&self, preferred: Option<usize>, reached: Result<usize, &String>, now: Time) {
-        let tried = self
-            .nodes
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| reached.is_err() || reached == Ok(*at) || preferred == Some(*at));
-        let changes = tried.filter(|(index, node)| node.set_reachable(reached == Ok(*index), now)).count();
+        let mut has_changed = false;
+        for (index, node) in self.nodes.iter().enumerate() {
+            let is_reached = reached == Ok(index);
+            // A dial that fails has tried every node.
+            let was_tried = is_reached || reached.is_err() || preferred == Some(index);
+            if was_tried {
+                has_changed |= node.set_reachable(is_reached, now);
+            }
+        }
         if let Err(cause) = reached
-            && changes > 0
+            && has_changed
             && self.is_new_loss_of_broker(now)
         {
             tracing::warn!(cause, "clients are turned away until an upstream answers");
@@ -217,7 +218,7 @@ impl Shared {
         }
     }
 
-    /// Call once a second.
+    /// Forgets the queues that nothing has used for a while, and lets the other parts expire what is old. Call once a second.
     pub fn tidy(&self, now: Time) {
         let crowded = self.queues.len() > MAX_QUEUES / 2;
         let is_temporary = |queue: &Queue| queue.properties().temporary;
@@ -232,7 +233,9 @@ impl Shared {
         self.recent_bodies.tidy(now);
         self.full.fetch_and(self.queues.len() >= MAX_QUEUES, Relaxed);
         self.queues.retain(|_, queue| queue.review(Arc::strong_count(queue) > 1, lasts(queue), now));
-        self.nodes.iter().for_each(|node| node.review(now));
+        for node in &self.nodes {
+            node.review(now);
+        }
         // A queue that is dropped frees its cache without a word.
         self.cache_has_room.announce();
     }

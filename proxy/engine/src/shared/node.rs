@@ -88,13 +88,15 @@ impl Node {
         Time::from_millis(self.published_at.load(Relaxed))
     }
 
+    /// Whether damper would know of an alarm if there were one.
     pub fn is_alarm_known(&self, now: Time) -> bool {
         self.in_alarm() || now - self.published_at() < NO_ALARM_KNOWN_FOR
     }
 
     /// Returns whether that is a change.
     pub(super) fn set_reachable(&self, is_reachable: bool, now: Time) -> bool {
-        let is_change = self.is_unreachable.swap(!is_reachable, Relaxed) == is_reachable;
+        let was_reachable = !self.is_unreachable.swap(!is_reachable, Relaxed);
+        let is_change = was_reachable != is_reachable;
         if !is_reachable {
             self.note_heard(Time::EPOCH);
         }
@@ -110,6 +112,7 @@ impl Node {
         self.health.in_alarm()
     }
 
+    /// The broker has sent `connection.blocked`. The alarm lasts for as long as what is returned.
     pub fn blocked(self: &Arc<Self>, reason: &[u8], now: Time) -> Blocked {
         let reason = &*String::from_utf8_lossy(reason);
         if !self.was_in_alarm.swap(true, Relaxed) {

@@ -1,6 +1,6 @@
 //! The bodies that the app holds or has just acked, by hash, to see one published again.
 //!
-//! Every delivery and every publish asks here, so the usual answer takes no lock. Unless a queue caps republishes, only
+//! Every delivery and every publish asks here, so the usual answer comes from a small filter. Unless a queue caps republishes, only
 //! the first deliveries of each second are noted, and those whose body has gone round before. A loop repeats, so it is
 //! among them soon.
 
@@ -15,16 +15,20 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::queue::Queue;
 
+/// A note costs a hash of the whole body, so healthy traffic pays for only this many.
 const SAMPLES_A_SECOND: u32 = 200;
+/// These three bound the memory to a few megabytes. Past them, a loop is noticed later.
 const MAX_NOTES: usize = 32_768;
 const MAX_NOTES_OF_A_BODY: usize = 64;
 const MAX_ADDRESSES: usize = 1024;
+/// Some apps ack first, and publish the message again right after.
 const JUST_ACKED: Duration = Duration::from_millis(500);
 /// For a body that has gone round.
 const LOOP_KEPT_FOR: Duration = Duration::from_secs(60);
 /// A body's first frame has at least so many, whoever framed it.
 const START_BYTES: usize = 128;
 
+/// Small enough to stay in the processor's cache. Each slot holds the flags below.
 const FILTER_SLOTS: usize = 8192;
 const HAS_SIZE: u8 = 1;
 const HAS_START: u8 = 2;
@@ -57,8 +61,16 @@ impl Noted {
         self.0.get_or_init(|| now);
     }
 
+    fn is_settled(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    /// The app still holds the delivery, or has only just settled it.
     fn is_recent(&self, now: Time) -> bool {
-        self.0.get().map_or(Arc::strong_count(&self.0) > 1, |settled_at| now - *settled_at <= JUST_ACKED)
+        match self.0.get() {
+            Some(settled_at) => now - *settled_at <= JUST_ACKED,
+            None => Arc::strong_count(&self.0) > 1,
+        }
     }
 }
 
@@ -84,6 +96,7 @@ pub struct Sender {
 }
 
 impl Sender {
+    /// A type or an id that differs rules it out. The consumer's own connection may give the message a new id.
     fn may_be(self, other: Self) -> bool {
         let agree = |own: Option<u64>, its: Option<u64>| own.zip(its).is_none_or(|(own, its)| own == its);
         agree(self.type_hash, other.type_hash)
@@ -94,10 +107,36 @@ impl Sender {
 #[derive(Default)]
 struct Seen {
     notes: Vec<Note>,
+    /// How often the body has been delivered and published again.
     rounds: u32,
     /// It has been published more often than delivered, so some producer sends equal bodies.
     is_common: bool,
     published_at: Time,
+}
+
+impl Seen {
+    /// Returns how many notes it has dropped.
+    fn drop_old_notes(&mut self, now: Time) -> usize {
+        self.notes.extract_if(.., |note| !note.noted.is_recent(now)).count()
+    }
+
+    /// The place of the note whose delivery a publish to this address would send round again.
+    fn original_of(&self, address: u64, sender: Sender) -> Option<usize> {
+        // Through a fanout, several queues have had it from that address. The likeliest is on the publisher's own
+        // connection, and still unsettled.
+        let (original, _) = self
+            .notes
+            .iter()
+            .enumerate()
+            .filter(|(_, note)| note.addresses.contains(&address) && note.sender.may_be(sender))
+            .min_by_key(|(_, note)| (note.sender.connection != sender.connection, note.noted.is_settled()))?;
+        // The app may be passing it on from another queue, if it holds it from there, or has had it from there since.
+        let is_passed_on = self.notes.iter().enumerate().any(|(place, note)| {
+            let is_of_other_queue = !note.addresses.contains(&address);
+            is_of_other_queue && (!note.noted.is_settled() || place > original)
+        });
+        (!is_passed_on).then_some(original)
+    }
 }
 
 #[derive(Default)]
@@ -121,9 +160,14 @@ pub struct RecentBodies {
 
 impl Default for RecentBodies {
     fn default() -> Self {
-        let (is_active, has_loops, notes_all, state) = Default::default();
-        let filter = (0..FILTER_SLOTS).map(|_| AtomicU8::new(0)).collect();
-        Self { filter, samples_left: SAMPLES_A_SECOND.into(), is_active, has_loops, notes_all, state }
+        Self {
+            filter: (0..FILTER_SLOTS).map(|_| AtomicU8::new(0)).collect(),
+            samples_left: SAMPLES_A_SECOND.into(),
+            is_active: false.into(),
+            has_loops: false.into(),
+            notes_all: false.into(),
+            state: Mutex::default(),
+        }
     }
 }
 
@@ -138,6 +182,7 @@ impl RecentBodies {
         self.is_active.load(Relaxed)
     }
 
+    /// Whether to note the delivery whose body has this `start` hash.
     #[inline]
     pub fn wants_note(&self, start: impl FnOnce() -> u64) -> bool {
         self.notes_all.load(Relaxed)
@@ -164,6 +209,7 @@ impl RecentBodies {
         self.filter[key as usize % FILTER_SLOTS].load(Relaxed) & flag != 0
     }
 
+    /// Marks the body in the filter, so that a publish of it is looked at.
     fn flag(&self, body: BodyHash, seen: &Seen) {
         let set = |key: u64, flags| self.filter[key as usize % FILTER_SLOTS].fetch_or(flags, Relaxed);
         if !seen.is_common {
@@ -174,6 +220,7 @@ impl RecentBodies {
         }
     }
 
+    /// Notes a delivery, and which queue its address leads to.
     pub fn add(&self, body: BodyHash, note: Note, now: Time) {
         let state = &mut *self.state.lock();
         self.is_active.store(true, Relaxed);
@@ -185,7 +232,7 @@ impl RecentBodies {
             return metrics::counter!("damper_limit_reached_total", "limit" => "bodies").increment(1);
         }
         let seen = state.bodies.entry(body).or_default();
-        state.notes -= seen.notes.extract_if(.., |note| !note.noted.is_recent(now)).count();
+        state.notes -= seen.drop_old_notes(now);
         if !seen.is_common && seen.notes.len() < MAX_NOTES_OF_A_BODY {
             seen.notes.reserve_exact(1);
             seen.notes.push(note);
@@ -202,31 +249,25 @@ impl RecentBodies {
     pub fn published(&self, body: BodyHash, address: u64, sender: Sender, now: Time) -> Option<(Note, u32)> {
         let state = &mut *self.state.lock();
         let seen = state.bodies.get_mut(&body)?;
-        state.notes -= seen.notes.extract_if(.., |note| !note.noted.is_recent(now)).count();
-        // The app may be passing it on from another queue.
-        let is_held_elsewhere = |note: &Note| !note.addresses.contains(&address) && note.noted.0.get().is_none();
-        // Through a fanout, several queues have had it from that address.
-        let fitting =
-            seen.notes.iter().enumerate().filter(|(_, it)| it.addresses.contains(&address) && it.sender.may_be(sender));
-        let doubt = |note: &Note| (note.sender.connection != sender.connection, note.noted.0.get().is_some());
-        let original = fitting.min_by_key(|(_, note)| doubt(note)).map(|(place, _)| place);
-        let is_forwarded = seen.notes.iter().enumerate().any(|(place, note)| {
-            is_held_elsewhere(note) || (!note.addresses.contains(&address) && Some(place) > original)
-        });
-        let Some(original) = original.filter(|_| !is_forwarded) else {
-            seen.is_common |= seen.rounds > 0 && seen.notes.is_empty() && now - seen.published_at <= JUST_ACKED;
+        state.notes -= seen.drop_old_notes(now);
+        let Some(original) = seen.original_of(address, sender) else {
+            let is_published_again_with_no_delivery =
+                seen.rounds > 0 && seen.notes.is_empty() && now - seen.published_at <= JUST_ACKED;
+            seen.is_common |= is_published_again_with_no_delivery;
             return None;
         };
         let note = seen.notes.remove(original);
-        (seen.rounds, seen.published_at) = (seen.rounds.saturating_add(1), now);
+        seen.rounds = seen.rounds.saturating_add(1);
+        seen.published_at = now;
         state.notes -= 1;
         self.flag(body, seen);
         // Until now, the same body from another queue may have gone unnoted.
-        let is_sure = seen.rounds > 1 || !(state.has_missed || self.samples_left.load(Relaxed) == 0);
-        (!seen.is_common && (is_sure || self.notes_all.load(Relaxed))).then_some((note, seen.rounds))
+        let has_noted_all = self.notes_all.load(Relaxed) || (!state.has_missed && self.samples_left.load(Relaxed) > 0);
+        let is_sure = seen.rounds > 1 || has_noted_all;
+        (is_sure && !seen.is_common).then_some((note, seen.rounds))
     }
 
-    /// Call once a second.
+    /// Drops old notes, and builds the filter anew from the rest. Call once a second.
     pub(super) fn tidy(&self, now: Time) {
         let state = &mut *self.state.lock();
         state.has_missed = self.samples_left.swap(SAMPLES_A_SECOND, Relaxed) == 0;
@@ -276,9 +317,11 @@ mod tests {
     /// `1` and `2` deliver the body from that queue, `a` acks all, `.` takes a second, and `p` publishes it to the first
     /// queue. `n` does so with a new id from another connection. Returns the publishes that are republishes.
     fn republishes(steps: &str) -> usize {
-        let (shared, recent, mut now) =
-            (Shared::new(&Settings::default()), RecentBodies::default(), Time::from_millis(1));
-        let (mut held, mut found) = (Vec::<Noted>::new(), 0);
+        let shared = Shared::new(&Settings::default());
+        let recent = RecentBodies::default();
+        let mut now = Time::from_millis(1);
+        let mut held = Vec::<Noted>::new();
+        let mut found = 0;
         for step in steps.chars() {
             match step {
                 'a' => held.drain(..).for_each(|noted| noted.settled(now)),
@@ -312,7 +355,9 @@ mod tests {
 
     #[test]
     fn an_address_gives_way_only_to_a_new_one_and_is_forgotten_with_its_queue() {
-        let (shared, recent, now) = (Shared::new(&Settings::default()), RecentBodies::default(), Time::from_millis(1));
+        let shared = Shared::new(&Settings::default());
+        let recent = RecentBodies::default();
+        let now = Time::from_millis(1);
         let queue = shared.queue("/", "q", now).unwrap();
         (1..=MAX_ADDRESSES as u64).chain([7]).for_each(|address| recent.add(BODY, note(&queue, address), now));
         recent.tidy(now);

@@ -33,7 +33,8 @@ fn names_in(section: &str) -> Vec<&'static str> {
 
 pub fn unknown_key(key: &str) -> String {
     let (section, name) = split(key);
-    let (siblings, elsewhere) = (names_in(section), namesakes(name));
+    let siblings = names_in(section);
+    let elsewhere = namesakes(name);
     let home = |key: &&str| match split(key) {
         ("", name) => format!("`{name}` at the top of the file, above the first section"),
         (section, name) => format!("`{name}` under [{section}]"),

@@ -96,7 +96,8 @@ impl Ceilings<'_> {
             (None, _) => *value = *ceiling,
             (Some(_), None) => *ceiling = *value,
             (Some(entry), Some(Entry { place, .. })) => {
-                let (value, ceiling) = (show(*value), show(*ceiling));
+                let value = show(*value);
+                let ceiling = show(*ceiling);
                 let problem = format!("{value} is above {ceiling_key}, which is {ceiling} ({place})");
                 return Err(entry.refuse(format_args!("{problem}; lower the one or raise the other")));
             }

@@ -32,7 +32,8 @@ impl Sources {
             read_variable(name, value, &mut written)?;
         }
         for (flag, key, value) in &self.flags {
-            let (value, place) = (Value::Untyped(value.clone()), (*flag).to_owned());
+            let value = Value::Untyped(value.clone());
+            let place = (*flag).to_owned();
             written.entries.push(Entry { key, value, origin: Origin::Flag, place });
         }
         resolve::resolve(written)
@@ -64,7 +65,8 @@ fn read_variable(name: &str, value: &OsString, written: &mut Written) -> Result<
     if key == RULES {
         written.rules = document::read_rules(name, text)?;
     } else {
-        let (value, place) = (Value::Untyped(text.to_owned()), name.to_owned());
+        let value = Value::Untyped(text.to_owned());
+        let place = name.to_owned();
         written.entries.push(Entry { key, value, origin: Origin::Variable, place });
     }
     Ok(())

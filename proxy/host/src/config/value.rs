@@ -212,7 +212,8 @@ fn in_largest_unit<'a>(mut amount: u128, mut unit: &'a str, larger: &[(&'a str, 
         if !amount.is_multiple_of(factor) {
             break;
         }
-        (amount, unit) = (amount / factor, next);
+        amount /= factor;
+        unit = next;
     }
     format!("{amount}{unit}")
 }

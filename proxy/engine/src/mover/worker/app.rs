@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn the_queue_is_served_for_a_minute_after_its_last_consumer() {
-        let (mut app, queue) = (AppActivity::default(), Bench::new().plan.queue);
+        let mut app = AppActivity::default();
+        let queue = Bench::new().plan.queue;
         (0..2).for_each(|_| app.on_consumer_began());
         let is_active = [(Some(0), 100), (Some(100), 159), (None, 160)].map(|(left_at, now)| {
             left_at.into_iter().for_each(|second| app.on_consumer_ended(at(second)));
@@ -139,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_purge_needs_a_call_made_after_it_and_soon() {
-        let (mut app, queue) = (AppActivity::default(), Bench::new().plan.queue);
+        let mut app = AppActivity::default();
+        let queue = Bench::new().plan.queue;
         app.add_call(Step::Purge, at(1));
         app.on_answer(Step::Purge, at(0));
         app.expire(&queue, false, at(3));

@@ -165,7 +165,8 @@ mod tests {
     use crate::mover::fixtures::{answer, at, open_connection, refusal, sent};
 
     fn opened() -> (WorkerChannel, SideConnection) {
-        let (mut channel, mut connection) = (WorkerChannel::default(), open_connection());
+        let mut channel = WorkerChannel::default();
+        let mut connection = open_connection();
         assert!(channel.open("q", &mut connection, at(0)) && !channel.is_ready());
         assert_eq!(sent(&mut connection), ["channel.open", "confirm.select"]);
         assert!(!channel.passes_on(&answer(85, 11), &mut connection, at(0)) && channel.is_ready());
@@ -174,7 +175,8 @@ mod tests {
 
     #[test]
     fn an_unanswered_call_costs_the_channel_except_in_an_alarm() {
-        let ((mut channel, mut connection), mut wake) = (opened(), Wake::NEVER);
+        let (mut channel, mut connection) = opened();
+        let mut wake = Wake::NEVER;
         channel.call(Step::Get, &calls::get("q"), &mut connection, at(0));
         assert!(!channel.abandon_if_unanswered(&mut connection, at(9)));
         let alarm = connection.node().blocked(b"disk", at(9));

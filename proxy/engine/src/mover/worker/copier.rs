@@ -501,7 +501,8 @@ mod tests {
 
     #[test]
     fn a_copy_is_stored_only_if_it_is_confirmed_and_not_returned() {
-        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        let mut copier = Copier::default();
+        let mut bench = Bench::new();
         for route in [Route::Wait, Route::Back, Route::Back] {
             assert!(copier.publish(of_window(), route, &mut bench.outlet(at(0))).is_none());
         }
@@ -516,7 +517,9 @@ mod tests {
     #[test]
     fn a_message_is_parked_only_after_a_count_and_waits_if_that_shows_no_room() {
         for (messages, stored) in [(9, "stored in Failed"), (10, "stored in Wait")] {
-            let (mut copier, mut bench, session) = (Copier::default(), Bench::new(), std::sync::Arc::new(()));
+            let mut copier = Copier::default();
+            let mut bench = Bench::new();
+            let session = std::sync::Arc::new(());
             bench.routes.failed_bounds = Some(Bounds { messages: 10, bytes: u64::MAX });
             let mut job = awaited_by(std::sync::Arc::downgrade(&session));
             job.envelope.diagnosis = Some(damper_policy::Diagnosis::Outage);
@@ -533,7 +536,8 @@ mod tests {
 
     #[test]
     fn a_copy_that_nobody_awaits_is_not_made() {
-        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        let mut copier = Copier::default();
+        let mut bench = Bench::new();
         copier.add(of_session(), at(0));
         assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_some());
         assert!(sent(&mut bench.connection).is_empty());
@@ -541,7 +545,8 @@ mod tests {
 
     #[test]
     fn a_renewal_outlasts_a_refusal_and_only_a_sessions_job_outlasts_the_channel() {
-        let (mut copier, mut bench) = (Copier::default(), Bench::new());
+        let mut copier = Copier::default();
+        let mut bench = Bench::new();
         for job in [of_session(), of_window()] {
             assert!(copier.publish(job, Route::Wait, &mut bench.outlet(at(0))).is_none());
         }

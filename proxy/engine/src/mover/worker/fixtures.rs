@@ -28,7 +28,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn new() -> Self {
-        let (connection, ready) = (open_connection(), Status::Ready);
+        let connection = open_connection();
+        let ready = Status::Ready;
         let plan = Plan::of(connection.shared().queue("/", "q", at(0)).unwrap(), false);
         let routes = Routes {
             statuses: [ready; 3],

@@ -368,7 +368,8 @@ mod tests {
 
     /// Of a failed queue with four messages, with `auto_replay`.
     fn replaying() -> (Replayer, Bench) {
-        let (mut replayer, mut bench) = (Replayer::default(), Bench::new());
+        let mut replayer = Replayer::default();
+        let mut bench = Bench::new();
         Arc::make_mut(&mut bench.plan.rules).failed.auto_replay = true;
         replayer.on_count(4, &bench.plan);
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(0))), Search::NotDue, "nothing has succeeded yet");

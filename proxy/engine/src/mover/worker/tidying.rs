@@ -173,7 +173,9 @@ mod tests {
 
     /// What is deleted if all is empty but for this answer.
     fn deleted(counts: Counts, odd: (Chore, Result<bool, u16>)) -> Vec<Chore> {
-        let (plan, mut tidying, mut done) = (Bench::new().plan, Some(Tidying::begin(at(0))), Vec::new());
+        let plan = Bench::new().plan;
+        let mut tidying = Some(Tidying::begin(at(0)));
+        let mut done = Vec::new();
         while let Some(chore) = tidying.as_ref().and_then(|it| it.next(at(0))) {
             let answer = if chore == odd.0 {
                 odd.1

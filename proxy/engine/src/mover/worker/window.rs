@@ -493,7 +493,8 @@ mod tests {
 
     /// Entry `n` is due at second `n`.
     fn with_entries(tags: impl IntoIterator<Item = u64>) -> (WaitWindow, Copier, Bench) {
-        let (mut window, bench) = (WaitWindow::default(), Bench::new());
+        let mut window = WaitWindow::default();
+        let bench = Bench::new();
         window.begin(&bench.plan.queue);
         for tag in tags {
             let entry = bench.stored(tag, Route::Wait, |envelope| envelope.due_at = at(tag));

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use amq_protocol::protocol::{AMQPClass, channel, confirm};
+use damper_broker::queue::Declared;
 use damper_codec::Method;
 use damper_policy::Time;
 
 use super::consumers::{Get, Subscription};
-use crate::shared::Declared;
 
 pub enum Call {
     Open,

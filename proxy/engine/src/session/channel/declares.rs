@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use damper_broker::queue::QueueKind;
+use damper_broker::queue::{Declared, Knowledge};
 use damper_codec::Declare;
 
 use super::calls::{Call, Calls};
 use crate::session::context::Consuming;
-use crate::shared::{Declared, Knowledge, Queue};
+use crate::shared::Queue;
 
 /// This bounds the memory for a client that declares without end and never waits. Further declares teach nothing.
 const MAX_PRESUMED: usize = 10_000;

@@ -21,7 +21,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use damper_broker::frameworks::facts::MessageHead;
-use damper_broker::queue::{HoldReason, QueueFacts, QueueKind, QueueSettings, Unknown};
+use damper_broker::queue::{
+    Declared, HoldReason, Knowledge, Profile, QueueFacts, QueueKind, QueueProperties, QueueSettings, Unknown,
+};
 use damper_broker::stored::Names;
 use damper_codec::Message;
 use damper_policy::{
@@ -41,8 +43,6 @@ use super::announcer::Announcer;
 use super::attempt_cache::AttemptCache;
 use super::journal::Journal;
 use super::labels::{Labels, QueueMetrics};
-use super::profile::Profile;
-use super::properties::{Declared, Knowledge, QueueProperties};
 use super::trouble::{Trouble, Warnings};
 
 /// Each is a row of the status, and a set of labels.

@@ -5,8 +5,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use damper_broker::queue::{QueueFacts, QueueKind, QueueSettings, Unknown};
-use damper_engine::shared::Profile;
+use damper_broker::queue::{Profile, QueueFacts, QueueKind, QueueSettings, Unknown};
 use damper_host::config::Config;
 use damper_policy::{LengthLimit, Mode};
 use humantime::format_duration;

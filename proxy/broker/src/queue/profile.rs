@@ -1,13 +1,17 @@
 //! What damper's settings and all that is known of a queue add up to: the mode in force, and the names beside it.
+//! A sidecar acts on it, and `damper check` forecasts with it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use damper_broker::queue::{HoldReason, QueueFacts, QueueKind, QueueSettings, Unknown};
-use damper_broker::stored::Names;
 use damper_policy::{Mode, QueueRules, Rules};
 
+use super::arguments::QueueKind;
+use super::facts::{QueueFacts, Unknown};
+use super::hold_reason::HoldReason;
 use super::properties::{Declared, Knowledge, QueueProperties};
+use super::settings::QueueSettings;
+use crate::stored::Names;
 
 /// Under the broker's default consumer timeout of 30 minutes.
 const LONGEST_UNACKED: Duration = Duration::from_secs(25 * 60);
@@ -52,7 +56,9 @@ impl Profile {
         let rules = all.for_queue(name);
         self.is_dampers |= all.all().any(|rules| Names::is_dampers(name, &rules.failed));
         self.names = Names::of(name, &rules.failed).map(Arc::new);
-        *std::mem::replace(&mut self.rules, Arc::new(rules.clone())) != *rules
+        let has_changed = *self.rules != *rules;
+        self.rules = Arc::new(rules.clone());
+        has_changed
     }
 
     pub fn facts(&self) -> &QueueFacts {

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use damper_broker::queue::{Arguments, QueueFacts};
 use damper_codec::Declare;
+
+use super::arguments::Arguments;
+use super::facts::QueueFacts;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueueProperties {
