@@ -5,12 +5,12 @@ use damper_tests::{Answer, App, QUICK, Vhost, bodies, eventually, eventually_eq,
 use lapin::BasicProperties;
 use serde_json::json;
 
-use super::scene::{FAILED, console, open_q, park, scene};
+use super::fixtures::{FAILED, console, fresh_queues, open_q, park};
 use crate::browser::Browser;
 
 #[test]
 fn a_sample_is_replayed_first_and_the_page_says_how_many_failed_again() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let sidecar = vhost.damper(QUICK);
     let app = App::start(&sidecar.endpoint, "q", 10, poison_gets(Answer::Requeue));
     park(&vhost, "outage", [bodies("poison", 2), bodies("fine", 20)].concat());
@@ -38,7 +38,7 @@ fn a_sample_is_replayed_first_and_the_page_says_how_many_failed_again() {
 
 #[test]
 fn a_slow_replay_shows_its_progress_and_can_be_cancelled() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "outage", bodies("m", 500));
     let console = console(&vhost, &[]);
     let mut browser = open_q(&console);
@@ -51,7 +51,7 @@ fn a_slow_replay_shows_its_progress_and_can_be_cancelled() {
 
 #[test]
 fn a_message_is_found_mended_exported_and_replayed_once() {
-    let (vhost, downloads) = (scene(), tempfile::tempdir().unwrap());
+    let (vhost, downloads) = (fresh_queues(), tempfile::tempdir().unwrap());
     park(&vhost, "poison", (0..60).map(|order| format!(r#"{{"order":{order},"amount":"1,5"}}"#)));
     let console = console(&vhost, &[]);
     let mut browser = open_q(&console);
@@ -88,7 +88,7 @@ fn a_message_is_found_mended_exported_and_replayed_once() {
 
 #[test]
 fn a_purge_needs_the_queues_name_and_spares_what_came_later() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "poison", ["old", "old"]);
     let console = console(&vhost, &[]);
     let mut browser = open_q(&console);

@@ -1,11 +1,11 @@
 use damper_tests::{Console, bodies, eventually};
 
-use super::scene::{console, open_q, park, scene};
+use super::fixtures::{console, fresh_queues, open_q, park};
 use crate::browser::Browser;
 
 #[test]
 fn the_overview_is_worst_first_searchable_and_keeps_itself_fresh() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     ["calm", "neglected"].iter().for_each(|queue| vhost.declare(queue));
     park(&vhost, "poison", bodies("m", 3));
     let console = console(&vhost, &[]);
@@ -22,7 +22,7 @@ fn the_overview_is_worst_first_searchable_and_keeps_itself_fresh() {
 
 #[test]
 fn without_the_management_api_it_shows_the_queues_that_are_named_and_says_why() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare("other");
     park(&vhost, "poison", bodies("m", 3));
     let console = Console::start(&vhost.direct, &["q"]);
@@ -57,7 +57,7 @@ fn without_the_management_api_it_shows_the_queues_that_are_named_and_says_why() 
 
 #[test]
 fn a_message_is_reached_by_keyboard_and_its_link_opens_in_another_console() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "outage", bodies("m", 25));
     park(&vhost, "outage", [&br#"{"id":12345678901234567890,"a":[]}"#[..], b"\xff\x00binary"]);
     let first = console(&vhost, &[]);
@@ -81,7 +81,7 @@ fn a_message_is_reached_by_keyboard_and_its_link_opens_in_another_console() {
 
 #[test]
 fn each_page_fits_a_phone_in_light_and_dark() {
-    let (vhost, long) = (scene(), "a-very-long-name_".repeat(12));
+    let (vhost, long) = (fresh_queues(), "a-very-long-name_".repeat(12));
     vhost.declare(&long);
     park(&vhost, "poison", [&long]);
     let console = console(&vhost, &[]);

@@ -5,7 +5,7 @@ use damper_tests::{Console, Relay, Vhost, bodies, damper_command, eventually, ru
 use lapin::BasicProperties;
 use serde_json::{Value, json};
 
-use super::scene::{FAILED, console, open_q, park, scene};
+use super::fixtures::{FAILED, console, fresh_queues, open_q, park};
 use crate::browser::Browser;
 
 const COUNT: usize = 40;
@@ -36,7 +36,7 @@ fn assert_nothing_lost(vhost: &Vhost) {
 
 #[test]
 fn it_wants_loopback_its_token_its_own_name_and_its_own_origin() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let (console, other) = (console(&vhost, &[]), console(&vhost, &[]));
     let Console { address, token, .. } = &console;
     let status = |headers: String| console.request(&format!("POST /api/overview HTTP/1.1\r\n{headers}"), "{}").0;
@@ -59,7 +59,7 @@ fn it_wants_loopback_its_token_its_own_name_and_its_own_origin() {
 
 #[test]
 fn read_only_is_kept_by_the_process_and_not_only_by_the_page() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "poison", ["m"]);
     let console = console(&vhost, &["--read-only"]);
     let mut browser = open_q(&console);
@@ -78,7 +78,7 @@ fn read_only_is_kept_by_the_process_and_not_only_by_the_page() {
 
 #[test]
 fn a_delivery_limit_stops_a_reading_until_it_is_lifted_which_read_only_cannot() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "poison", ["m"]);
     vhost.policy("ops", "failed", json!({ "delivery-limit": 1 }));
     let read_only = console(&vhost, &["--read-only"]);
@@ -125,7 +125,7 @@ fn bodies_headers_and_names_stay_text_and_the_password_stays_behind() {
 
 #[test]
 fn an_open_tab_neither_holds_the_queue_nor_reads_it_again() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, "poison", bodies("m", 30));
     let tap = Relay::tap(&vhost.direct);
     let console = Console::start(&tap.endpoint, &["--management", vhost.management()]);
@@ -149,7 +149,7 @@ fn an_open_tab_neither_holds_the_queue_nor_reads_it_again() {
 
 #[test]
 fn an_action_outlives_its_tab() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let console = console(&vhost, &[]);
     drop(begin_slow_replay(&vhost, &console, 8));
     Browser::open(&console.link).follow(&["click q", &format!("see Replayed {COUNT} messages")]);
@@ -159,7 +159,7 @@ fn an_action_outlives_its_tab() {
 #[test]
 fn a_console_that_is_killed_or_interrupted_in_an_action_loses_nothing() {
     for signal in ["KILL", "INT"] {
-        let vhost = scene();
+        let vhost = fresh_queues();
         let mut console = console(&vhost, &[]);
         let mut browser = begin_slow_replay(&vhost, &console, 1);
         console.signal(signal);
@@ -171,7 +171,7 @@ fn a_console_that_is_killed_or_interrupted_in_an_action_loses_nothing() {
 
 #[test]
 fn losing_the_broker_in_an_action_loses_nothing_and_is_said() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let relay = Relay::to(&vhost.direct);
     let console = Console::start(&relay.endpoint, &["--management", vhost.management()]);
     let mut browser = begin_slow_replay(&vhost, &console, 1);
@@ -182,7 +182,7 @@ fn losing_the_broker_in_an_action_loses_nothing_and_is_said() {
 
 #[test]
 fn a_second_operator_is_told_that_the_queue_is_busy() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let [first, second] = [(); 2].map(|()| console(&vhost, &[]));
     let mut browser = begin_slow_replay(&vhost, &first, 1);
     browser.act("click Export");

@@ -2,11 +2,11 @@ use std::time::{Duration, Instant};
 
 use damper_tests::{eventually, eventually_within};
 
-use super::scene::{console, park, scene};
+use super::fixtures::{console, fresh_queues, park};
 use crate::browser::Browser;
 
 fn read_and_search(count: usize) {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for thousand in 0..count / 1000 {
         park(&vhost, "outage", (0..1000).map(|number| format!("order-{:07}-{:1000}", thousand * 1000 + number, "")));
     }

@@ -13,7 +13,7 @@ use damper_operator::actions::job::Job;
 use damper_tests::{Vhost, bodies};
 use serde_json::json;
 
-use crate::scene::{exported, park, scene};
+use crate::fixtures::{exported, fresh_queues, park};
 
 /// Runs `work` on this thread, while another serves its connections.
 fn with_runtime(work: impl FnOnce()) {
@@ -29,7 +29,7 @@ fn failed_queue(vhost: &Vhost, caller: Caller) -> FailedQueue {
 
 #[test]
 fn each_action_has_its_own_progress_and_cancel() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 3));
     with_runtime(|| {
         let cancelled = failed_queue(&vhost, Caller::new(|_| {}));
@@ -47,10 +47,12 @@ fn each_action_has_its_own_progress_and_cancel() {
 
 #[test]
 fn a_purge_waits_for_its_confirmation_and_an_export_undoes_it() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["a", "b"]);
     with_runtime(|| {
-        let (failed, all, mut saved) = (failed_queue(&vhost, Caller::new(|_| {})), Filter::default(), Vec::new());
+        let failed = failed_queue(&vhost, Caller::new(|_| {}));
+        let all = Filter::default();
+        let mut saved = Vec::new();
         assert_eq!(purge::describe(&failed, &all).unwrap().1.count, 2);
         assert_eq!(look::export(&failed, &all, &mut saved).unwrap().0.unwrap(), 2);
         assert_eq!(purge::purge(&failed, &purge::describe(&failed, &all).unwrap().0, None), (2, Ok(())));

@@ -3,7 +3,7 @@
 use damper_tests::{Vhost, bodies, run};
 use serde_json::{Value, json};
 
-use crate::scene::{command, dampers_arguments, park, parked, scene, texts};
+use crate::fixtures::{command, dampers_arguments, fresh_queues, park, parked, texts};
 use crate::stand_in::{Server, broker_that_hides, management_api};
 
 const WAIT: &str = "q.damper-wait";
@@ -25,7 +25,7 @@ fn api(vhost: &Vhost, has_policy: bool, delayed: u64) -> Server {
 }
 
 fn waiting(count: usize) -> Vhost {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare_with(WAIT, dampers_arguments(100));
     vhost.publish_with("", WAIT, &parked(json!({ "x-damper-diagnosis": null })), bodies("w", count));
     vhost
@@ -47,7 +47,8 @@ fn release_keeps_a_wait_queue_that_may_hide_messages() {
 fn release_removes_it_on_the_word_of_the_api_or_the_operator() {
     for forced in [false, true] {
         let vhost = waiting(3);
-        let ((login, _relay), api) = (broker_that_hides(&vhost, "another"), api(&vhost, false, 0));
+        let (login, _relay) = broker_that_hides(&vhost, "another");
+        let api = api(&vhost, false, 0);
         let option = if forced { "--force".to_owned() } else { format!("--management {}", api.url()) };
         run(&mut command(&login, &format!("release q {option}"))).success();
         assert_eq!((vhost.exists(WAIT), texts(vhost.drain("q"))), (false, bodies("w", 3)));
@@ -56,7 +57,7 @@ fn release_removes_it_on_the_word_of_the_api_or_the_operator() {
 
 #[test]
 fn list_says_that_it_may_not_see_everything() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 20));
     let (login, _relay) = broker_that_hides(&vhost, "q.failed");
     let apis = [api(&vhost, true, 20), api(&vhost, false, 0)];
@@ -68,9 +69,10 @@ fn list_says_that_it_may_not_see_everything() {
 
 #[test]
 fn a_look_hands_nothing_back_to_a_queue_that_would_hide_it() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 50));
-    let ((login, _relay), api) = (broker_that_hides(&vhost, "another"), api(&vhost, true, 0));
+    let (login, _relay) = broker_that_hides(&vhost, "another");
+    let api = api(&vhost, true, 0);
     let refusal = run(&mut command(&login, &format!("failed list q --management {}", api.url()))).failure();
     assert!(refusal.contains("--lift-limit") && refusal.contains(r#""delayed-retry-type":"disabled""#), "{refusal}");
     assert_eq!(vhost.take("q.failed", 50).iter().filter(|message| message.redelivered).count(), 0);
@@ -78,7 +80,7 @@ fn a_look_hands_nothing_back_to_a_queue_that_would_hide_it() {
 
 #[test]
 fn check_names_the_policy_and_leaves_it_out_of_the_fix() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let api = api(&vhost, true, 0);
     let output = run(&mut command(&vhost.direct, &format!("check q --management {}", api.url()))).success();
     assert_eq!(output.matches("the policy 'slow' sets delayed-retry-type").count(), 2, "{output}");

@@ -5,7 +5,7 @@ use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde_json::json;
 
-use crate::scene::{command, damper, dampers_arguments, exported, fed, objects, park, parked, scene, texts};
+use crate::fixtures::{command, damper, dampers_arguments, exported, fed, fresh_queues, objects, park, parked, texts};
 use crate::searching::packed;
 
 fn in_editor(vhost: &Vhost, editor: &str, arguments: &str) -> Ran {
@@ -14,7 +14,7 @@ fn in_editor(vhost: &Vhost, editor: &str, arguments: &str) -> Ran {
 
 #[test]
 fn exactly_one_message_is_mended_and_replayed_once() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({ "tenant": 7, "trace": "t" }), ["a-1", "a-2", "b"]);
     let edit = |arguments: &str, body: &str| fed(&vhost.direct, &format!("failed edit q {arguments}"), body);
     let refusals = [
@@ -45,7 +45,7 @@ fn exactly_one_message_is_mended_and_replayed_once() {
 
 #[test]
 fn an_editor_gets_the_unpacked_body_and_its_habits_are_undone() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(
         &vhost,
         json!({ "tenant": "old" }),
@@ -74,7 +74,7 @@ fn a_message_in_a_full_queue_can_be_mended() {
 
 #[test]
 fn a_body_in_the_encoding_of_amqp_1_0_is_not_edited() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let encoded = b"\x00\x53\x77\xa1\x02hi";
     vhost.publish_with("", "q.failed", &parked(json!({})).with_type("amqp-1.0".into()), [encoded]);
     assert!(fed(&vhost.direct, "failed edit q --body - --yes", "mended").failure().contains("disconnect"));
@@ -83,9 +83,9 @@ fn a_body_in_the_encoding_of_amqp_1_0_is_not_edited() {
     assert_eq!(vhost.take("q.failed", 1)[0].data, encoded);
 }
 
-/// The failed queue holds `m-0`, `broken` and its twin `mended`, all of which an outage parked.
+/// The failed queue holds `m-0`, `broken` and its replacement `mended`, all of which an outage parked.
 fn with_an_edit_cut_off() -> Vhost {
-    cut_off_an_edit(scene())
+    cut_off_an_edit(fresh_queues())
 }
 
 fn cut_off_an_edit(vhost: Vhost) -> Vhost {
@@ -93,20 +93,20 @@ fn cut_off_an_edit(vhost: Vhost) -> Vhost {
     // The first ack is the original's.
     let relay = Relay::cutting_at(&vhost.direct, &[0, 60, 0, 80]);
     fed(&relay.endpoint, "failed edit q --contains broken --body - --yes", "mended").failure();
-    eventually("the twins are both there", || vhost.depth("q.failed") == 3);
+    eventually("both are there", || vhost.depth("q.failed") == 3);
     vhost
 }
 
 #[test]
 fn after_an_edit_that_was_cut_off_a_look_shows_one_message_and_a_replay_sends_one() {
     let vhost = with_an_edit_cut_off();
-    assert!(damper(&vhost, "failed list q").stderr.contains("mended twin"));
+    assert!(damper(&vhost, "failed list q").stderr.contains("was cut off"));
     assert_eq!(sorted(exported(&vhost, "q")), ["m-0", "mended"]);
     assert_eq!(exported(&vhost, "q --contains broken"), [""; 0]);
     assert_eq!(vhost.depth("q.failed"), 3, "a look removes nothing");
 
     assert!(damper(&vhost, "failed replay q --contains broken").success().contains("Replayed 0"));
-    assert!(!damper(&vhost, "failed replay q").stderr.contains("twin"));
+    assert!(!damper(&vhost, "failed replay q").stderr.contains("cut off"));
     assert_eq!(sorted(texts(vhost.drain("q"))), ["m-0", "mended"]);
 }
 

@@ -3,7 +3,7 @@
 use damper_tests::{Endpoint, Vhost, run};
 use serde_json::json;
 
-use crate::scene::command;
+use crate::fixtures::command;
 
 /// The command reads the management API as an administrator. `sidecars_api` is `management.url`.
 fn check(vhost: &Vhost, login: &Endpoint, queue: &str, sidecars_api: &str) -> String {

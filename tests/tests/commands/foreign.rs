@@ -5,7 +5,7 @@ use damper_tests::{Raw, Vhost, eventually, table};
 use lapin::{BasicProperties, ExchangeKind};
 use serde_json::{Value, json};
 
-use crate::scene::{damper, exported, fed, managed, texts};
+use crate::fixtures::{damper, exported, fed, managed, texts};
 
 fn reject(vhost: &Vhost, queue: &str, count: usize) {
     let mut app = Raw::connect(&vhost.direct);

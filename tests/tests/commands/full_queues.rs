@@ -6,8 +6,8 @@ use std::process::Stdio;
 use damper_tests::{Answer, App, PrivateBroker, QUICK, Raw, Vhost, bodies, eventually_eq, sorted};
 use serde_json::{Value, json};
 
-use crate::scene::{
-    Running, blind, command, damper, dampers_arguments, exported, fed, impose, park, parked, scene, texts,
+use crate::fixtures::{
+    Running, blind, command, damper, dampers_arguments, exported, fed, fresh_queues, impose, park, parked, texts,
 };
 
 fn lines(count: usize) -> String {
@@ -15,7 +15,7 @@ fn lines(count: usize) -> String {
 }
 
 fn bounded(queue: &str, max_messages: u64, policy: Value) -> Vhost {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.delete(queue);
     vhost.declare_with(queue, dampers_arguments(max_messages));
     impose(&vhost, queue, policy);
@@ -61,7 +61,7 @@ fn a_replay_and_a_release_push_nothing_out() {
 
 #[test]
 fn a_replay_counts_what_came_while_it_waited_its_turn() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     impose(&vhost, "q", json!({ "max-length": 10 }));
     park(&vhost, json!({}), bodies("m", 8));
     let mut rival = Raw::connect(&vhost.direct);
@@ -104,7 +104,7 @@ fn an_edit_counts_the_messages_that_it_holds() {
 
 #[test]
 fn a_bound_that_only_a_policy_sets_is_read_from_the_management_api() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.operator_policy("cap", "^q$", json!({ "max-length": 4 }));
     park(&vhost, json!({}), bodies("m", 9));
     assert!(damper(&vhost, "failed replay q").failure().contains("would drop its oldest"));
@@ -182,7 +182,7 @@ fn a_classic_queue_that_is_declared_to_refuse_needs_no_policies() {
 
 #[test]
 fn a_limit_in_bytes_counts_what_the_queue_holds() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     impose(&vhost, "q", json!({ "max-length-bytes": 100 }));
     let large = "x".repeat(95);
     vhost.publish("q", [&large]);

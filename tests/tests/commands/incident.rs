@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use damper_tests::{Answer, App, Damper, QUICK, Vhost, bodies, eventually, eventually_eq, poison_gets, sorted, stays};
 
-use crate::scene::{damper, exported, fed, texts};
+use crate::fixtures::{damper, exported, fed, texts};
 
 #[test]
 fn what_a_sidecar_parks_is_replayed_with_a_fresh_count() {
@@ -19,7 +19,8 @@ fn what_a_sidecar_parks_is_replayed_with_a_fresh_count() {
         r"^(q|q\.damper|q\.damper-wait)$",
     );
     fed(&login, "check q", "").success();
-    let (sidecar, fixed) = (Damper::start(&login, QUICK), Arc::new(AtomicBool::new(false)));
+    let sidecar = Damper::start(&login, QUICK);
+    let fixed = Arc::new(AtomicBool::new(false));
     let is_fixed = fixed.clone();
     let handler = move |_: &_| if is_fixed.load(Ordering::Relaxed) { Answer::Ack } else { Answer::Requeue };
     let app = App::start(&sidecar.endpoint, "q", 10, handler);

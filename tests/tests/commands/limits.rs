@@ -2,19 +2,21 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use damper_tests::{Args, Raw, Vhost, block_on, bodies, damper_binary, eventually_eq, run};
 use lapin::options::QueueDeclareOptions;
 use serde_json::{Value, json};
 
-use crate::scene::{
-    Running, blind, command, damper, dampers_arguments, exported, hand_back_all, impose, park, parked, scene, texts,
+use crate::fixtures::{
+    Running, blind, command, damper, dampers_arguments, exported, fresh_queues, hand_back_all, impose, park, parked,
+    texts,
 };
-use crate::stand_in::rewriting;
+use crate::stand_in::{management_api, rewriting};
 
 /// Messages that one more hand-back would delete.
 fn at_the_limit(count: usize) -> Vhost {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", count));
     hand_back_all(&vhost, "q.failed");
     impose(&vhost, "q.failed", json!({ "delivery-limit": 1 }));
@@ -148,7 +150,7 @@ fn a_login_that_may_not_lift_it_gets_the_command_to_pass_on() {
 
 #[test]
 fn a_limit_that_no_policy_can_lift_is_named_with_its_fix() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare_with("own", json!({ "x-queue-type": "quorum", "x-delivery-limit": 5 }));
     vhost.operator_policy("cap", "failed", json!({ "delivery-limit": 5, "max-length": 99 }));
     let operators = r#"set_operator_policy --vhost="#;
@@ -168,7 +170,7 @@ fn a_limit_that_no_policy_can_lift_is_named_with_its_fix() {
 
 #[test]
 fn a_classic_queue_and_an_empty_one_need_no_policies() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     assert!(blind(&vhost, "failed list q").success().starts_with("0 messages"));
     vhost.delete("q.failed");
     vhost.declare("q.failed");
@@ -211,6 +213,30 @@ fn the_limit_of_a_queue_that_was_only_guessed_is_not_lifted() {
 }
 
 #[test]
+fn a_lift_is_not_believed_while_the_queue_reports_nothing() {
+    let vhost = at_the_limit(2);
+    let broker = vhost.broker.clone();
+    let has_lift = AtomicBool::new(false);
+    // It accepts the policy and lists it, and passes nothing on to the queue.
+    let api = management_api(move |path| {
+        if path.contains("damper-exempts-") {
+            has_lift.store(true, Ordering::Relaxed);
+            return Some(json!({}));
+        }
+        let mut answer = broker.try_api("GET", path, Value::Null).ok()?;
+        if path.starts_with("policies/") && has_lift.load(Ordering::Relaxed) {
+            answer[0]["definition"]["delivery-limit"] = 2_000_000_000.into();
+        } else if path.starts_with("queues/") {
+            answer = json!({ "type": answer["type"], "arguments": answer["arguments"] });
+        }
+        Some(answer)
+    });
+    let refusal = damper(&vhost, &format!("failed list q --lift-limit --management {}", api.url())).failure();
+    assert!(refusal.contains("Waiting for 'q.failed'") && refusal.contains("does not report"), "{refusal}");
+    assert_eq!(deliveries(&vhost, "q.failed", 2), [1, 1]);
+}
+
+#[test]
 fn a_stream_is_refused_at_once_whatever_it_holds() {
     let vhost = Vhost::fresh();
     vhost.declare("q");
@@ -236,7 +262,7 @@ fn closing_at_a_delivery(method: &[u8]) -> Option<Args> {
 
 #[test]
 fn a_delivery_that_ends_the_connection_is_explained() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["a"]);
     let (login, _relay) = rewriting(&vhost, closing_at_a_delivery);
     let error = run(&mut command(&login, "failed list q")).failure();
@@ -245,7 +271,7 @@ fn a_delivery_that_ends_the_connection_is_explained() {
 
 #[test]
 fn commands_take_turns_with_a_login_that_may_not_declare_the_lock() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 1500));
     let names = r"^q(\.damper|\.failed)?$";
     let login = vhost.user(names, names, names);
@@ -260,7 +286,7 @@ fn commands_take_turns_with_a_login_that_may_not_declare_the_lock() {
 
 #[test]
 fn an_interrupted_look_keeps_the_order() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 1500));
     hand_back_all(&vhost, "q.failed");
     let mut export = Running::start(&vhost, "failed export q").under_way();
@@ -272,7 +298,7 @@ fn an_interrupted_look_keeps_the_order() {
 /// The headers are those that the last release to copy wrote, and the line is what it exported for the original.
 #[test]
 fn a_copy_that_an_earlier_release_stored_reads_as_its_original() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare_exchange("q.damper", lapin::ExchangeKind::Fanout);
     vhost.bind("q.failed", "q.damper", "");
     let headers = json!({

@@ -5,11 +5,11 @@ use std::io::{BufRead, BufReader};
 use damper_tests::{Raw, Vhost, bodies, damper_command, eventually, eventually_eq, run};
 use serde_json::json;
 
-use crate::scene::{Running, damper, exported, park, parked, scene};
+use crate::fixtures::{Running, damper, exported, fresh_queues, park, parked};
 
 #[test]
 fn list_groups_this_queues_messages_and_counts_the_others() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("poison", 2));
     park(&vhost, json!({ "x-damper-diagnosis": "outage" }), bodies("outage", 3));
     park(&vhost, json!({ "x-damper-queue": "other" }), ["other"]);
@@ -28,7 +28,7 @@ fn list_groups_this_queues_messages_and_counts_the_others() {
 
 #[test]
 fn filters_choose_messages() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({ "x-damper-reason": "crash-loop" }), ["crash"]);
     park(&vhost, json!({ "x-damper-diagnosis": "outage", "x-damper-routing-key": "k" }), ["outage"]);
     park(&vhost, json!({ "x-damper-last-failed-at": "2999-01-01T00:00:00.000Z" }), ["new"]);
@@ -48,7 +48,7 @@ fn filters_choose_messages() {
 
 #[test]
 fn looks_of_every_length_keep_the_order() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 3500));
     for look in ["show q", "export q --limit 40", "list q", "show q --skip 7", "replay q --dry-run --limit 1500"] {
         damper(&vhost, &format!("failed {look}")).success();
@@ -59,7 +59,7 @@ fn looks_of_every_length_keep_the_order() {
 
 #[test]
 fn control_characters_stay_out_of_the_output() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let nasty = "a\u{1b}[2J\u{9b}\u{7f}\r\u{202e}z";
     let headers = json!({ "x-damper-routing-key": nasty, "x-damper-consumer": nasty, nasty: [nasty] });
     vhost.publish_with("", "q.failed", &parked(headers).with_message_id(nasty.into()), [nasty]);
@@ -73,7 +73,7 @@ fn control_characters_stay_out_of_the_output() {
 
 #[test]
 fn an_export_that_is_cut_off_or_killed_hides_nothing_from_the_next() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 1500));
     let started = || {
         let mut export = Running::start(&vhost, "failed export q");
@@ -91,7 +91,7 @@ fn an_export_that_is_cut_off_or_killed_hides_nothing_from_the_next() {
 
 #[test]
 fn commands_that_start_together_take_turns() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 100));
     std::thread::scope(|threads| {
         for _ in 0..4 {
@@ -103,7 +103,7 @@ fn commands_that_start_together_take_turns() {
 
 #[test]
 fn another_consumer_is_not_overlooked() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["held", "free"]);
     let mut rival = Raw::connect(&vhost.direct);
     rival.qos(1);
@@ -116,7 +116,7 @@ fn another_consumer_is_not_overlooked() {
 
 #[test]
 fn a_wrong_name_is_not_an_empty_queue() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     assert!(damper(&vhost, "failed list typo").failure().contains("no queue 'typo'"));
     assert!(damper(&vhost, "failed list q.failed").failure().contains("name the app's queue, 'q'"));
     vhost.declare("calm");

@@ -3,6 +3,7 @@
 mod actions;
 mod delayed_retry;
 mod editing;
+mod fixtures;
 mod forecast;
 mod foreign;
 mod full_queues;
@@ -22,7 +23,6 @@ mod released;
 mod replay;
 mod retry_now;
 mod rollout;
-mod scene;
 mod searching;
 mod stand_in;
 mod transfer;

@@ -4,7 +4,8 @@ use damper_tests::{Answer, App, QUICK, Vhost, damper_command, eventually, poison
 
 #[test]
 fn one_command_takes_damper_out_of_every_queue_that_matches() {
-    let (vhost, queues) = (Vhost::fresh(), ["orders.a", "orders.b", "other"]);
+    let vhost = Vhost::fresh();
+    let queues = ["orders.a", "orders.b", "other"];
     let sidecar = vhost.damper(QUICK);
     let apps = queues.map(|queue| {
         vhost.declare(queue);

@@ -4,7 +4,7 @@ use amq_protocol::protocol::{AMQPClass, exchange, parse_class, queue};
 use damper_codec::{Method, TableBuilder};
 use damper_tests::{Answer, App, Args, Damper, QUICK, Vhost, poison_gets, run};
 
-use crate::scene::command;
+use crate::fixtures::command;
 use crate::stand_in::rewriting;
 
 fn as_lavinmq(method: &[u8]) -> Option<Args> {

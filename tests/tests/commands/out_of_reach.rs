@@ -7,7 +7,7 @@ use damper_codec::Method;
 use damper_tests::{Args, Client, Endpoint, PrivateBroker, Ran, Vhost, eventually, run};
 use serde_json::{Value, json};
 
-use crate::scene::{command, dampers_arguments, objects, park, scene};
+use crate::fixtures::{command, dampers_arguments, fresh_queues, objects, park};
 use crate::stand_in::{management_api, rewriting};
 
 /// The promise, and time for a slow machine to start the processes.
@@ -98,7 +98,7 @@ fn a_404_for_a_node_that_is_down_is_no_absence() {
 #[test]
 fn a_slow_or_silent_api_is_given_up_on() {
     let ask_an_api_that_takes = |delay| {
-        let vhost = scene();
+        let vhost = fresh_queues();
         park(&vhost, json!({}), ["parked"]);
         ["a", "b", "c"].iter().for_each(|queue| vhost.declare(queue));
         let broker = vhost.broker.clone();

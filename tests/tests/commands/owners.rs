@@ -4,7 +4,7 @@ use damper_tests::{Console, Vhost, block_on, table};
 use lapin::{BasicProperties, ExchangeKind};
 use serde_json::json;
 
-use crate::scene::{damper, fed, managed, texts};
+use crate::fixtures::{damper, fed, managed, texts};
 
 const OF_BILLING: &str = "billing --foreign --failed-queue billing.errors";
 

@@ -4,7 +4,7 @@ use amq_protocol::protocol::{AMQPClass, exchange, parse_class, queue};
 use damper_tests::{Args, Endpoint, Ran, Vhost, run};
 use serde_json::json;
 
-use crate::scene::{command, park, scene};
+use crate::fixtures::{command, fresh_queues, park};
 use crate::stand_in::{Server, rewriting};
 
 /// Turns a passive declare of a name that does not start with `q.` into a real one, which draws the same refusal.
@@ -32,7 +32,7 @@ fn damper(login: &Endpoint, line: &str) -> Ran {
 
 #[test]
 fn no_command_takes_the_refusal_for_an_absence() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["parked"]);
     vhost.declare("q.damper-wait");
     vhost.publish("q.damper-wait", ["waiting"]);
@@ -54,7 +54,7 @@ fn no_command_takes_the_refusal_for_an_absence() {
 
 #[test]
 fn check_asks_for_configure_on_the_queue_and_still_finds_a_mistyped_name() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let (login, _relay) = limited_login(&vhost);
     let output = damper(&login, "check q").success();
     assert!(output.contains("cannot count its messages") && output.contains("^(damper[.]news[.].*|q)$"), "{output}");

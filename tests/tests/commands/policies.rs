@@ -3,8 +3,8 @@
 use damper_tests::{Port, PrivateBroker, Vhost, eventually_eq, run};
 use serde_json::{Value, json};
 
+use crate::fixtures::{command, damper, dampers_arguments, fresh_queues, managed};
 use crate::preflight::run_printed_commands;
-use crate::scene::{command, damper, dampers_arguments, managed, scene};
 use crate::stand_in::management_api;
 
 fn set(vhost: &Vhost, name: &str, (pattern, apply_to, priority): (&str, &str, i64), definition: Value) {
@@ -25,7 +25,7 @@ fn warnings(vhost: &Vhost) -> Vec<String> {
 
 #[test]
 fn each_key_that_can_delete_is_named_whether_or_not_the_queue_exists() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for (definition, keys) in [
         (json!({ "dead-letter-exchange": "dlx", "max-length": 5, "max-length-bytes": 5 }), &[][..]),
         (json!({ "overflow": "reject-publish", "delivery-limit": 2_000_000_000 }), &[]),
@@ -61,7 +61,8 @@ fn the_policy_that_it_picks_is_the_one_that_the_broker_applies() {
 #[test]
 fn the_printed_exemptions_keep_what_is_harmless() {
     let broker = PrivateBroker::start();
-    let (vhost, queue) = (broker.vhost(), "it's$(a)queue+é");
+    let vhost = broker.vhost();
+    let queue = "it's$(a)queue+é";
     let failed = format!("{queue}.failed");
     vhost.declare(queue);
     vhost.declare_with(&failed, dampers_arguments(9));
@@ -93,7 +94,7 @@ fn an_exemption_does_not_leave_a_queue_of_the_teams_to_the_default_limit() {
 
 #[test]
 fn an_earlier_exemption_is_found_to_mask_a_dead_letter_exchange() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.policy("company", ".*", json!({ "dead-letter-exchange": "dlx", "message-ttl": 60_000 }));
     set(&vhost, "damper-exempts-q.failed", ("failed", "all", 1_000_001), json!({ "overflow": "reject-publish" }));
     let output = managed(&vhost, "check q").success();
@@ -103,9 +104,11 @@ fn an_earlier_exemption_is_found_to_mask_a_dead_letter_exchange() {
 
 #[test]
 fn it_says_why_it_could_not_look_and_prints_no_password() {
-    let vhost = scene();
-    let (closed, foreign) = (Port::reserve(), management_api(|_| Some(json!({ "name": "\u{1b}[2Jother" }))));
-    let (absent, untagged) = (management_api(|_| None), vhost.user(".*", ".*", ".*"));
+    let vhost = fresh_queues();
+    let closed = Port::reserve();
+    let foreign = management_api(|_| Some(json!({ "name": "\u{1b}[2Jother" })));
+    let absent = management_api(|_| None);
+    let untagged = vhost.user(".*", ".*", ".*");
     for (management, cause) in [
         ("off".to_owned(), "is off"),
         (format!("http://ops:s3cret@{}", closed.address()), "cannot be reached"),

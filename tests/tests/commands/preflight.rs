@@ -5,7 +5,7 @@ use std::process::Command;
 use damper_tests::{Endpoint, PrivateBroker, Ran, Vhost, damper_command, run};
 use serde_json::{Value, json};
 
-use crate::scene::{damper, park, scene};
+use crate::fixtures::{damper, fresh_queues, park};
 
 fn check(login: &Endpoint, queue: &str) -> Ran {
     run(damper_command().args(["check", queue, "--url", &login.url()]))
@@ -26,12 +26,12 @@ pub fn run_printed_commands(broker: &PrivateBroker, output: &str) {
 
 #[test]
 fn it_declares_nothing_and_touches_no_message() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.publish("q", ["job"]);
     vhost.declare("q.damper-wait");
     vhost.publish("q.damper-wait", ["waiting"]);
     park(&vhost, json!({}), ["parked"]);
-    run(crate::scene::command(&vhost.direct, "check q").env("DAMPER_FAILED_AUTO_REPLAY", "true")).success();
+    run(crate::fixtures::command(&vhost.direct, "check q").env("DAMPER_FAILED_AUTO_REPLAY", "true")).success();
     for queue in ["q", "q.damper-wait", "q.failed"] {
         assert_eq!(vhost.drain(queue).iter().map(|message| message.redelivered).collect::<Vec<_>>(), [false]);
     }
@@ -63,7 +63,8 @@ fn each_missing_permission_is_found_alone() {
 #[test]
 fn the_printed_commands_work_and_take_nothing_away() {
     let broker = PrivateBroker::start();
-    let (vhost, queue) = (broker.vhost(), "it's $(a) queue+é");
+    let vhost = broker.vhost();
+    let queue = "it's $(a) queue+é";
     vhost.declare(queue);
     let login = vhost.user("", "^events$", "queue");
     let before = check(&login, queue);

@@ -3,11 +3,11 @@
 use damper_tests::{Answer, App, Vhost, bodies, eventually, eventually_eq, run};
 use serde_json::json;
 
-use crate::scene::{command, damper, dampers_arguments, managed, objects, park, scene};
+use crate::fixtures::{command, damper, dampers_arguments, fresh_queues, managed, objects, park};
 
 #[test]
 fn each_kind_of_trouble_is_listed_worst_first_and_a_healthy_queue_is_not() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 6));
     let into = |queue| json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue });
     ["graveyard", "idle", "paused", "healthy"].iter().for_each(|queue| vhost.declare(queue));

@@ -3,11 +3,11 @@
 use damper_tests::{bodies, eventually, run};
 use serde_json::{Value, json};
 
-use crate::scene::{Running, command, damper, fed, objects, park, parked, scene};
+use crate::fixtures::{Running, command, damper, fed, fresh_queues, objects, park, parked};
 
 #[test]
 fn each_change_leaves_one_receipt_and_a_look_leaves_none() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for id in ["1", "2", "3"] {
         vhost.publish_with("", "q.failed", &parked(json!({})).with_message_id(id.into()), [id]);
     }
@@ -51,7 +51,7 @@ fn each_change_leaves_one_receipt_and_a_look_leaves_none() {
 
 #[test]
 fn a_login_that_may_not_write_one_acts_all_the_same_and_gets_it_on_standard_error() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["a"]);
     let login = vhost.user("^q", "^q", "^q");
     let ran = run(&mut command(&login, "failed replay q"));
@@ -63,7 +63,7 @@ fn a_login_that_may_not_write_one_acts_all_the_same_and_gets_it_on_standard_erro
 
 #[test]
 fn a_killed_replay_leaves_a_trace_and_a_receipt_that_anyone_could_write_says_so() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 50));
     let replay = Running::start(&vhost, "failed replay q --rate 2");
     eventually("it has begun", || vhost.depth("q") > 0);

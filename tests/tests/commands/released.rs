@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use damper_tests::{Answer, App, QUICK, Vhost, eventually, eventually_eq, poison_gets};
 use serde_json::Value;
 
-use crate::scene::{damper, fed, scene};
+use crate::fixtures::{damper, fed, fresh_queues};
 
 const EXPORT: &str = include_str!("released/export-1.jsonl");
 const STATUS: &str = include_str!("released/status-1.json");
@@ -26,7 +26,7 @@ fn fields(value: &Value, path: &str) -> BTreeSet<String> {
 
 #[test]
 fn an_export_of_version_1_is_imported_exported_and_replayed() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     fed(&vhost.direct, "failed import q", EXPORT).success();
     // `import` does not keep the exchange of a message that damper did not park.
     let expected = EXPORT

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use damper_tests::{PrivateBroker, Relay, Vhost, bodies, eventually, run, sorted};
 use serde_json::json;
 
-use crate::scene::{Running, command, damper, exported, fed, park, parked, scene, scene_in, texts};
+use crate::fixtures::{Running, command, damper, declare_queues, exported, fed, fresh_queues, park, parked, texts};
 
 #[test]
 fn a_replay_resets_the_count_and_reaches_only_its_queue() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare("sibling");
     vhost.declare_exchange("shop", lapin::ExchangeKind::Fanout);
     vhost.bind("sibling", "shop", "");
@@ -29,7 +29,7 @@ fn a_replay_resets_the_count_and_reaches_only_its_queue() {
 
 #[test]
 fn a_limit_and_a_filter_leave_the_rest_in_order() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for round in 0..30 {
         park(&vhost, json!({}), bodies(&format!("poison{round}"), 40));
         park(&vhost, json!({ "x-damper-diagnosis": "outage" }), bodies(&format!("outage{round}"), 60));
@@ -44,7 +44,7 @@ fn a_limit_and_a_filter_leave_the_rest_in_order() {
 
 #[test]
 fn the_rate_is_a_ceiling() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 1001));
     let start = Instant::now();
     damper(&vhost, "failed replay q --rate 1000").success();
@@ -56,7 +56,7 @@ fn the_rate_is_a_ceiling() {
 /// at its close.
 #[test]
 fn a_slow_replay_sends_too_few_commits_for_the_broker_to_hold_any_back() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     // Windows of 1, 32 and 200 messages. The last lasts for 80 periods between two commits.
     park(&vhost, json!({}), bodies("m", 233));
     let tap = Relay::tap(&vhost.direct);
@@ -71,7 +71,7 @@ fn a_slow_replay_sends_too_few_commits_for_the_broker_to_hold_any_back() {
 
 #[test]
 fn a_replay_of_dead_letters_says_what_amqp_1_0_loses() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for (flags, says_it) in [("", false), (" --foreign", true), (" --foreign --dry-run", true)] {
         let ran = damper(&vhost, &format!("failed replay q{flags}"));
         assert_eq!(ran.stderr.contains("over AMQP 0-9-1") && ran.stderr.contains("subject"), says_it, "{ran:?}");
@@ -80,7 +80,7 @@ fn a_replay_of_dead_letters_says_what_amqp_1_0_loses() {
 
 #[test]
 fn what_the_queue_cannot_take_stays_parked() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 10));
     vhost.delete("q");
     assert!(damper(&vhost, "failed replay q").failure().contains("no queue 'q'"));
@@ -91,7 +91,7 @@ fn what_the_queue_cannot_take_stays_parked() {
 
 #[test]
 fn a_queue_deleted_during_a_replay_leaves_the_rest_parked() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("m", 600));
     let mut replay = Running::start(&vhost, "failed replay q --rate 10");
     eventually("the replay is under way", || vhost.depth("q") > 0);
@@ -103,7 +103,7 @@ fn a_queue_deleted_during_a_replay_leaves_the_rest_parked() {
 #[test]
 fn an_interrupted_replay_loses_nothing_and_a_polite_one_doubles_nothing() {
     for signal in ["INT", "KILL"] {
-        let vhost = scene();
+        let vhost = fresh_queues();
         park(&vhost, json!({}), bodies("m", 1200));
         let mut replay = Running::start(&vhost, "failed replay q --rate 20");
         eventually("the replay is under way", || vhost.depth("q") > 5);
@@ -121,7 +121,7 @@ fn an_interrupted_replay_loses_nothing_and_a_polite_one_doubles_nothing() {
 
 #[test]
 fn watch_counts_what_is_parked_again() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["bad", "good", "bad"]);
     let mut replay = Running::start(&vhost, "failed replay q --limit 2 --watch 3s");
     let mut lines = BufReader::new(replay.0.stdout.take().unwrap()).lines().map(Result::unwrap);
@@ -136,7 +136,7 @@ fn watch_counts_what_is_parked_again() {
 
 #[test]
 fn a_message_with_no_room_under_frame_max_stays_parked_alone() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     // The envelope of a replay is larger than this sparse one.
     let sparse = |padding: usize| {
         let unset = ["first-failed-at", "last-failed-at", "consumer", "handling-ms", "diagnosis"];
@@ -169,7 +169,7 @@ fn the_shared_queue_is_reached_by_either_name() {
 #[test]
 fn an_alarm_stops_a_move_and_no_look() {
     let broker = PrivateBroker::start();
-    let vhost = scene_in(broker.vhost());
+    let vhost = declare_queues(broker.vhost());
     park(&vhost, json!({}), ["a"]);
     let export = damper(&vhost, "failed export q").success();
     let import = format!("failed import q --management {}", vhost.management());
@@ -183,7 +183,7 @@ fn an_alarm_stops_a_move_and_no_look() {
 
 #[test]
 fn a_purge_needs_a_yes_and_spares_what_does_not_match() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), bodies("poison", 2500));
     park(&vhost, json!({ "x-damper-diagnosis": "outage" }), ["outage"]);
     vhost.publish("q.failed", ["foreign"]);
@@ -198,7 +198,7 @@ fn a_purge_needs_a_yes_and_spares_what_does_not_match() {
 
 #[test]
 fn a_purge_deletes_only_what_it_described() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     park(&vhost, json!({}), ["replayed", "described"]);
     let mut purge = Running::start(&vhost, "failed purge q");
     BufReader::new(purge.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
@@ -212,7 +212,7 @@ fn a_purge_deletes_only_what_it_described() {
 #[test]
 fn a_queue_that_drops_its_head_is_not_overfilled() {
     for limit in [json!({ "x-max-length": 5 }), json!({ "x-max-length-bytes": 15, "x-queue-type": "quorum" })] {
-        let vhost = scene();
+        let vhost = fresh_queues();
         vhost.delete("q");
         vhost.declare_with("q", limit);
         vhost.publish("q", ["own"]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use damper_tests::{Answer, App, Endpoint, Vhost, bodies, eventually, eventually_eq, stays};
 
-use crate::scene::damper;
+use crate::fixtures::damper;
 
 const SLOW: &str = "[retry]\nbackoff = \"10m\"\noutage_rate = 50\n";
 
@@ -15,7 +15,7 @@ fn app(endpoint: &Endpoint, is_fixed: &Arc<AtomicBool>) -> App {
     App::start(endpoint, "q", 20, move |_| if is_fixed.load(Relaxed) { Answer::Ack } else { Answer::Requeue })
 }
 
-fn scene() -> (Vhost, Arc<AtomicBool>) {
+fn fresh_queues() -> (Vhost, Arc<AtomicBool>) {
     let vhost = Vhost::fresh();
     vhost.declare("q");
     (vhost, Arc::default())
@@ -23,7 +23,7 @@ fn scene() -> (Vhost, Arc<AtomicBool>) {
 
 #[test]
 fn it_reaches_a_sidecar_that_waits_and_one_that_holds() {
-    let (vhost, is_fixed) = scene();
+    let (vhost, is_fixed) = fresh_queues();
     let sidecars = ["", "mode = \"hold\""].map(|more| vhost.damper(&format!("{SLOW}{more}")));
     let apps = sidecars.each_ref().map(|sidecar| app(&sidecar.endpoint, &is_fixed));
     eventually("both are ready", || vhost.consumers("q") == 2 && vhost.listeners_for_news() == 2);
@@ -40,7 +40,7 @@ fn it_reaches_a_sidecar_that_waits_and_one_that_holds() {
 
 #[test]
 fn it_says_which_grant_a_sidecar_that_does_not_answer_may_lack() {
-    let (vhost, is_fixed) = scene();
+    let (vhost, is_fixed) = fresh_queues();
     let sidecar = vhost.damper(SLOW);
     let _app = app(&sidecar.endpoint_for(&vhost.user("^q", "^q", "^q")), &is_fixed);
     vhost.publish("q", ["m"]);
@@ -51,7 +51,7 @@ fn it_says_which_grant_a_sidecar_that_does_not_answer_may_lack() {
 
 #[test]
 fn it_obeys_a_pause_and_parks_nothing_while_an_outage_goes_on() {
-    let (vhost, is_fixed) = scene();
+    let (vhost, is_fixed) = fresh_queues();
     let sidecar = vhost.damper(&format!("{SLOW}max_attempts = 2\nmax_outage = \"1h\""));
     let app = app(&sidecar.endpoint, &is_fixed);
     vhost.publish("q", bodies("m", 5));
@@ -76,7 +76,7 @@ fn it_obeys_a_pause_and_parks_nothing_while_an_outage_goes_on() {
 
 #[test]
 fn with_no_sidecar_running_the_next_one_finds_all_due_though_they_wait_for_an_outage() {
-    let (vhost, is_fixed) = scene();
+    let (vhost, is_fixed) = fresh_queues();
     let settings = format!("{SLOW}max_attempts = 2\nmax_outage = \"1h\"");
     let first = vhost.damper(&settings);
     let failing = app(&first.endpoint, &is_fixed);

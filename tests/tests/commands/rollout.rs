@@ -4,7 +4,7 @@ use damper_tests::{Raw, Vhost, block_on, bodies, eventually};
 use lapin::options::ExchangeDeleteOptions;
 use serde_json::{Value, json};
 
-use crate::scene::{command, damper, exported, parked, scene, texts};
+use crate::fixtures::{command, damper, exported, fresh_queues, parked, texts};
 
 fn has_exchange(vhost: &Vhost, name: &str) -> bool {
     vhost.broker.try_api("GET", &format!("exchanges/{}/{name}", vhost.name()), Value::Null).is_ok()
@@ -24,7 +24,7 @@ fn wait(vhost: &Vhost, diagnosis: Option<&str>, bodies: impl IntoIterator<Item =
 
 #[test]
 fn a_pause_lasts_until_it_is_resumed() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     assert!(damper(&vhost, "resume q").success().contains("not paused"));
     damper(&vhost, "pause q").success();
     assert!(damper(&vhost, "pause q").success().contains("already"));
@@ -35,7 +35,7 @@ fn a_pause_lasts_until_it_is_resumed() {
 
 #[test]
 fn a_pause_that_cannot_work_is_an_error() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for verb in ["pause", "resume", "release"] {
         assert!(damper(&vhost, &format!("{verb} typo")).failure().contains("no queue 'typo'"));
     }
@@ -45,7 +45,7 @@ fn a_pause_that_cannot_work_is_an_error() {
 
 #[test]
 fn release_moves_everything_and_keeps_the_exchange_while_copies_remain() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     wait(&vhost, None, bodies("m", 1200));
     wait(&vhost, Some("poison"), ["capped"]);
     vhost.publish("q.damper-wait", ["stray"]);
@@ -66,7 +66,7 @@ fn release_moves_everything_and_keeps_the_exchange_while_copies_remain() {
 
 #[test]
 fn release_refuses_while_a_sidecar_holds_entries() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     wait(&vhost, None, ["held"]);
     let mut sidecar = Raw::connect(&vhost.direct);
     sidecar.consume("q.damper-wait");

@@ -6,7 +6,7 @@ use flate2::Compression;
 use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
 use serde_json::json;
 
-use crate::scene::{damper, exported, fed, objects, park, parked, scene};
+use crate::fixtures::{damper, exported, fed, fresh_queues, objects, park, parked};
 
 pub fn packed(mut encoder: impl Read) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -16,7 +16,9 @@ pub fn packed(mut encoder: impl Read) -> Vec<u8> {
 
 #[test]
 fn a_text_is_found_through_gzip_and_deflate_up_to_a_size() {
-    let (vhost, text, level) = (scene(), &b"aaaaaaaaaaaa needle aaaaaaaaaaaa needle"[..], Compression::best());
+    let vhost = fresh_queues();
+    let text = &b"aaaaaaaaaaaa needle aaaaaaaaaaaa needle"[..];
+    let level = Compression::best();
     let beyond =
         [packed(GzEncoder::new(&[0; 1 << 20][..], level)).repeat(17), packed(GzEncoder::new(text, level))].concat();
     park(
@@ -41,7 +43,7 @@ fn a_text_is_found_through_gzip_and_deflate_up_to_a_size() {
 
 #[test]
 fn a_header_matches_by_its_text_whatever_its_type() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     for (tenant, body) in [(json!(7), "number"), (json!("7"), "text"), (json!(true), "flag"), (json!("a=b"), "odd")] {
         park(&vhost, json!({ "tenant": tenant }), [body]);
     }
@@ -55,10 +57,12 @@ fn a_header_matches_by_its_text_whatever_its_type() {
 
 #[test]
 fn a_purge_saves_exactly_what_it_deletes_and_overwrites_nothing() {
-    let (vhost, folder) = (scene(), tempfile::tempdir().unwrap());
+    let vhost = fresh_queues();
+    let folder = tempfile::tempdir().unwrap();
     park(&vhost, json!({ "tenant": 1 }), ["same"; 700]);
     park(&vhost, json!({ "tenant": 2 }), ["same"; 2]);
-    let (file, expected) = (folder.path().join("saved"), damper(&vhost, "failed export q --header tenant=1").success());
+    let file = folder.path().join("saved");
+    let expected = damper(&vhost, "failed export q --header tenant=1").success();
     let purge = |rest: &str| damper(&vhost, &format!("failed purge q --save {}{rest}", file.display()));
     assert!(purge("").failure().contains("nothing was deleted") && !file.exists());
     assert!(purge(" --header tenant=1 --yes").success().contains("import q <"));

@@ -19,7 +19,8 @@ pub struct Server {
 
 impl Server {
     fn start(serve: impl Fn(TcpStream) -> io::Result<()> + Send + 'static) -> Self {
-        let (listener, alive) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(()));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let alive = Arc::new(());
         let (port, watch): (_, Weak<()>) = (listener.local_addr().unwrap().port(), Arc::downgrade(&alive));
         thread::spawn(move || {
             listener.incoming().flatten().take_while(|_| watch.strong_count() > 0).for_each(|it| drop(serve(it)));
@@ -62,7 +63,8 @@ pub fn rewriting(vhost: &Vhost, rewrite: impl Fn(&[u8]) -> Option<Args> + Copy +
 
 fn pump(from: &TcpStream, mut to: &TcpStream, rewrite: impl Fn(&[u8]) -> Option<Args>) -> io::Result<()> {
     to.set_nodelay(true)?;
-    let (mut from, mut head) = (BufReader::new(from), [0; 7]);
+    let mut from = BufReader::new(from);
+    let mut head = [0; 7];
     loop {
         from.read_exact(&mut head)?;
         let mut rest = vec![0; u32::from_be_bytes(head[3..].try_into().unwrap()) as usize + 1];
@@ -75,7 +77,8 @@ fn pump(from: &TcpStream, mut to: &TcpStream, rewrite: impl Fn(&[u8]) -> Option<
 }
 
 fn rewrite(payload: &[u8], queue: &str) -> Option<Args> {
-    let (declare_ok, get) = (Args::method(50, 11).short(queue), Args::method(60, 70).u16(0));
+    let declare_ok = Args::method(50, 11).short(queue);
+    let get = Args::method(60, 70).u16(0);
     if let Ok(Method::Start { properties, .. }) = Method::parse(payload) {
         let mut properties = TableBuilder::keeping(properties, |key| key != b"version");
         let properties = properties.text("version", "4.3.5").table();

@@ -4,7 +4,7 @@ use damper_codec::{Header, Property, TableBuilder, Value as Field, put};
 use damper_tests::{Raw, Vhost, bodies, eventually_eq, run};
 use serde_json::json;
 
-use crate::scene::{command, damper, exported, fed, park, parked, scene};
+use crate::fixtures::{command, damper, exported, fed, fresh_queues, park, parked};
 
 fn line(body: &str) -> String {
     json!({ "version": 1, "body": body }).to_string() + "\n"
@@ -12,8 +12,9 @@ fn line(body: &str) -> String {
 
 #[test]
 fn every_byte_survives_the_round_trip() {
-    let vhost = scene();
-    let (mut inner, mut headers) = (TableBuilder::default(), TableBuilder::default());
+    let vhost = fresh_queues();
+    let mut inner = TableBuilder::default();
+    let mut headers = TableBuilder::default();
     inner.text("inner", b"\xff");
     for kind in *b"VbBsuIifDldTSx" {
         let data = vec![0x81; Field::fixed_size(kind).unwrap().unwrap_or(3)];
@@ -49,7 +50,7 @@ fn every_byte_survives_the_round_trip() {
 
 #[test]
 fn an_import_belongs_to_the_queue_that_it_names() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.declare("other");
     park(&vhost, json!({}), ["a"]);
     fed(&vhost.direct, "failed import other", damper(&vhost, "failed export q").success()).success();
@@ -59,7 +60,7 @@ fn an_import_belongs_to_the_queue_that_it_names() {
 
 #[test]
 fn another_logins_user_id_is_kept() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let properties = parked(json!({})).with_user_id(vhost.direct.user.as_str().into());
     vhost.publish_with("", "q.failed", &properties, ["a"]);
     let export = damper(&vhost, "failed export q").success();
@@ -70,7 +71,7 @@ fn another_logins_user_id_is_kept() {
 
 #[test]
 fn blank_lines_crlf_and_a_bom_are_fine() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let file = format!("\u{feff}{}\n  \n\u{feff}{}", line("a"), line("b").trim_end()).replace('\n', "\r\n");
     assert!(fed(&vhost.direct, "failed import q", file).success().starts_with("Imported 2 "));
     assert_eq!(exported(&vhost, "q --all"), ["a", "b"]);
@@ -78,7 +79,7 @@ fn blank_lines_crlf_and_a_bom_are_fine() {
 
 #[test]
 fn a_bad_line_is_named_and_the_import_resumes_there() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let file = |bad: &str| format!("{}\n{bad}\n{}", line("a"), line("c"));
     for (bad, cause) in [
         (r#"{"version":1,"body":"#, "one whole JSON object"),
@@ -111,7 +112,7 @@ fn a_full_queue_says_where_to_resume() {
 
 #[test]
 fn a_line_without_dampers_headers_becomes_the_queues_and_a_stray_does_not() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     vhost.publish("q.failed", ["stray"]);
     fed(&vhost.direct, "failed import q", r#"{"version":1,"routing_key":"order.created","body":"plain"}"#).success();
     // Each look copies both through the queue's exchange.
@@ -134,7 +135,7 @@ fn sidecars_hear_of_a_failed_queue_that_an_import_declares() {
 
 #[test]
 fn an_endless_line_is_named() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let zeros = std::fs::File::open("/dev/zero").unwrap();
     let error = run(command(&vhost.direct, "failed import q").stdin(zeros)).failure();
     assert!(error.contains("line 1: it is longer than 256") && error.contains("--max-line"), "{error}");
@@ -148,7 +149,7 @@ fn an_endless_line_is_named() {
 
 #[test]
 fn a_line_that_the_broker_refuses_is_named_and_costs_no_duplicate() {
-    let vhost = scene();
+    let vhost = fresh_queues();
     let good: String = bodies("m", 9).iter().map(|body| line(body)).collect();
     for refused in [
         json!({ "version": 1, "body": "", "properties": { "expiration": "soon" } }),

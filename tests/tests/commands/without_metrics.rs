@@ -3,12 +3,12 @@
 use damper_tests::{Answer, App, Console, PrivateBroker, bodies, eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use crate::scene::{managed, objects, park, scene_in};
+use crate::fixtures::{declare_queues, managed, objects, park};
 
 #[test]
 fn the_commands_and_the_console_work() {
     let broker = PrivateBroker::with_config("management_agent.disable_metrics_collector = true");
-    let vhost = scene_in(broker.vhost());
+    let vhost = declare_queues(broker.vhost());
     park(&vhost, json!({}), bodies("m", 6));
     ["source", "graveyard", "fleeting"].iter().for_each(|queue| vhost.declare(queue));
     vhost.declare_with("log", json!({ "x-queue-type": "stream" }));

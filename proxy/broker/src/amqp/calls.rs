@@ -18,7 +18,8 @@ pub fn select_confirms() -> AMQPClass {
 }
 
 pub fn declare_exchange(name: &str, kind: &str, arguments: FieldTable) -> AMQPClass {
-    let (exchange, kind) = (short_string(name), short_string(kind));
+    let exchange = short_string(name);
+    let kind = short_string(kind);
     let declare = exchange::Declare { exchange, kind, durable: true, arguments, ..Default::default() };
     AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))
 }
@@ -69,7 +70,8 @@ pub fn prefetch(prefetch_count: u16) -> AMQPClass {
 }
 
 pub fn consume(queue: &str, tag: &str, arguments: FieldTable) -> AMQPClass {
-    let (queue, consumer_tag) = (short_string(queue), short_string(tag));
+    let queue = short_string(queue);
+    let consumer_tag = short_string(tag);
     AMQPClass::Basic(basic::AMQPMethod::Consume(basic::Consume {
         queue,
         consumer_tag,
@@ -122,7 +124,8 @@ pub fn update_secret(secret: &[u8]) -> AMQPClass {
 
 /// It goes with its last binding.
 pub fn declare_temporary_fanout(name: &str) -> AMQPClass {
-    let (exchange, kind) = (short_string(name), "fanout".into());
+    let exchange = short_string(name);
+    let kind = "fanout".into();
     AMQPClass::Exchange(exchange::AMQPMethod::Declare(exchange::Declare {
         exchange,
         kind,

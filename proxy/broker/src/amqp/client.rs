@@ -57,7 +57,9 @@ impl BrokerInfo {
     pub fn lacks_quorum_queues(&self, address: &str) -> bool {
         let is_amazon_mq =
             [".amazonaws.com:", ".on.aws:"].iter().any(|end| address.contains(end)) && address.contains(".mq.");
-        self.is_other_product || ((1, 0)..if is_amazon_mq { (3, 13) } else { (3, 8) }).contains(&self.version)
+        let first_with_them = if is_amazon_mq { (3, 13) } else { (3, 8) };
+        let names_its_version = self.version >= (1, 0);
+        self.is_other_product || (names_its_version && self.version < first_with_them)
     }
 }
 
@@ -108,11 +110,13 @@ impl Client {
 
     /// A close is answered only now, since what the caller sends for earlier events must not follow the close-ok.
     pub fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front().inspect(|event| match event {
+        let event = self.events.pop_front()?;
+        match &event {
             Event::Refused(_) => put::close_ok(self.out(), 0),
             Event::Channel(number, ChannelEvent::Refused(_)) => put::close_ok(self.out(), *number),
             _ => {}
-        })
+        }
+        Some(event)
     }
 
     pub fn call(&mut self, channel: u16, call: &AMQPClass) {
@@ -204,7 +208,8 @@ impl Client {
 
 impl Handshake {
     fn introduce(&self, out: &mut Vec<u8>) {
-        let (mut capabilities, mut properties) = (TableBuilder::default(), TableBuilder::default());
+        let mut capabilities = TableBuilder::default();
+        let mut properties = TableBuilder::default();
         for name in ["authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify"] {
             capabilities.flag(name, true);
         }
@@ -267,7 +272,8 @@ mod tests {
 
     #[test]
     fn a_close_drops_half_a_message_and_garbage_follows_the_events_before_it() {
-        let (mut client, mut header) = (opened(), Header::default());
+        let mut client = opened();
+        let mut header = Header::default();
         header.body_size = 2;
         let whole = delivery(2, &Delivery { via: Via::Consumer(b"c"), tag: 1, ..Delivery::default() }, header);
         let half = &whole[..whole.len() - 9];

@@ -55,14 +55,22 @@ impl Refusal {
 
     /// Of a declare with `x-queue-type` set to quorum.
     pub fn is_about_quorum_queues(&self) -> bool {
-        // The queue's own name is quoted.
-        let mut words = self.text.split('\'').enumerate().filter(|(at, part)| at % 2 == 0 || *part == "x-queue-type");
-        let names_them =
-            words.any(|(_, part)| ["quorum", "queue-type", "queue type"].iter().any(|it| part.contains(it)));
+        let names_them = self.mentions_quorum_queues();
         // A cluster in trouble names them too. Of its own failures, only this one lasts.
         let may_pass = is_brokers_failure(self.code) && !self.text.contains("feature flag");
         let is_about_this_queue = [ACCESS_REFUSED, NOT_FOUND].contains(&self.code) || is_about_arguments(&self.text);
         names_them && !may_pass && !is_about_this_queue
+    }
+
+    /// What is in quotes is passed over, since a queue's own name may have such a word.
+    fn mentions_quorum_queues(&self) -> bool {
+        self.text.split('\'').enumerate().any(|(index, part)| {
+            let is_quoted = index % 2 == 1;
+            if is_quoted {
+                return part == "x-queue-type";
+            }
+            ["quorum", "queue-type", "queue type"].iter().any(|word| part.contains(word))
+        })
     }
 }
 

@@ -69,14 +69,19 @@ impl ErrorQueue {
             Source::Address([exchange, key]) => (None, Some(address(headers.text(exchange), headers.text(key))?)),
         };
         let exception: Vec<_> = self.exception.iter().filter_map(|key| text(headers, key)).collect();
-        // NServiceBus writes `2026-01-15 08:00:00:123456 Z`.
-        let at = self
-            .failed_at
-            .and_then(|key| text(headers, key))
-            .and_then(|at| wall_time(at.as_bytes()).or_else(|| wall_time(at.get(..19)?.replace(' ', "T").as_bytes())));
+        let at = self.failed_at.and_then(|key| time_of_failure(&text(headers, key)?));
         let exception = (!exception.is_empty()).then(|| exception.join(": "));
         Some(DeadLetter { reason, queue, address, exception, at, count: None })
     }
+}
+
+fn time_of_failure(text: &str) -> Option<Time> {
+    if let Some(time) = wall_time(text.as_bytes()) {
+        return Some(time);
+    }
+    // NServiceBus writes `2026-01-15 08:00:00:123456 Z`.
+    let to_the_second = text.get(.."YYYY-MM-DD hh:mm:ss".len())?;
+    wall_time(to_the_second.replace(' ', "T").as_bytes())
 }
 
 /// Whether a header would make the broker or a framework take a replayed message for one that has failed.
@@ -116,7 +121,8 @@ mod tests {
             let letter = DeadLetter::read(headers.table(), "error").unwrap();
             (letter.queue, letter.exception.unwrap(), letter.at.map(Time::as_millis))
         };
-        let (source, at) = (|| Some("a b".to_owned()), Some(1_800_000_000_000));
+        let source = || Some("a b".to_owned());
+        let at = Some(1_800_000_000_000);
         let masstransit = [
             ("MT-Fault-InputAddress", "rabbitmq://host/shop/a%20b?bind=true"),
             ("MT-Fault-ExceptionType", "Timeout"),
@@ -138,7 +144,8 @@ mod tests {
 
     #[test]
     fn the_source_is_the_queue_that_rejected_it_and_not_its_delay_queue() {
-        let (mut history, mut headers) = (Vec::new(), TableBuilder::default());
+        let mut history = Vec::new();
+        let mut headers = TableBuilder::default();
         for (queue, reason) in [("dlq", "rejected"), ("delay", "expired"), ("q", "rejected"), ("older", "rejected")] {
             let mut entry = TableBuilder::default();
             Value { kind: b'F', data: entry.text("queue", queue).text("reason", reason).table().bytes() }

@@ -55,7 +55,8 @@ impl MessageHead<'_> {
 
 /// Celery reads a time without an offset as UTC.
 pub(super) fn wall_time(text: &[u8]) -> Option<Time> {
-    let (text, parse) = (str::from_utf8(text).ok()?, |text: &str| OffsetDateTime::parse(text, &Rfc3339).ok());
+    let text = str::from_utf8(text).ok()?;
+    let parse = |text: &str| OffsetDateTime::parse(text, &Rfc3339).ok();
     let seconds = parse(text).or_else(|| parse(&format!("{text}Z")))?.unix_timestamp();
     Some(Time::EPOCH + Duration::from_secs(seconds.try_into().unwrap_or(0)))
 }
@@ -80,8 +81,8 @@ mod tests {
         let expected = [("k send", [false, false, true]), ("q", [true; 3]), ("tenant=a", [true, true, false])];
         for (rule, (name, is_same)) in rules.iter().zip(expected) {
             let read = |(key, task, tenant)| read("q", key, &[("task", task), ("tenant", tenant)], rule);
-            let (first, others) =
-                (read(("k", "send", "a")), [("l", "send", "a"), ("k", "bill", "a"), ("k", "send", "b")]);
+            let first = read(("k", "send", "a"));
+            let others = [("l", "send", "a"), ("k", "bill", "a"), ("k", "send", "b")];
             assert_eq!((first.1.as_str(), others.map(|other| read(other).0.kind == first.0.kind)), (name, is_same));
         }
     }

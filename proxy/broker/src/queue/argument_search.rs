@@ -109,7 +109,8 @@ impl ArgumentSearch {
             (_, Current::CutShort) => vec![self.queue.as_str().into(), "".into()],
         };
         let is_new = |value: &Value| !self.tried.iter().any(|(tried_key, tried)| tried_key == key && tried == value);
-        let Some(value) = candidates.into_iter().find(is_new).filter(|_| self.tried.len() < MOST_DECLARES) else {
+        let untried = if self.tried.len() < MOST_DECLARES { candidates.into_iter().find(is_new) } else { None };
+        let Some(value) = untried else {
             return self.give_up(&format!("the broker's refusals do not give away its {key:.60}"));
         };
         self.tried.push((key.to_owned(), value.clone()));

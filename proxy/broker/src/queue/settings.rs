@@ -50,7 +50,10 @@ impl QueueSettings {
     pub fn length_limit(&self) -> Option<LengthLimit> {
         let messages = self.smallest("max-length");
         let bytes = self.smallest("max-length-bytes");
-        messages.or(bytes).map(|_| LengthLimit {
+        if messages.is_none() && bytes.is_none() {
+            return None;
+        }
+        Some(LengthLimit {
             messages: messages.unwrap_or(u64::MAX),
             bytes: bytes.unwrap_or(u64::MAX),
             drops_head: self.drops_head(),
@@ -86,7 +89,11 @@ impl QueueSettings {
 
     /// A quorum queue does not know `reject-publish-dlx`, and falls back to its default.
     pub fn is_dropping(&self, overflow: &Value) -> bool {
-        overflow != "reject-publish" && (overflow != "reject-publish-dlx" || self.kind == QueueKind::Quorum)
+        match overflow.as_str() {
+            Some("reject-publish") => false,
+            Some("reject-publish-dlx") => self.kind == QueueKind::Quorum,
+            _ => true,
+        }
     }
 
     pub fn delays_requeues(&self) -> bool {
@@ -99,18 +106,22 @@ impl QueueSettings {
         let values =
             self.values("delivery-limit").chain([&self.statistics["effective_policy_definition"]["delivery-limit"]]);
         let limits = values.filter_map(Value::as_i64).map(|limit| self.limit_in_effect(limit, major_version));
-        let default =
-            if self.kind == QueueKind::Quorum && major_version >= 4 { DEFAULT_LIMIT_SINCE_4 } else { i64::MAX };
-        Some(limits.min().unwrap_or(default)).filter(|limit| *limit < UNREACHABLE_LIMIT)
+        let limit = limits.min().or(self.default_limit(major_version))?;
+        (limit < UNREACHABLE_LIMIT).then_some(limit)
     }
 
     /// Its argument's, or the default where no policy takes that away.
     pub fn limit_beside_policies(&self, major_version: u32) -> Option<i64> {
         let argument = self.argument("delivery-limit");
-        let has_default =
-            self.kind == QueueKind::Quorum && major_version >= 4 && self.values("delivery-limit").all(Value::is_null);
-        let own = argument.as_i64().filter(|_| self.is_reachable_limit(argument, major_version));
-        own.or(has_default.then_some(DEFAULT_LIMIT_SINCE_4))
+        if self.is_reachable_limit(argument, major_version) {
+            return argument.as_i64();
+        }
+        let is_unset = self.values("delivery-limit").all(Value::is_null);
+        if is_unset { self.default_limit(major_version) } else { None }
+    }
+
+    fn default_limit(&self, major_version: u32) -> Option<i64> {
+        (self.kind == QueueKind::Quorum && major_version >= 4).then_some(DEFAULT_LIMIT_SINCE_4)
     }
 
     pub fn would_get_default_limit(&self) -> bool {
@@ -136,8 +147,9 @@ impl QueueSettings {
         for level in [Level::Operator, Level::Regular] {
             let at_level = || self.policies.iter().filter(|policy| policy.level == level);
             values.extend(at_level().filter_map(|policy| policy.definition.get(key)));
-            let sets_it = |policy: &Policy| policy.definition.contains_key(key);
-            if at_level().all(sets_it) && at_level().any(|policy| policy.matches(&self.name, self.kind).is_some()) {
+            let one_surely_applies = at_level().any(|policy| policy.matches(&self.name, self.kind).is_some());
+            let each_sets_it = at_level().all(|policy| policy.definition.contains_key(key));
+            if one_surely_applies && each_sets_it {
                 return values;
             }
         }

@@ -34,13 +34,13 @@ pub enum Update {
 pub struct Caller {
     listener: Arc<dyn Fn(Update) + Send + Sync>,
     cancelled: Arc<AtomicBool>,
-    hurried: Arc<AtomicBool>,
+    must_quit: Arc<AtomicBool>,
 }
 
 impl Caller {
     /// `listener` runs on the action's thread, which may hold messages meanwhile.
     pub fn new(listener: impl Fn(Update) + Send + Sync + 'static) -> Self {
-        Self { listener: Arc::new(listener), cancelled: Arc::default(), hurried: Arc::default() }
+        Self { listener: Arc::new(listener), cancelled: Arc::default(), must_quit: Arc::default() }
     }
 
     /// The action stops at its next message, settles what is in flight and hands the rest back.
@@ -49,9 +49,9 @@ impl Caller {
     }
 
     /// As `cancel`, but with no more time to keep the queue's order.
-    pub fn hurry(&self) {
+    pub fn quit(&self) {
         self.cancel();
-        self.hurried.store(true, Ordering::Relaxed);
+        self.must_quit.store(true, Ordering::Relaxed);
     }
 
     pub fn check_cancelled(&self) -> Result {
@@ -68,8 +68,8 @@ impl Caller {
         }
     }
 
-    pub fn is_hurried(&self) -> bool {
-        self.hurried.load(Ordering::Relaxed)
+    pub fn must_quit(&self) -> bool {
+        self.must_quit.load(Ordering::Relaxed)
     }
 
     pub fn sleep(&self, span: Duration) -> Result {

@@ -93,5 +93,8 @@ impl Job {
 }
 
 pub fn queue_name(name: &str) -> Result<String> {
-    (1..=255).contains(&name.len()).then(|| name.to_owned()).ok_or("a queue's name has 1 to 255 bytes".to_owned())
+    if !(1..=255).contains(&name.len()) {
+        return Err("a queue's name has 1 to 255 bytes".to_owned());
+    }
+    Ok(name.to_owned())
 }

@@ -1,6 +1,6 @@
 //! The apps' queues whose names match a pattern.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use damper_broker::stored::Names;
 use damper_host::config::Config;
@@ -8,6 +8,7 @@ use wildmatch::WildMatch;
 
 use super::client::{Broker, Client};
 use super::error::Result;
+use super::management::ListedQueue;
 
 /// Damper's own queues are left out. With `gone_too`, a queue that has left one of those behind is among them.
 pub fn matching(
@@ -21,22 +22,9 @@ pub fn matching(
     broker.management.wait_longer();
     let all = broker.management.queues(&Client::connect(&broker)?.cluster_name);
     let all = all.map_err(|problem| format!("--match cannot list the queues: {problem}; name them instead"))?;
-    let shared = all.iter().filter(|queue| !queue.exclusive);
-    let all: BTreeMap<_, _> = shared.map(|it| (it.name.clone(), it.is_bounded_like_a_failed_queue())).collect();
-    let bounded = all.iter().filter(|(_, is_bounded)| **is_bounded);
-    let parked: Vec<_> =
-        bounded.filter_map(|(name, _)| Names::of_possible_owner(name, &config.rules.defaults.failed)).collect();
-    let gone = all.keys().filter_map(|name| Names::owner_of_wait_queue(name)).chain(parked.iter().map(|it| &*it.queue));
-    let owners: BTreeSet<_> = all.keys().map(String::as_str).chain(gone).collect();
-    let names = |queue: &str| Names::of(queue, &config.rules.for_queue(queue).failed);
-    let failed: BTreeSet<_> = owners.iter().filter_map(|queue| Some(names(queue)?.failed)).collect();
-    let is_apps = |queue: &str| {
-        let is_dampers = failed.contains(queue) || Names::is_dampers(queue, &config.rules.defaults.failed);
-        !is_dampers && names(queue).is_some() && (gone_too || all.contains_key(queue))
-    };
-    let pattern_of = WildMatch::new(pattern);
-    let found: Vec<_> =
-        owners.iter().filter(|it| pattern_of.matches(it) && is_apps(it)).map(ToString::to_string).collect();
+    let wildcard = WildMatch::new(pattern);
+    let mut found = apps_queues(&all, config, gone_too);
+    found.retain(|queue| wildcard.matches(queue));
     if found.is_empty() {
         return Err(format!(
             "no queue in vhost '{}' matches '{pattern}'; * and ? are the only wildcards",
@@ -44,4 +32,27 @@ pub fn matching(
         ));
     }
     Ok(found)
+}
+
+/// In the order of their names.
+fn apps_queues(listed: &[ListedQueue], config: &Config, gone_too: bool) -> Vec<String> {
+    let names = |queue: &str| Names::of(queue, &config.rules.for_queue(queue).failed);
+    let mut existing = BTreeSet::new();
+    let mut owners = BTreeSet::new();
+    for queue in listed.iter().filter(|queue| !queue.exclusive) {
+        existing.insert(queue.name.as_str());
+        owners.insert(queue.name.clone());
+        owners.extend(Names::owner_of_wait_queue(&queue.name).map(str::to_owned));
+        if queue.is_bounded_like_a_failed_queue() {
+            let owner = Names::of_possible_owner(&queue.name, &config.rules.defaults.failed);
+            owners.extend(owner.map(|names| names.queue));
+        }
+    }
+    let failed_queues: BTreeSet<_> = owners.iter().filter_map(|queue| Some(names(queue)?.failed)).collect();
+    let is_apps = |queue: &String| {
+        let is_dampers = failed_queues.contains(queue) || Names::is_dampers(queue, &config.rules.defaults.failed);
+        let is_wanted = gone_too || existing.contains(queue.as_str());
+        !is_dampers && is_wanted && names(queue).is_some()
+    };
+    owners.into_iter().filter(is_apps).collect()
 }

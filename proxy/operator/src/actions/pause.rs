@@ -17,16 +17,17 @@ const MAX_TRIES: u32 = 50;
 
 /// Returns whether it was paused already.
 pub fn pause(job: &Job) -> Result<bool> {
-    let (names, mut client) = (job.names()?, Client::connect(&job.broker)?);
+    let names = job.names()?;
+    let mut client = Client::connect(&job.broker)?;
     job.require_queue(&mut client)?;
     let already = client.has_exchange(&names.pause)?;
-    mark(&mut client, &names.pause)?;
+    declare_pause(&mut client, &names.pause)?;
     client.send_news(&job.queue);
     Recorder::new(job, "pause", "").finish(0, &Ok(()));
     Ok(already)
 }
 
-fn mark(client: &mut Client, name: &str) -> Result {
+fn declare_pause(client: &mut Client, name: &str) -> Result {
     let bind = exchange::Bind { destination: short_string(name), source: short_string(name), ..Default::default() };
     let bind = AMQPClass::Exchange(exchange::AMQPMethod::Bind(bind));
     // A sidecar polls by deleting the exchange if it is unused, which may strike between the declare and the binding.

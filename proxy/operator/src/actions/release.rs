@@ -9,7 +9,7 @@ use damper_policy::Diagnosis;
 
 use super::client::{Client, Depth, Publisher, unbind};
 use super::error::Result;
-use super::failed::twins::finish_any_edit;
+use super::failed::unfinished_edit::finish_any_edit;
 use super::job::Job;
 use super::message::parked::Parked;
 use super::pause;
@@ -115,13 +115,18 @@ fn remove_failed_queue(client: &mut Client, job: &Job, names: &Names) -> Result<
     if let Some(reason) = may_hide(client, &job.broker, &names.failed)?.or(polled) {
         return Ok(Step::KeptDoubtfulFailedQueue(reason));
     }
-    let is_shut = client.lock(&lock_of(&names.failed))?
-        && client.lock(&names.exchange)?
-        && client.attempt(&unbind(names.bind(Route::Failed)))?.is_ok();
-    if !is_shut || client.depth(&names.failed)? != Some(Depth::default()) {
+    if !shut_failed_queue(client, names)? || client.depth(&names.failed)? != Some(Depth::default()) {
         return Ok(Step::KeptFailedQueue(0));
     }
     delete(client, &names.failed).map(|()| Step::RemovedFailedQueue)
+}
+
+/// Keeps other commands and the sidecars' copies out. Returns false if a command has the queue, or the login may not.
+fn shut_failed_queue(client: &mut Client, names: &Names) -> Result<bool> {
+    if !client.lock(&lock_of(&names.failed))? || !client.lock(&names.exchange)? {
+        return Ok(false);
+    }
+    Ok(client.attempt(&unbind(names.bind(Route::Failed)))?.is_ok())
 }
 
 /// What was taken with `basic.get` and is unacked shows as a consumer only on a quorum queue.
@@ -150,7 +155,10 @@ fn remove_wait_queue(client: &mut Client, job: &Job, names: &Names, moved: &mut 
 }
 
 fn refuse_if_hiding(client: &mut Client, job: &Job, wait: &str) -> Result {
-    let Some(reason) = (if job.force { None } else { may_hide(client, &job.broker, wait)? }) else { return Ok(()) };
+    if job.force {
+        return Ok(());
+    }
+    let Some(reason) = may_hide(client, &job.broker, wait)? else { return Ok(()) };
     Err(format!(
         "the wait queue was kept, because it may not be empty: {reason}\nRun this again with --management once no such \
          policy applies and its delay has passed. Or add --force, if 'rabbitmqctl list_queues' shows it with no messages."
@@ -183,15 +191,10 @@ fn delete(client: &mut Client, queue: &str) -> Result {
 fn empty(scan: &mut Scan<'_>, client: &mut Client, job: &Job, names: &Names, moved: &mut Moved) -> Result {
     let mut publishers = Publishers { job, names, back: None, strays: None, failed: None };
     let queue_exists = client.has_queue(&names.queue)?;
-    let outcome = (|| {
-        while let Some(unacked) = scan.next(u64::MAX)? {
-            if publishers.send(client, unacked, queue_exists)? {
-                publishers.confirm(scan, moved)?;
-            }
-        }
-        Ok(())
-    })();
-    outcome.and(publishers.confirm(scan, moved))
+    let sent = publishers.send_all(scan, client, queue_exists, moved);
+    // What was written before an error is confirmed too.
+    let confirmed = publishers.confirm(scan, moved);
+    sent.and(confirmed)
 }
 
 /// Each is opened when first needed.
@@ -205,11 +208,27 @@ struct Publishers<'a> {
 }
 
 impl Publishers<'_> {
+    fn send_all(&mut self, scan: &mut Scan<'_>, client: &mut Client, queue_exists: bool, moved: &mut Moved) -> Result {
+        while let Some(unacked) = scan.next(u64::MAX)? {
+            let is_batch_full = self.send(client, unacked, queue_exists)?;
+            if is_batch_full {
+                self.confirm(scan, moved)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A waiting message goes back to its queue. It is parked if that is gone, or if it was on its way to be parked.
     /// Returns whether a batch is full.
     fn send(&mut self, client: &mut Client, unacked: Unacked, queue_exists: bool) -> Result<bool> {
-        let (job @ Job { broker, .. }, names) = (self.job, self.names);
-        let (header, body, user) = (unacked.message.header(), unacked.message.body(), broker.login.user());
-        let (key, now) = (unacked.message.delivery().routing_key, clock::now());
+        let job = self.job;
+        let broker = &job.broker;
+        let names = self.names;
+        let header = unacked.message.header();
+        let body = unacked.message.body();
+        let user = broker.login.user();
+        let key = unacked.message.delivery().routing_key;
+        let now = clock::now();
         let publisher = match Envelope::read(&header, user) {
             Some(envelope) if queue_exists && envelope.diagnosis.is_none() => {
                 let back = opened(&mut self.back, || Publisher::open_way_back(client, broker, names))?;
@@ -239,7 +258,9 @@ impl Publishers<'_> {
     fn confirm(&mut self, scan: &mut Scan<'_>, moved: &mut Moved) -> Result {
         let mut confirm = |publisher: Option<&mut Publisher<Unacked>>, count: &mut u64| {
             let Some(confirms) = publisher.map(Publisher::confirm) else { return Ok(()) };
-            confirms.accepted.iter().for_each(|it| moved.recorder.add(Parked::read(&it.message, b"").id()));
+            for unacked in &confirms.accepted {
+                moved.recorder.add(Parked::read(&unacked.message, b"").id());
+            }
             scan.settle(confirms, count)
         };
         let back = confirm(self.back.as_mut(), &mut moved.back);

@@ -75,7 +75,8 @@ impl Targets {
     pub fn each(&self, context: &Context, gone_too: bool, mut act: impl FnMut(Job) -> Result) -> Result {
         let mut queues = self.queues.clone();
         if let Some(pattern) = &self.pattern {
-            let (url, management) = (self.url.required()?, self.url.management.as_deref());
+            let url = self.url.required()?;
+            let management = self.url.management.as_deref();
             queues.extend(matching(pattern, url, management, &context.config, gone_too)?);
         }
         let mut seen = BTreeSet::new();

@@ -19,7 +19,8 @@ const LAST_GRACE: Duration = Duration::from_secs(3);
 /// Runs `command` on its own thread.
 pub async fn supervise<A: Send + 'static>(config: Config, arguments: A, command: fn(A, &Context) -> Result) -> Result {
     let listen = |kind| signal(kind).map_err(|error| format!("cannot listen for signals: {error}"));
-    let (mut interrupts, mut terminations) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupts = listen(SignalKind::interrupt())?;
+    let mut terminations = listen(SignalKind::terminate())?;
     let mut next_signal = async || tokio::select! { _ = interrupts.recv() => {}, _ = terminations.recv() => {} };
     let caller = Caller::new(listener());
     let context = Context { config, caller: caller.clone() };
@@ -28,7 +29,7 @@ pub async fn supervise<A: Send + 'static>(config: Config, arguments: A, command:
         caller.cancel();
         note("Stopping. Interrupt again to quit within 3 s, even if that changes the order of messages.");
         let _ = tokio::time::timeout(GRACE, next_signal()).await;
-        caller.hurry();
+        caller.quit();
         tokio::time::sleep(LAST_GRACE).await;
     };
     let running = tokio::task::spawn_blocking(move || command(arguments, &context));

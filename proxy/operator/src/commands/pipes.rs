@@ -9,6 +9,7 @@ use crate::actions::caller::Caller;
 use crate::actions::error::Result;
 use crate::actions::failed::import::Lines;
 
+/// A line may be very long, so few are read ahead.
 const LINES_AHEAD: usize = 2;
 
 /// They end with the input, or after the first error.
@@ -57,7 +58,8 @@ pub struct Stdout {
 
 impl Stdout {
     pub fn start(caller: Caller) -> Self {
-        let ((chunks, to_write), (written, outcomes)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        let (chunks, to_write) = mpsc::channel::<Vec<u8>>();
+        let (written, outcomes) = mpsc::channel();
         let write = |chunk: Vec<u8>| io::stdout().write_all(&chunk).and_then(|()| io::stdout().flush());
         std::thread::spawn(move || to_write.into_iter().try_for_each(|chunk| written.send(write(chunk))));
         Self { caller, chunks, outcomes: Ok(outcomes) }
@@ -68,8 +70,15 @@ impl Write for Stdout {
     fn write(&mut self, chunk: &[u8]) -> io::Result<usize> {
         let outcomes = self.outcomes.as_ref().map_err(|problem| io::Error::other(problem.clone()))?;
         self.chunks.send(chunk.to_vec()).map_err(io::Error::other)?;
-        let outcome = self.caller.receive(outcomes, || Ok(())).inspect_err(|it| self.outcomes = Err(it.clone()));
-        outcome.map_err(io::Error::other)?.unwrap_or(Err(io::Error::other(mpsc::RecvError))).map(|()| chunk.len())
+        match self.caller.receive(outcomes, || Ok(())) {
+            Ok(Some(written)) => written.map(|()| chunk.len()),
+            Ok(None) => Err(io::Error::other(mpsc::RecvError)),
+            Err(cancelled) => {
+                // The outcome of this chunk may still come, and must not be taken for that of the next.
+                self.outcomes = Err(cancelled.clone());
+                Err(io::Error::other(cancelled))
+            }
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -8,31 +8,54 @@ use parking_lot::Mutex;
 
 use crate::actions::caller::Update;
 
+/// An action that ends sooner draws nothing, and a longer one does not flicker.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
 
 /// Shows an action's notes. On a terminal, its progress is a line that is redrawn, and erased at the end.
 pub fn listener() -> impl Fn(Update) + Send + Sync {
-    // When to draw next, and whether there is a line to erase.
-    let (state, is_terminal) = (Mutex::new(None), io::stderr().is_terminal());
+    let line = Mutex::new(ProgressLine::default());
+    let is_terminal = io::stderr().is_terminal();
     move |update| {
-        let mut state = state.lock();
-        let line = match update {
-            Update::Note(text) => return note(text),
+        let mut line = line.lock();
+        match update {
+            Update::Note(text) => note(text),
             Update::Unrecorded { why, receipt } => {
-                return [format!("warning: {why}"), receipt].into_iter().for_each(note);
+                note(format!("warning: {why}"));
+                note(receipt);
             }
-            Update::Liftable(_) | Update::Removed(_) | Update::Watching(_) => return,
-            _ if !is_terminal => return,
-            Update::Scanned(read, total) => format!("{read} of {total} messages"),
-            Update::Line(number) => format!("line {number}"),
-            Update::Finished => {
-                return drop(state.take().filter(|(_, drawn)| *drawn).map(|_| write!(io::stderr(), "{CLEAR_LINE}")));
-            }
-        };
-        if state.get_or_insert((Instant::now() + PROGRESS_PERIOD, false)).0 <= Instant::now() {
-            *state = Some((Instant::now() + PROGRESS_PERIOD, true));
-            // Ends at the margin, so that other output overwrites it.
-            let _ = write!(io::stderr(), "{CLEAR_LINE}{line}\r");
+            Update::Liftable(_) | Update::Removed(_) | Update::Watching(_) => {}
+            _ if !is_terminal => {}
+            Update::Scanned(read, total) => line.show(&format!("{read} of {total} messages")),
+            Update::Line(number) => line.show(&format!("line {number}")),
+            Update::Finished => line.erase(),
         }
+    }
+}
+
+#[derive(Default)]
+struct ProgressLine {
+    /// `None` until the action first reports progress.
+    next_draw: Option<Instant>,
+    is_drawn: bool,
+}
+
+impl ProgressLine {
+    fn show(&mut self, text: &str) {
+        let now = Instant::now();
+        let next_draw = *self.next_draw.get_or_insert(now + PROGRESS_PERIOD);
+        if now < next_draw {
+            return;
+        }
+        self.next_draw = Some(now + PROGRESS_PERIOD);
+        self.is_drawn = true;
+        // The cursor ends at the margin, so that other output overwrites the line.
+        let _ = write!(io::stderr(), "{CLEAR_LINE}{text}\r");
+    }
+
+    fn erase(&mut self) {
+        if self.is_drawn {
+            let _ = write!(io::stderr(), "{CLEAR_LINE}");
+        }
+        *self = Self::default();
     }
 }

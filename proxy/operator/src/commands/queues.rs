@@ -61,11 +61,19 @@ fn cells(row: Row) -> [String; 7] {
         Role::DeadLetters if row.sources.is_empty() => Some("holds other queues' failures".to_owned()),
         Role::DeadLetters => Some(format!("dead letters of {}", row.sources.join(", "))),
     };
-    let unreachable = (!row.unreachable.is_empty()).then(|| format!("out of reach: {}", row.unreachable.join(", ")));
-    let notes =
-        [unreachable, row.paused.then(|| "paused".to_owned()), row.no_consumer.then(|| "no consumer".to_owned()), role];
+    let mut notes = Vec::new();
+    if !row.unreachable.is_empty() {
+        notes.push(format!("out of reach: {}", row.unreachable.join(", ")));
+    }
+    if row.paused {
+        notes.push("paused".to_owned());
+    }
+    if row.no_consumer {
+        notes.push("no consumer".to_owned());
+    }
+    notes.extend(role);
     let [waiting, parked, dead, ready] =
         [row.waiting, row.parked, row.dead_lettered, row.ready].map(|it| it.to_string());
     let consumers = row.consumers.map_or("-".to_owned(), |count| count.to_string());
-    [row.queue, waiting, parked, dead, ready, consumers, notes.into_iter().flatten().collect::<Vec<_>>().join("; ")]
+    [row.queue, waiting, parked, dead, ready, consumers, notes.join("; ")]
 }

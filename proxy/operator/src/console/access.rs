@@ -39,7 +39,8 @@ impl Access {
 
     /// `None` where nothing has been parked yet.
     pub(super) fn locate(&self, place: &Place, caller: Caller) -> Result<Option<FailedQueue>> {
-        let (mut job, holder) = (self.job(&place.queue, caller)?, self.holder(place)?);
+        let mut job = self.job(&place.queue, caller)?;
+        let holder = self.holder(place)?;
         job.waits_its_turn = false;
         if !place.dead_letters && !job.finds(&holder)? {
             return Ok(None);

@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::access::{Access, Place};
-use super::deeds::{OnMessages, OnQueue, Work};
 use super::message;
+use super::operations::{OnMessages, OnQueue, Work};
 use super::overview::Watch;
 use super::snapshot::Selection;
 use super::snapshots::{Look, Snapshots};
@@ -71,7 +71,7 @@ struct MessagesRequest {
     look: u64,
     count: usize,
     #[serde(flatten)]
-    deed: OnMessages,
+    operation: OnMessages,
 }
 
 #[derive(Deserialize)]
@@ -103,7 +103,8 @@ impl Api {
         terminal: Caller,
     ) -> std::result::Result<Self, String> {
         let watch = Arc::new(Watch::begin(&access, queues)?.into());
-        let (snapshots, tasks) = (Mutex::default(), Tasks::new(terminal).into());
+        let snapshots = Mutex::default();
+        let tasks = Tasks::new(terminal).into();
         Ok(Self { access: access.into(), is_read_only, watch, snapshots, tasks })
     }
 
@@ -129,8 +130,8 @@ impl Api {
     }
 
     /// As `Tasks::stop`.
-    pub fn stop_tasks(&self, is_hurried: bool) -> bool {
-        self.tasks.lock().stop(is_hurried)
+    pub fn stop_tasks(&self, must_quit: bool) -> bool {
+        self.tasks.lock().stop(must_quit)
     }
 
     fn overview(&self, OverviewRequest { search, queue }: OverviewRequest) -> Result {
@@ -140,12 +141,14 @@ impl Api {
     }
 
     fn look(&self, place: Place, again: bool) -> Result {
-        let (holder, mut snapshots) = (self.access.holder(&place)?, self.snapshots.lock());
+        let holder = self.access.holder(&place)?;
+        let mut snapshots = self.snapshots.lock();
         if snapshots.find(&place).is_some_and(|look| !again || look.task.is_running()) {
             return Ok(Value::Null);
         }
         let task = self.add_task("reading", &place, Some(holder))?;
-        let (look, access) = (snapshots.begin(place, task.clone()), self.access.clone());
+        let look = snapshots.begin(place, task.clone());
+        let access = self.access.clone();
         task.run(move |report| {
             let Some(failed) = access.locate(&look.place, look.task.caller.clone())? else { return Ok(()) };
             let others = look::each(look.queue.get_or_init(|| failed), |parked| look.snapshot.lock().add(parked))?;
@@ -163,7 +166,8 @@ impl Api {
         // Asked first, so that a finished look never comes with an unfinished page.
         let task = look.task.to_json();
         let mut page = look.snapshot.lock().page(&selection, page, &|message| read(&look, message))?;
-        (page["look"], page["read_at"]) = (task, (look.began_at.as_millis() / 1000).into());
+        page["look"] = task;
+        page["read_at"] = (look.began_at.as_millis() / 1000).into();
         page["is_changing"] = self.tasks.lock().is_running_on(&place).into();
         page["holder"] = self.access.holder(&place)?.into();
         Ok(page)
@@ -171,16 +175,17 @@ impl Api {
 
     fn message(&self, PageRequest { place, selection, .. }: PageRequest) -> Result {
         let Some(look) = self.snapshots.lock().find(&place) else { return Ok(Value::Null) };
-        let (task, found) = (look.task.to_json(), look.snapshot.lock().message(&selection.message).ok());
+        let task = look.task.to_json();
+        let found = look.snapshot.lock().message(&selection.message).ok();
         let message = found.map(|(message, duplicates)| message::to_json(read(&look, &message), duplicates));
         Ok(json!({ "look": task, "message": message }))
     }
 
     fn act_on_messages(
         &self,
-        MessagesRequest { place, selection, look: seen, count, deed }: MessagesRequest,
+        MessagesRequest { place, selection, look: seen, count, operation }: MessagesRequest,
     ) -> Result {
-        if !matches!(deed, OnMessages::Export) {
+        if !matches!(operation, OnMessages::Export) {
             self.require_writable()?;
         }
         let changed =
@@ -198,7 +203,7 @@ impl Api {
         if identities.len() != count || count == 0 {
             return changed();
         }
-        let work = match deed {
+        let work = match operation {
             OnMessages::Export => Work::Export,
             OnMessages::Purge { confirmation } if confirmation == place.queue => Work::Purge,
             OnMessages::Purge { .. } => return Err(format!("type the queue's name, {}, to purge", place.queue).into()),
@@ -214,7 +219,9 @@ impl Api {
             }
         };
         let task = self.add_task(work.name(), &place, Some(holder))?;
-        let (filter, access, watch) = (Filter::exactly(identities, words), self.access.clone(), self.watch.clone());
+        let filter = Filter::exactly(identities, words);
+        let access = self.access.clone();
+        let watch = self.watch.clone();
         let number = task.number;
         task.clone().run(move |report| {
             let failed = access.locate(&place, task.caller.clone())?.ok_or("the failed queue has been deleted")?;
@@ -228,9 +235,11 @@ impl Api {
 
     fn act_on_queue(&self, QueueRequest { place, action }: QueueRequest) -> Result {
         self.require_writable()?;
-        let (task, access, watch) =
-            (self.add_task(action.name(), &place, None)?, self.access.clone(), self.watch.clone());
-        let (number, caller) = (task.number, task.caller.clone());
+        let task = self.add_task(action.name(), &place, None)?;
+        let access = self.access.clone();
+        let watch = self.watch.clone();
+        let number = task.number;
+        let caller = task.caller.clone();
         task.run(move |report| {
             report.sentences = action.perform(&access.job(&place.queue, caller)?)?;
             watch.lock().expire();
@@ -292,7 +301,11 @@ fn prepare_edit(look: &Look, selection: &Selection, body: Option<String>, header
             .into());
     }
     let mut edit = Edit::of(message);
-    headers.map(|headers| edit.set_headers_from_json(&headers)).transpose()?;
-    body.map(|body| edit.set_body(body.as_bytes())).transpose()?;
+    if let Some(headers) = headers {
+        edit.set_headers_from_json(&headers)?;
+    }
+    if let Some(body) = body {
+        edit.set_body(body.as_bytes())?;
+    }
     Ok(edit)
 }

@@ -39,15 +39,16 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 type Answer = Response<Either<Full<Bytes>, Download>>;
 
 pub async fn serve(listener: TcpListener, guard: Guard, api: Arc<Api>) {
-    let (guard, places) = (Arc::new(guard), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let guard = Arc::new(guard);
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_AGAIN_AFTER).await;
             continue;
         };
-        let (Ok(place), guard, api) = (places.clone().try_acquire_owned(), guard.clone(), api.clone()) else {
-            continue;
-        };
+        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let guard = guard.clone();
+        let api = api.clone();
         tokio::spawn(async move {
             let service = service_fn(async |request| {
                 let refused = |(status, why): Refusal| failure(status, why);
@@ -72,15 +73,19 @@ async fn answer(request: Request<Incoming>, guard: &Guard, api: Arc<Api>) -> Res
         return Ok(respond(StatusCode::OK, content_type, Either::Left(text.into())));
     }
     // A download cannot carry the token, so its path is a secret of its own.
-    if let (&Method::GET, Some(ticket)) = (&head.method, head.uri.path().strip_prefix("/exports/")) {
+    if head.method == Method::GET
+        && let Some(ticket) = head.uri.path().strip_prefix("/exports/")
+    {
         let file = api.export(ticket).ok_or(NOT_FOUND)?;
         let mut answer = respond(StatusCode::OK, "application/jsonl", Either::Right(Download { file, offset: 0 }));
         answer.headers_mut().insert(header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
         return Ok(answer);
     }
     guard.check_token(&head.headers)?;
-    let call =
-        head.uri.path().strip_prefix("/api/").filter(|_| head.method == Method::POST).ok_or(NOT_FOUND)?.to_owned();
+    if head.method != Method::POST {
+        return Err(NOT_FOUND);
+    }
+    let call = head.uri.path().strip_prefix("/api/").ok_or(NOT_FOUND)?.to_owned();
     let body = timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await.ok().and_then(Result::ok);
     let body = body.ok_or((StatusCode::PAYLOAD_TOO_LARGE, "a request has at most 4 MiB and 10 s"))?.to_bytes();
     let outcome = tokio::task::spawn_blocking(move || api.call(&call, &body)).await;
@@ -119,8 +124,14 @@ impl Body for Download {
 
     fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let mut chunk = vec![0; CHUNK_BYTES];
-        let read = self.file.read_at(&mut chunk, self.offset).inspect(|count| self.offset += *count as u64);
-        let frame = |count| Frame::data(Bytes::from(chunk).slice(..count));
-        Poll::Ready(if matches!(read, Ok(0)) { None } else { Some(read.map(frame)) })
+        Poll::Ready(match self.file.read_at(&mut chunk, self.offset) {
+            Ok(0) => None,
+            Ok(count) => {
+                self.offset += count as u64;
+                chunk.truncate(count);
+                Some(Ok(Frame::data(chunk.into())))
+            }
+            Err(error) => Some(Err(error)),
+        })
     }
 }

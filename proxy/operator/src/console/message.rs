@@ -12,10 +12,8 @@ use crate::actions::message::shown::Shown;
 const MAX_SHOWN_BYTES: usize = 512 << 10;
 
 pub fn to_json(parked: Parked<'_>, duplicates: usize) -> Value {
-    let (id, own_headers) = (
-        parked.id().map(|id| String::from_utf8_lossy(id).into_owned()),
-        Edit::of(parked.message.clone()).headers_as_json(),
-    );
+    let id = parked.id().map(|id| String::from_utf8_lossy(id).into_owned());
+    let own_headers = Edit::of(parked.message.clone()).headers_as_json();
     let Shown { envelope, dead_letter, exchange, routing_key, properties, headers, body } = parked.into();
     let seconds = |time: Time| (time != Time::EPOCH).then(|| time.as_millis() / 1000);
     let parking = envelope.map(|it| {

@@ -7,10 +7,10 @@
 mod access;
 mod api;
 mod assets;
-mod deeds;
 mod guard;
 mod http;
 mod message;
+mod operations;
 mod overview;
 mod snapshot;
 mod snapshots;
@@ -68,7 +68,7 @@ impl Console {
         let server = Handle::current().spawn(http::serve(listener, self.guard, self.api.clone()));
         let _ = caller.sleep(Duration::MAX);
         server.abort();
-        while !self.api.stop_tasks(caller.is_hurried()) {
+        while !self.api.stop_tasks(caller.must_quit()) {
             std::thread::sleep(Duration::from_millis(50));
         }
         Ok(())

@@ -12,8 +12,11 @@ use crate::actions::overview::{Overview, Row, overview};
 
 /// However many tabs ask.
 const FRESH_FOR: Duration = Duration::from_secs(4);
+/// This makes a chart of about six minutes.
 const MAX_SAMPLES: usize = 90;
 const MAX_ROWS: usize = 200;
+/// A search can bring up a row that the first page does not show.
+const MAX_ROWS_WITH_HISTORY: usize = 10 * MAX_ROWS;
 /// Each is a banner on the page.
 const MAX_GAPS: usize = 3;
 /// Without the management API, a queue joins the list once its page has been opened.
@@ -33,8 +36,14 @@ pub struct Watch {
 impl Watch {
     pub fn begin(access: &Access, patterns: Vec<String>) -> Result<Self> {
         let latest = overview(&patterns, &access.url, access.management.as_deref(), &access.config)?;
-        let (opened, history) = Default::default();
-        let mut watch = Self { patterns, opened, latest, problem: None, asked_at: Some(Instant::now()), history };
+        let mut watch = Self {
+            patterns,
+            opened: Vec::new(),
+            latest,
+            problem: None,
+            asked_at: Some(Instant::now()),
+            history: BTreeMap::new(),
+        };
         watch.sample();
         Ok(watch)
     }
@@ -45,13 +54,8 @@ impl Watch {
 
     /// The rows that have `search` in their name, and the one named `queue`.
     pub fn report(&mut self, access: &Access, search: &str, queue: Option<&str>) -> Value {
-        let is_known = |name: &&str| {
-            self.latest.rows.iter().any(|row| row.queue == *name) || self.opened.iter().any(|it| it == name)
-        };
-        let is_open_to_more = !self.patterns.is_empty() || self.latest.unlisted_because.is_some();
-        if let Some(name) = queue.filter(|name| is_open_to_more && !is_known(name) && self.opened.len() < MAX_NAMED) {
-            self.opened.push(name.to_owned());
-            self.expire();
+        if let Some(name) = queue {
+            self.include(name);
         }
         self.refresh(access);
         let Overview { broker, vhost, user, rows, unlisted_because, gaps } = &self.latest;
@@ -72,24 +76,42 @@ impl Watch {
         })
     }
 
+    /// Adds a queue whose page was opened, if the list does not show the whole vhost.
+    fn include(&mut self, name: &str) {
+        let is_listed = self.latest.rows.iter().any(|row| row.queue == name);
+        let was_opened = self.opened.iter().any(|opened| opened == name);
+        if self.lists_all() || is_listed || was_opened || self.opened.len() >= MAX_NAMED {
+            return;
+        }
+        self.opened.push(name.to_owned());
+        self.expire();
+    }
+
+    fn lists_all(&self) -> bool {
+        self.patterns.is_empty() && self.latest.unlisted_because.is_none()
+    }
+
     /// After a failure the last figures stand.
     fn refresh(&mut self, access: &Access) {
         if self.asked_at.is_some_and(|at| at.elapsed() < FRESH_FOR) {
             return;
         }
-        let lists_all = self.patterns.is_empty() && self.latest.unlisted_because.is_none();
-        let patterns = if lists_all { Vec::new() } else { [&self.patterns[..], &self.opened].concat() };
-        let asked = overview(&patterns, &access.url, access.management.as_deref(), &access.config);
-        self.problem = asked.map(|latest| self.latest = latest).err();
-        if self.problem.is_none() {
-            self.sample();
+        let patterns = if self.lists_all() { Vec::new() } else { [&self.patterns[..], &self.opened].concat() };
+        match overview(&patterns, &access.url, access.management.as_deref(), &access.config) {
+            Ok(latest) => {
+                self.latest = latest;
+                self.problem = None;
+                self.sample();
+            }
+            Err(problem) => self.problem = Some(problem),
         }
         self.asked_at = Some(Instant::now());
     }
 
     fn sample(&mut self) {
-        let (mut past, now) = (std::mem::take(&mut self.history), clock::wall().as_millis() / 1000);
-        for row in self.latest.rows.iter().take(10 * MAX_ROWS) {
+        let mut past = std::mem::take(&mut self.history);
+        let now = clock::wall().as_millis() / 1000;
+        for row in self.latest.rows.iter().take(MAX_ROWS_WITH_HISTORY) {
             let mut samples = past.remove(&row.queue).unwrap_or_default();
             samples.push_back((now, row.stuck()));
             samples.drain(..samples.len().saturating_sub(MAX_SAMPLES));

@@ -11,6 +11,7 @@ use super::snapshot::Snapshot;
 use super::tasks::Task;
 use crate::actions::failed::queue::FailedQueue;
 
+/// Each has a temporary file, which can be large.
 const MAX_SNAPSHOTS: usize = 4;
 
 /// One look at a place, finished or not.
@@ -36,7 +37,10 @@ impl Snapshots {
 
     pub fn begin(&mut self, place: Place, task: Arc<Task>) -> Arc<Look> {
         self.0.retain(|look| look.place != place);
-        self.0.drain(..self.0.len().saturating_sub(MAX_SNAPSHOTS - 1)).for_each(|look| look.task.cancel());
+        if self.0.len() >= MAX_SNAPSHOTS {
+            let oldest = self.0.remove(0);
+            oldest.task.cancel();
+        }
         let look =
             Arc::new(Look { place, began_at: clock::wall(), task, queue: OnceLock::new(), snapshot: Mutex::default() });
         self.0.push(look.clone());

@@ -12,6 +12,7 @@ use super::access::Place;
 use crate::actions::caller::{Caller, Update};
 use crate::actions::error::Result;
 
+/// Each task has a thread and a few connections to the broker.
 const MAX_RUNNING: usize = 4;
 /// A finished export keeps its file until it is pushed out or dismissed.
 const MAX_KEPT: usize = 20;
@@ -91,7 +92,8 @@ impl Task {
 
     pub fn to_json(&self) -> Value {
         let report = self.report.lock().clone();
-        let (Self { number, action, place, .. }, progress) = (self, self.progress.lock());
+        let Self { number, action, place, .. } = self;
+        let progress = self.progress.lock();
         json!({ "number": number, "action": action, "place": place, "progress": *progress, "report": report })
     }
 }
@@ -119,18 +121,22 @@ impl Tasks {
 
     /// The error says what is in the way. The task must then be `run`.
     pub fn add(&mut self, action: &'static str, place: Place, holds: Option<String>) -> Result<Arc<Task>> {
-        holds.as_deref().map_or(Ok(()), |queue| self.require_free(queue))?;
+        if let Some(queue) = &holds {
+            self.require_free(queue)?;
+        }
         if self.is_stopping || self.all.iter().filter(|task| task.is_running()).count() >= MAX_RUNNING {
             return Err(format!("busy: the console runs {MAX_RUNNING} actions at a time; wait for one, or cancel it"));
         }
-        if let Some(oldest) = self.all.iter().position(|task| !task.is_running()).filter(|_| self.all.len() >= MAX_KEPT)
+        if self.all.len() >= MAX_KEPT
+            && let Some(oldest) = self.all.iter().position(|task| !task.is_running())
         {
             self.all.remove(oldest);
         }
         self.last_number += 1;
         let progress = Arc::<Mutex<Progress>>::default();
         let caller = Caller::new({
-            let (progress, terminal) = (progress.clone(), self.terminal.clone());
+            let progress = progress.clone();
+            let terminal = self.terminal.clone();
             move |update| {
                 if let Update::Unrecorded { why, receipt } = &update {
                     terminal.tell(Update::Unrecorded { why: why.clone(), receipt: receipt.clone() });
@@ -167,9 +173,15 @@ impl Tasks {
     }
 
     /// Returns whether all have ended.
-    pub fn stop(&mut self, is_hurried: bool) -> bool {
+    pub fn stop(&mut self, must_quit: bool) -> bool {
         self.is_stopping = true;
-        self.all.iter().for_each(|task| if is_hurried { task.caller.hurry() } else { task.cancel() });
+        for task in &self.all {
+            if must_quit {
+                task.caller.quit();
+            } else {
+                task.cancel();
+            }
+        }
         self.all.iter().all(|task| !task.is_running())
     }
 
@@ -191,7 +203,11 @@ impl Progress {
                 self.notes.push(format!("warning: {why} It is in the console's terminal."))
             }
             Update::Liftable(queue) => self.liftable = Some(queue),
-            Update::Scanned(read, total) => (self.read, self.total, self.watches_until) = (read, total, None),
+            Update::Scanned(read, total) => {
+                self.read = read;
+                self.total = total;
+                self.watches_until = None;
+            }
             Update::Removed(identity) => {
                 self.removed += 1;
                 self.identities.push(identity);

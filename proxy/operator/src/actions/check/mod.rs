@@ -109,35 +109,52 @@ fn need_on_apps_queue(names: &Names, api: &SidecarApi, may_count: bool) -> Optio
     Some(Need { right: Right::Configure, resource: Resource::Queue, name, purpose, necessity: Necessity::ForAppsQueue })
 }
 
-fn needs(names: &Names, searches: bool) -> Vec<Need> {
-    use {Resource::*, Right::*};
-    let own = !names.wait.is_empty();
-    let needs = [
+/// `reads_failed_queue` is for `auto_replay` or a retention. The order is the one that `probes::try_all` asks for.
+fn needs(names: &Names, reads_failed_queue: bool) -> Vec<Need> {
+    use Resource::{Exchange, Queue};
+    use Right::{Configure, Read, Write};
+
+    let has_wait_queue = !names.wait.is_empty();
+    let required = [
         (true, Configure, Exchange, names.exchange.as_str(), "to declare the private exchange"),
-        (own, Configure, Queue, &names.wait, "to declare the wait queue"),
+        (has_wait_queue, Configure, Queue, &names.wait, "to declare the wait queue"),
         (true, Configure, Queue, &names.failed, "to declare the failed queue"),
-        (own, Configure, Exchange, &names.pause, "to notice a pause"),
+        (has_wait_queue, Configure, Exchange, &names.pause, "to notice a pause"),
         (true, Write, Exchange, &names.exchange, "to publish copies"),
-        (own, Write, Queue, &names.queue, "to bind it, for retries"),
-        (own, Write, Queue, &names.wait, "to bind it"),
+        (has_wait_queue, Write, Queue, &names.queue, "to bind it, for retries"),
+        (has_wait_queue, Write, Queue, &names.wait, "to bind it"),
         (true, Write, Queue, &names.failed, "to bind it"),
         (true, Read, Exchange, &names.exchange, "to bind queues to it"),
-        (own, Read, Queue, &names.wait, "to take retries when they are due"),
-        (own && searches, Read, Queue, &names.failed, "for auto_replay, and to watch the retention"),
+        (has_wait_queue, Read, Queue, &names.wait, "to take retries when they are due"),
+        (
+            has_wait_queue && reads_failed_queue,
+            Read,
+            Queue,
+            &names.failed,
+            "for auto_replay, and to watch the retention",
+        ),
     ];
-    let need = |right, resource, name: &str, purpose, necessity| Need {
-        right,
-        resource,
-        name: name.to_owned(),
-        purpose,
-        necessity,
-    };
-    let needs = needs.into_iter().filter(|(applies, ..)| *applies);
-    let required =
-        needs.map(|(_, right, resource, name, purpose)| need(right, resource, name, purpose, Necessity::Required));
-    let (news, purpose) = (format!("{NEWS_PREFIX}*"), "to hear at once of retries that another sidecar leaves");
-    let news = [Configure, Write, Read].map(|right| need(right, Queue, &news, purpose, Necessity::ForNews));
-    let purpose = "to send back retries that a policy expires, and to notice alarms sooner";
-    let default = need(Write, Exchange, probes::DEFAULT_EXCHANGE, purpose, Necessity::ForDeadLettering);
-    required.chain(news).chain([default]).collect()
+    let mut needs = Vec::new();
+    for (applies, right, resource, name, purpose) in required {
+        if applies {
+            needs.push(Need { right, resource, name: name.to_owned(), purpose, necessity: Necessity::Required });
+        }
+    }
+    for right in [Configure, Write, Read] {
+        needs.push(Need {
+            right,
+            resource: Queue,
+            name: format!("{NEWS_PREFIX}*"),
+            purpose: "to hear at once of retries that another sidecar leaves",
+            necessity: Necessity::ForNews,
+        });
+    }
+    needs.push(Need {
+        right: Write,
+        resource: Exchange,
+        name: probes::DEFAULT_EXCHANGE.to_owned(),
+        purpose: "to send back retries that a policy expires, and to notice alarms sooner",
+        necessity: Necessity::ForDeadLettering,
+    });
+    needs
 }

@@ -46,7 +46,9 @@ struct Examination<'a> {
 impl Examination<'_> {
     fn report(&self) -> PolicyReport {
         let queue = self.hazards.queue;
-        let (mut harms, mut to_fix, mut exemptions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut harms = Vec::new();
+        let mut to_fix = Vec::new();
+        let mut exemptions = Vec::new();
         for policy in &queue.policies {
             let doubt = match policy.matches(&queue.name, queue.kind) {
                 None => " (if it applies: damper cannot read its pattern, or it depends on the version)",

@@ -46,7 +46,8 @@ impl Grant {
 pub fn exempt(vhost: &str, level: Level, queue: &str, priority: i64, definition: Map<String, Value>) -> String {
     let verb = if level == Level::Operator { "set_operator_policy" } else { "set_policy" };
     let words = [exemption_name(queue), exemption_pattern(queue), Value::from(definition).to_string()];
-    let (vhost, words) = (shell_word(vhost), words.map(|word| shell_word(&word)).join(" "));
+    let vhost = shell_word(vhost);
+    let words = words.map(|word| shell_word(&word)).join(" ");
     format!("rabbitmqctl {verb} --vhost={vhost} --apply-to queues --priority {priority} -- {words}")
 }
 
@@ -61,9 +62,13 @@ pub fn exemption_pattern(queue: &str) -> String {
 /// Above every other policy of this level that may apply to the queue.
 pub fn exemption_priority(queue: &QueueSettings, level: Level) -> i64 {
     let own_name = exemption_name(&queue.name);
-    let at_level = queue.policies.iter().filter(|policy| policy.level == level);
-    let enough = at_level.map(|policy| policy.priority.saturating_add((policy.name != own_name).into()));
-    enough.fold(EXEMPTION_PRIORITY, i64::max)
+    let mut priority = EXEMPTION_PRIORITY;
+    for policy in queue.policies.iter().filter(|policy| policy.level == level) {
+        // An exemption that is set again replaces itself, and need not rise.
+        let enough = if policy.name == own_name { policy.priority } else { policy.priority.saturating_add(1) };
+        priority = priority.max(enough);
+    }
+    priority
 }
 
 fn literal(name: &str, dot: &str) -> String {

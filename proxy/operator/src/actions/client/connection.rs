@@ -28,7 +28,9 @@ const CALL_PATIENCE: Duration = Duration::from_secs(8);
 const COUNT_PATIENCE: Duration = Duration::from_secs(4);
 /// A long wait is explained once it has lasted this long.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
+/// The broker takes back whatever a connection held, so a close is not worth a long wait.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(3);
+/// Long enough for a notice to leave. Nothing depends on it.
 const NEWS_PATIENCE: Duration = Duration::from_millis(500);
 /// A memory alarm can pass in a moment.
 const ALARM_PATIENCE: Duration = Duration::from_secs(3);
@@ -99,7 +101,8 @@ impl Client {
             alarm: None,
             failure: None,
         };
-        let (user, vhost) = (String::from_utf8_lossy(broker.login.user()), &broker.vhost);
+        let user = String::from_utf8_lossy(broker.login.user());
+        let vhost = &broker.vhost;
         client.answer(0, CALL_PATIENCE).map_err(|problem| {
             format!("cannot log in to {} as '{user}' in vhost '{vhost}': {problem}", broker.address)
         })??;
@@ -151,6 +154,7 @@ impl Client {
             Notice::Look.write(self.out(), CONTROL, queue);
             self.amqp.close(0, "done");
             let _ = self.answer(0, NEWS_PATIENCE);
+            // The connection is closed already, and this keeps `drop` from closing it again.
             self.failure.get_or_insert_default();
         }
     }
@@ -200,9 +204,15 @@ impl Client {
     /// Hands back what is unacked on the channel.
     pub fn close_channel(&mut self, channel: u16) -> Result {
         self.amqp.close(channel, "done");
-        self.control_is_open &= channel != CONTROL;
+        self.note_closed(channel);
         self.answer(channel, PATIENCE)??;
         Ok(())
+    }
+
+    fn note_closed(&mut self, channel: u16) {
+        if channel == CONTROL {
+            self.control_is_open = false;
+        }
     }
 
     /// `None` if nothing came in time.
@@ -294,7 +304,9 @@ impl Client {
             amqp::Event::Opened(broker) => {
                 self.lacks_quorum_queues = broker.lacks_quorum_queues(&self.address);
                 self.is_other_product = broker.is_other_product;
-                (self.tune, self.version, self.cluster_name) = (self.amqp.tune(), broker.version, broker.cluster_name);
+                self.tune = self.amqp.tune();
+                self.version = broker.version;
+                self.cluster_name = broker.cluster_name;
                 self.answer = Some(Ok(Vec::new()));
             }
             amqp::Event::Closed => self.answer = Some(Ok(Vec::new())),
@@ -327,7 +339,7 @@ impl Client {
             ChannelEvent::Confirm(settle) => self.events.push_back(Event::Confirm(settle)),
             ChannelEvent::Cancelled => self.events.push_back(Event::Cancelled),
             ChannelEvent::Refused(refusal) => {
-                self.control_is_open &= channel != CONTROL;
+                self.note_closed(channel);
                 if channel == self.calling {
                     self.answer = Some(Err(refusal));
                 } else {

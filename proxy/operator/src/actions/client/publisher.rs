@@ -9,7 +9,9 @@ use super::{Broker, Client};
 use crate::actions::error::Result;
 
 const CHANNEL: u16 = 2;
+/// A batch costs a round trip and a write to disk. A kill can duplicate one batch, so it is no larger.
 const BATCH_MESSAGES: usize = 500;
+/// This bounds the memory for large messages.
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Has a connection of its own: in an alarm the broker would not read the acks on a shared one.
@@ -80,7 +82,8 @@ impl<T> Publisher<T> {
         body: impl Iterator<Item = &'a [u8]>,
     ) -> Result {
         let exchange = exchange.unwrap_or(&self.exchange).as_bytes();
-        let (size, frame_max) = (header.frame_size(), self.client.tune.frame_max as usize);
+        let size = header.frame_size();
+        let frame_max = self.client.tune.frame_max as usize;
         if size > frame_max {
             return Err(format!("the headers take {size} bytes, and the broker's frame_max is {frame_max}"));
         }
@@ -109,9 +112,9 @@ impl<T> Publisher<T> {
     /// Names the message just written. Returns whether the batch is full.
     pub fn track(&mut self, token: T) -> bool {
         self.batch.push(token);
-        self.batch.len() >= BATCH_MESSAGES
-            || self.client.out().len() >= BATCH_BYTES
-            || self.capacity.as_ref().is_some_and(|capacity| capacity.room() == 0)
+        let is_large = self.batch.len() >= BATCH_MESSAGES || self.client.out().len() >= BATCH_BYTES;
+        let fills_queue = self.capacity.as_ref().is_some_and(|capacity| capacity.room() == 0);
+        is_large || fills_queue
     }
 
     /// Sends the batch and waits for the broker's answers.

@@ -118,7 +118,8 @@ impl Client {
     pub fn probe(&mut self, exchange: &str, user: Option<&[u8]>) -> Result<Option<Refusal>> {
         self.open_control()?;
         let nowhere = format!("damper.probe.{}", clock::now().as_millis());
-        let (exchange, routing_key) = (exchange.as_bytes(), nowhere.as_bytes());
+        let exchange = exchange.as_bytes();
+        let routing_key = nowhere.as_bytes();
         let header = Header::default().with(Property::UserId, user);
         let publish = put::Publish { exchange, routing_key, mandatory: false, header };
         self.publish(CONTROL, &publish, []);

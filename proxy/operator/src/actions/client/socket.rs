@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use crate::actions::error::Result;
 
+/// With the next, this bounds what is read ahead of the command to 1 MiB.
 const CHUNK_BYTES: usize = 64 << 10;
 const CHUNKS_AHEAD: usize = 16;
 /// Well within the timeout that the handshake asks for.
@@ -30,7 +31,8 @@ impl Socket {
         let dialed = runtime.block_on(async { timeout(patience, dialer.dial(None)).await });
         let (stream, _) = dialed.map_err(|_| "cannot reach the broker: it takes no connection; check the URL")??;
         let (reader, writer) = tokio::io::split(stream);
-        let ((outgoing, to_write), (read, incoming)) = (mpsc::unbounded_channel(), mpsc::channel(CHUNKS_AHEAD));
+        let (outgoing, to_write) = mpsc::unbounded_channel();
+        let (read, incoming) = mpsc::channel(CHUNKS_AHEAD);
         runtime.spawn(keep_reading(reader, read));
         runtime.spawn(keep_writing(writer, to_write));
         Ok(Self { runtime, outgoing, incoming })
@@ -64,10 +66,13 @@ async fn keep_reading(mut reader: ReadHalf<Stream>, chunks: mpsc::Sender<io::Res
 async fn keep_writing(mut writer: WriteHalf<Stream>, mut batches: mpsc::UnboundedReceiver<Vec<u8>>) -> io::Result<()> {
     let mut heartbeat = Vec::new();
     put::heartbeat(&mut heartbeat);
-    while let Some(frames) = timeout(HEARTBEAT_PERIOD, batches.recv()).await.unwrap_or_else(|_| Some(heartbeat.clone()))
-    {
+    loop {
+        let frames = match timeout(HEARTBEAT_PERIOD, batches.recv()).await {
+            Ok(Some(frames)) => frames,
+            Ok(None) => return Ok(()),
+            Err(_idle) => heartbeat.clone(),
+        };
         writer.write_all(&frames).await?;
         writer.flush().await?;
     }
-    Ok(())
 }

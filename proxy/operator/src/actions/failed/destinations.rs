@@ -8,14 +8,14 @@ use damper_codec::{Header, Message, TableBuilder};
 use damper_host::clock;
 
 use super::queue::FailedQueue;
-use crate::actions::client::{Capacity, Client, Confirms, Publisher};
+use crate::actions::client::{Broker, Capacity, Client, Confirms, Publisher};
 use crate::actions::error::Result;
 use crate::actions::job::queue_name;
 use crate::actions::message::parked::Parked;
 use crate::actions::message::stamp::stamped;
 use crate::actions::scan::Unacked;
 
-/// Each has a connection.
+/// Each destination has a connection of its own.
 const MAX_QUEUES: usize = 64;
 
 pub struct Destinations<'a> {
@@ -37,8 +37,12 @@ impl<'a> Destinations<'a> {
     /// Fails at once if the way to the queue that is named is shut.
     pub fn open(failed: &'a FailedQueue) -> Result<Self> {
         let mut client = connect(failed)?;
-        let named = (!failed.whole).then(|| Destination::open(&mut client, failed, &failed.job.queue)).transpose()?;
-        Ok(Self { failed, client, by_queue: named.map(|it| (failed.job.queue.clone(), Ok(it))).into_iter().collect() })
+        let mut by_queue = BTreeMap::new();
+        if !failed.whole {
+            let destination = Destination::open(&mut client, failed, &failed.job.queue)?;
+            by_queue.insert(failed.job.queue.clone(), Ok(destination));
+        }
+        Ok(Self { failed, client, by_queue })
     }
 
     /// Returns whether a batch is full, or else the message and why it cannot be sent.
@@ -87,7 +91,10 @@ pub fn connect(failed: &FailedQueue) -> Result<Client> {
 }
 
 fn require_queue(client: &mut Client, failed: &FailedQueue, queue: &str) -> Result {
-    (queue != failed.names.failed && client.has_queue(queue)?).then_some(()).ok_or(format!(
+    if queue != failed.names.failed && client.has_queue(queue)? {
+        return Ok(());
+    }
+    Err(format!(
         "there is no queue '{queue}' in vhost '{}' to replay into; declare it, or export its messages and import them \
          for another queue",
         failed.job.broker.vhost
@@ -104,24 +111,33 @@ impl Destination {
             // This would stop either way there, and the second leaves an exchange behind.
             Capacity::of(client, broker, queue)?;
         }
-        // A team with no sidecar gets no exchange of damper's unless a message needs it.
-        let by_name = (names.is_none() || failed.is_foreign()).then(|| Publisher::open(broker, "", queue));
-        match (by_name, &names) {
-            (Some(Ok(publisher)), _) => Ok(Self { publisher, names, goes_by_name: true, private_way: None }),
-            (_, Some(own)) => {
-                let publisher = Publisher::open_way_back(client, broker, own)?;
-                Ok(Self { publisher, names, goes_by_name: false, private_way: Some(Ok(())) })
-            }
-            (by_name, None) => Err(by_name.and_then(Result::err).unwrap_or_default()),
+        // A team with no sidecar gets no exchange of damper's unless a message needs it. Its login may be refused the
+        // default exchange, though, and then the private one is tried.
+        let Some(own) = &names else { return Self::by_name(broker, queue, None) };
+        if failed.is_foreign()
+            && let Ok(destination) = Self::by_name(broker, queue, names.clone())
+        {
+            return Ok(destination);
         }
+        let publisher = Publisher::open_way_back(client, broker, own)?;
+        Ok(Self { publisher, names, goes_by_name: false, private_way: Some(Ok(())) })
+    }
+
+    /// Through the default exchange.
+    fn by_name(broker: &Broker, queue: &str, names: Option<Names>) -> Result<Self> {
+        let publisher = Publisher::open(broker, "", queue)?;
+        Ok(Self { publisher, names, goes_by_name: true, private_way: None })
     }
 
     fn write(&mut self, client: &mut Client, failed: &FailedQueue, parked: Parked<'_>, queue: &str) -> Result {
-        let (message, user, now) = (parked.message, failed.job.broker.login.user(), clock::now());
+        let message = parked.message;
+        let user = failed.job.broker.login.user();
+        let now = clock::now();
         let headers = stamped(message.header().headers(), REPLAYED, &failed.job);
         if let Some(mut envelope) = parked.envelope {
             envelope.reset(now);
-            let (header, key) = (message.header().with_headers(headers.table()), &envelope.routing_key);
+            let header = message.header().with_headers(headers.table());
+            let key = &envelope.routing_key;
             let send = |copy: Header<'_>| self.publish(client, queue, Some(key), copy, message);
             return envelope.seal(header, Route::Back, &failed.names, user, now, send);
         }
@@ -130,7 +146,8 @@ impl Destination {
         // Its app may dispatch on the key, and so may the dead-letter exchange if it fails again.
         let has_address = parked.dead_letter.as_ref().is_none_or(|letter| letter.address.is_some());
         let key = Some(parked.routing_key()).filter(|key| has_address && *key != queue.as_bytes());
-        let (header, route) = (message.header().with_headers(headers.table()), failed.names.route(Route::Back));
+        let header = message.header().with_headers(headers.table());
+        let route = failed.names.route(Route::Back);
         readdress(header, &route, user, |copy| self.publish(client, queue, key, copy, message))
     }
 
@@ -143,13 +160,17 @@ impl Destination {
         header: Header<'_>,
         message: &Message,
     ) -> Result {
-        let Some(names) = self.names.as_ref().filter(|_| key.is_some() || !self.goes_by_name) else {
-            // The default exchange would send it to the queues that these name too.
-            let stays = |key: &[u8]| ![&b"CC"[..], b"BCC", Route::HEADER.as_bytes()].contains(&key);
-            let headers = TableBuilder::keeping(header.headers(), stays);
-            return self.publisher.write(queue.as_bytes(), header.with_headers(headers.table()), message.body());
-        };
-        self.private_way.get_or_insert_with(|| client.bind_way_back(names)).clone()?;
-        self.publisher.write_through(Some(&names.exchange), key.unwrap_or(queue.as_bytes()), header, message.body())
+        let needs_private_exchange = key.is_some() || !self.goes_by_name;
+        if let Some(names) = &self.names
+            && needs_private_exchange
+        {
+            self.private_way.get_or_insert_with(|| client.bind_way_back(names)).clone()?;
+            let key = key.unwrap_or(queue.as_bytes());
+            return self.publisher.write_through(Some(&names.exchange), key, header, message.body());
+        }
+        // The default exchange would send it to the queues that these name too.
+        let stays = |key: &[u8]| ![&b"CC"[..], b"BCC", Route::HEADER.as_bytes()].contains(&key);
+        let headers = TableBuilder::keeping(header.headers(), stays);
+        self.publisher.write(queue.as_bytes(), header.with_headers(headers.table()), message.body())
     }
 }

@@ -6,7 +6,7 @@ use damper_codec::{Message, Property, Table, TableBuilder, Value};
 use super::filter::Filter;
 use super::look::summarize;
 use super::queue::FailedQueue;
-use super::twins;
+use super::unfinished_edit;
 use super::walk::{Walk, walk};
 use crate::actions::client::{Capacity, Client};
 use crate::actions::error::Result;
@@ -36,8 +36,9 @@ impl Edit {
         failed.require_certainty()?;
         let mut first = None;
         let unlimited = Filter { limit: None, ..filter.clone() };
-        let summary =
-            summarize(failed, &unlimited, |parked, _| _ = first.get_or_insert_with(|| parked.message.clone()))?;
+        let summary = summarize(failed, &unlimited, |parked, _| {
+            first.get_or_insert_with(|| parked.message.clone());
+        })?;
         match (first, summary.count) {
             (Some(message), 1) => require_known_room(failed).map(|()| Self::of(message)),
             (_, 0) => Err(format!("no message in '{}' matches, so nothing was changed", failed.names.failed)),
@@ -78,17 +79,19 @@ impl Edit {
     pub fn set_body(&mut self, new: &[u8]) -> Result<Option<String>> {
         self.require_editable_body()?;
         let old = self.original().unpacked_body();
-        let is_plain_text = str::from_utf8(&old.bytes).is_ok() && !old.bytes.starts_with(BYTE_ORDER_MARK);
-        let new = new.strip_prefix(BYTE_ORDER_MARK).filter(|_| is_plain_text).unwrap_or(new);
+        let new = without_added_byte_order_mark(new, &old.bytes);
         let given = Body::read(&self.original.header(), new.to_vec());
-        self.body = match old.packing.filter(|_| given.packing.is_none()) {
+        self.body = match (old.packing, given.packing) {
+            // Packing it again might give other bytes, which would look like a change.
             _ if new == old.bytes => self.original().body(),
-            Some(packing) => packing.pack(new).map_err(|error| format!("cannot pack the body: {error}"))?,
-            None => new.to_vec(),
+            (Some(packing), None) => packing.pack(new).map_err(|error| format!("cannot pack the body: {error}"))?,
+            _ => new.to_vec(),
         };
         let as_json = |bytes| serde_json::from_slice::<serde::de::IgnoredAny>(bytes);
-        let warning = as_json(&old.bytes).ok().and_then(|_| as_json(&given.bytes).err());
-        Ok(warning.map(|error| format!("the body was JSON, and the new one is not: {error}")))
+        Ok(match (as_json(&old.bytes), as_json(&given.bytes)) {
+            (Ok(_), Err(error)) => Some(format!("the body was JSON, and the new one is not: {error}")),
+            _ => None,
+        })
     }
 
     /// As an export has them.
@@ -159,8 +162,8 @@ impl Edit {
             walk(failed, &filter, Purpose::Remove, |walk| self.replace(walk, failed, &mut client, &mut publisher));
         if outcome.is_ok() {
             failed.note_removed(&self.original, &mut recorder);
-            // A mark that stays is removed by the next action that changes the queue.
-            let _ = twins::unmark(&mut client, &names.failed, [identity]);
+            // A flag that stays is cleared by the next action that changes the queue.
+            let _ = unfinished_edit::clear_editing_flag(&mut client, &names.failed, [identity]);
         }
         recorder.finish(outcome.is_ok().into(), &outcome);
         outcome.map(drop)
@@ -193,25 +196,37 @@ impl Edit {
         publisher: &mut QueuePublisher<()>,
     ) -> Result {
         let identity = self.original().identity();
-        if !twins::mark(client, &names.failed, identity)? {
+        if !unfinished_edit::set_editing_flag(client, &names.failed, identity)? {
             let start = lock_of(&names.failed);
             return Err(format!(
-                "an edit needs configure on names that start with '{start}', so that a kill leaves no twin; nothing was changed"
+                "an edit needs configure on names that start with '{start}', so that a kill leaves no duplicate; nothing was changed"
             ));
         }
         let mut kept =
             TableBuilder::keeping(original.header().headers(), |key| !is_own(key) && key != REPLACES.as_bytes());
-        self.headers.table().fields().for_each(|field| _ = kept.value(field.key, field.value));
+        for field in self.headers.table().fields() {
+            kept.value(field.key, field.value);
+        }
         let mut headers = stamped(kept.table(), EDITED, job);
         headers.text(REPLACES, format!("{identity:016x}"));
         let mut header = original.header().with_headers(headers.table());
         header.body_size = self.body.len() as u64;
         let written = publisher.write(original.delivery().routing_key, header, std::iter::once(&self.body[..]));
-        written.inspect_err(|_| _ = twins::unmark(client, &names.failed, [identity]))?;
+        if let Err(problem) = written {
+            // Nothing was sent, so there is no edit to finish.
+            let _ = unfinished_edit::clear_editing_flag(client, &names.failed, [identity]);
+            return Err(problem);
+        }
         publisher.batch().track(());
         let confirms = publisher.batch().confirm();
         if confirms.accepted.is_empty() { confirms.outcome } else { Ok(()) }
     }
+}
+
+/// Some editors put one before any text that they save.
+fn without_added_byte_order_mark<'a>(new: &'a [u8], old: &[u8]) -> &'a [u8] {
+    let was_plain_text = str::from_utf8(old).is_ok() && !old.starts_with(BYTE_ORDER_MARK);
+    if was_plain_text { new.strip_prefix(BYTE_ORDER_MARK).unwrap_or(new) } else { new }
 }
 
 /// Stops an edit that could not be stored before the operator has typed it.

@@ -67,20 +67,40 @@ impl Filter {
 
     /// What is not known of a message matches no filter.
     pub(super) fn judge(&self, parked: &Parked<'_>, now: Time) -> Verdict {
-        let is = |wanted: &Option<String>, actual: Option<&str>| wanted.is_none() || wanted.as_deref() == actual;
-        let age = parked.failed_at().map(|time| now - time);
-        let fits = is(&self.diagnosis, parked.diagnosis())
-            && is(&self.reason, parked.reason())
-            && is(&self.routing_key, str::from_utf8(parked.routing_key()).ok())
-            && self
-                .exception
-                .as_ref()
-                .is_none_or(|text| parked.exception().is_some_and(|it| it.contains(text) || masked(it).contains(text)))
-            && self.older_than.is_none_or(|least| age.is_some_and(|age| age >= least))
-            && self.newer_than.is_none_or(|most| age.is_some_and(|age| age < most))
-            && (self.id.is_empty() || self.id.iter().any(|id| Some(id.as_bytes()) == parked.id()))
-            && self.chosen.as_ref().is_none_or(|it| it.identities.binary_search(&parked.identity()).is_ok());
-        if fits { self.content.judge(&parked.message.header(), || parked.body()) } else { Verdict::NoMatch }
+        if !self.fits_cause(parked) || !self.fits_age(parked, now) || !self.fits_id(parked) {
+            return Verdict::NoMatch;
+        }
+        // The content comes last, since the body may have to be unpacked.
+        self.content.judge(&parked.message.header(), || parked.body())
+    }
+
+    fn fits_cause(&self, parked: &Parked<'_>) -> bool {
+        let fits = |wanted: &Option<String>, actual: Option<&str>| wanted.is_none() || wanted.as_deref() == actual;
+        fits(&self.diagnosis, parked.diagnosis())
+            && fits(&self.reason, parked.reason())
+            && fits(&self.routing_key, str::from_utf8(parked.routing_key()).ok())
+            && self.fits_exception(parked)
+    }
+
+    /// The operator may have copied the text from a list, where its numbers are masked.
+    fn fits_exception(&self, parked: &Parked<'_>) -> bool {
+        let Some(wanted) = &self.exception else { return true };
+        let Some(exception) = parked.exception() else { return false };
+        exception.contains(wanted) || masked(exception).contains(wanted)
+    }
+
+    fn fits_age(&self, parked: &Parked<'_>, now: Time) -> bool {
+        let Some(failed_at) = parked.failed_at() else {
+            return self.older_than.is_none() && self.newer_than.is_none();
+        };
+        let age = now - failed_at;
+        self.older_than.is_none_or(|least| age >= least) && self.newer_than.is_none_or(|most| age < most)
+    }
+
+    fn fits_id(&self, parked: &Parked<'_>) -> bool {
+        let is_named = self.id.is_empty() || self.id.iter().any(|id| Some(id.as_bytes()) == parked.id());
+        let is_chosen = |chosen: &Chosen| chosen.identities.binary_search(&parked.identity()).is_ok();
+        is_named && self.chosen.as_ref().is_none_or(is_chosen)
     }
 }
 
@@ -129,11 +149,16 @@ impl fmt::Display for Filter {
             ("routing-key", &self.routing_key),
         ];
         let ages = [("older-than", self.older_than), ("newer-than", self.newer_than)];
-        let words = (texts.into_iter().filter_map(|(name, text)| Some(flag(name, text.as_ref()?))))
-            .chain(ages.into_iter().filter_map(|(name, age)| Some(flag(name, humantime::format_duration(age?)))))
-            .chain(self.id.iter().map(|id| flag("id", id)))
-            .chain(self.content.words())
-            .chain(self.limit.map(|limit| flag("limit", limit)));
-        f.write_str(&Vec::from_iter(words).join(" "))
+        let mut words = Vec::new();
+        for (name, text) in texts {
+            words.extend(text.as_ref().map(|text| flag(name, text)));
+        }
+        for (name, age) in ages {
+            words.extend(age.map(|age| flag(name, humantime::format_duration(age))));
+        }
+        words.extend(self.id.iter().map(|id| flag("id", id)));
+        words.extend(self.content.words());
+        words.extend(self.limit.map(|limit| flag("limit", limit)));
+        f.write_str(&words.join(" "))
     }
 }

@@ -61,18 +61,11 @@ pub fn import(failed: &FailedQueue, options: &Import, open: impl FnOnce() -> Lin
     let mut importer = Importer { next_line: 1, recorder, ..Importer::default() };
     let read = importer.read(&mut client, failed, options, &open());
     failed.job.caller.tell(Update::Finished);
-    let outcome = importer.confirm().and(read).map_err(|problem| {
-        let line = importer.first_failed_line.unwrap_or(importer.next_line).max(options.from_line);
-        if options.dry_run || (line == 1 && importer.imported == 0) {
-            return problem;
-        }
-        let twice = match importer.imported_past_failure {
-            0 => String::new(),
-            count => format!(" The broker took {} after it, which that will import again.", messages(count)),
-        };
-        format!("{problem}\nEverything before line {line} is imported. Resume with --from-line {line}.{twice}")
-    });
-    importer.recorder.into_iter().for_each(|recorder| recorder.finish(importer.imported, &outcome));
+    let confirmed = importer.confirm();
+    let outcome = confirmed.and(read).map_err(|problem| importer.with_way_to_resume(problem, options));
+    if let Some(recorder) = importer.recorder {
+        recorder.finish(importer.imported, &outcome);
+    }
     if is_new && !options.dry_run {
         client.send_news(&failed.job.queue);
     }
@@ -95,6 +88,19 @@ fn write(to: &mut QueuePublisher<Line>, record: &Record, failed: &FailedQueue) -
 }
 
 impl Importer<'_> {
+    fn with_way_to_resume(&self, problem: String, options: &Import) -> String {
+        let line = self.first_failed_line.unwrap_or(self.next_line).max(options.from_line);
+        let has_done_nothing = options.dry_run || (line == 1 && self.imported == 0);
+        if has_done_nothing {
+            return problem;
+        }
+        let twice = match self.imported_past_failure {
+            0 => String::new(),
+            count => format!(" The broker took {} after it, which that will import again.", messages(count)),
+        };
+        format!("{problem}\nEverything before line {line} is imported. Resume with --from-line {line}.{twice}")
+    }
+
     fn read(&mut self, client: &mut Client, failed: &FailedQueue, options: &Import, lines: &Lines) -> Result {
         let caller = &failed.job.caller;
         loop {
@@ -143,7 +149,9 @@ impl Importer<'_> {
         let confirms = publisher.confirm();
         self.imported += confirms.accepted.len() as u64;
         if let Some(recorder) = &mut self.recorder {
-            confirms.accepted.iter().for_each(|line| recorder.add(line.id.as_deref()));
+            for line in &confirms.accepted {
+                recorder.add(line.id.as_deref());
+            }
         }
         let (Some(first), Some(last)) = (confirms.failed.first(), confirms.failed.last()) else {
             return confirms.outcome;

@@ -11,5 +11,5 @@ pub mod purge;
 pub mod queue;
 pub mod replay;
 pub mod summary;
-pub(super) mod twins;
+pub(super) mod unfinished_edit;
 mod walk;

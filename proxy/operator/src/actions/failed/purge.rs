@@ -56,7 +56,9 @@ struct Purge<'a> {
 impl Purge<'_> {
     fn take_all(&mut self, walk: &mut Walk) -> Result {
         while let Some(unacked) = walk.next(u64::MAX)? {
-            self.lines.extend(self.save.map(|_| json::to_line(&unacked.message)));
+            if self.save.is_some() {
+                self.lines.push_str(&json::to_line(&unacked.message));
+            }
             self.batch.push(unacked);
             if self.save.is_none() || self.batch.len() >= SAVED_AT_ONCE || self.lines.len() >= SAVED_BYTES_AT_ONCE {
                 self.delete_batch(walk)?;
@@ -67,8 +69,12 @@ impl Purge<'_> {
 
     fn delete_batch(&mut self, walk: &mut Walk) -> Result {
         let lines = std::mem::take(&mut self.lines);
-        if let Some(Err(error)) = self.save.map(|file| append(file, &lines)) {
-            self.batch.drain(..).for_each(|unacked| walk.scan.keep(unacked));
+        if let Some(file) = self.save
+            && let Err(error) = append(file, &lines)
+        {
+            for unacked in self.batch.drain(..) {
+                walk.scan.keep(unacked);
+            }
             return Err(format!("cannot save the messages ({error}), so the rest were not deleted"));
         }
         for unacked in self.batch.drain(..) {
@@ -83,5 +89,9 @@ impl Purge<'_> {
 /// All of it, or nothing.
 fn append(mut file: &File, lines: &str) -> io::Result<()> {
     let length = file.metadata()?.len();
-    file.write_all(lines.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(length)))
+    let written = file.write_all(lines.as_bytes()).and_then(|()| file.sync_data());
+    if written.is_err() {
+        let _ = file.set_len(length);
+    }
+    written
 }

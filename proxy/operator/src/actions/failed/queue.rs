@@ -45,7 +45,8 @@ impl FailedQueue {
     pub fn locate(job: Job, name: Option<&str>, whole: bool) -> Result<Self> {
         let mut found = Self::resolve(job, name)?;
         found.whole |= whole;
-        let (job, failed) = (&found.job, &found.names.failed);
+        let job = &found.job;
+        let failed = &found.names.failed;
         let mut client = Client::connect(&job.broker)?;
         if !client.has_queue(failed)? {
             if name.is_some() {
@@ -74,11 +75,16 @@ impl FailedQueue {
     /// As `locate`, for dead letters that the broker or a framework wrote.
     pub fn locate_foreign(job: Job, name: Option<&str>, whole: bool) -> Result<Self> {
         let mut client = Client::connect(&job.broker)?;
-        let guess =
-            || dead_letter_queue::guess(&mut client, &job, &job.rules.failed.queue.replace("{queue}", &job.queue));
-        let queue = name.map(str::to_owned).map_or_else(guess, Ok)?;
-        let is_telling = is_named_like_an_error_queue(&queue) || queue == format!("{}.failed", job.queue);
-        let is_guess = name.is_none() && (!is_telling || (whole && queue != job.queue));
+        let queue = match name {
+            Some(name) => name.to_owned(),
+            None => {
+                let own_failed_queue = job.rules.failed.queue.replace("{queue}", &job.queue);
+                dead_letter_queue::guess(&mut client, &job, &own_failed_queue)?
+            }
+        };
+        let is_named_for_failures = is_named_like_an_error_queue(&queue) || queue == format!("{}.failed", job.queue);
+        let takes_all_of_another_queue = whole && queue != job.queue;
+        let is_guess = name.is_none() && (!is_named_for_failures || takes_all_of_another_queue);
         let needs_record = name.is_none() && !whole;
         let mut found = Self::locate(job, Some(&queue), whole)?;
         if is_guess {
@@ -93,7 +99,9 @@ impl FailedQueue {
 
     /// With `--force`, dead letters of no known queue that have this routing key count as the job's.
     pub fn vouch_for(&mut self, routing_key: Option<&str>) {
-        self.owners.iter_mut().for_each(|owners| owners.vouch_for(routing_key));
+        if let Some(owners) = &mut self.owners {
+            owners.vouch_for(routing_key);
+        }
     }
 
     pub fn is_foreign(&self) -> bool {
@@ -162,7 +170,11 @@ impl FailedQueue {
     pub(super) fn read_with_doubt<'a>(&self, message: &'a Message) -> (Parked<'a>, Option<Doubt>) {
         let parked = Parked::read(message, self.job.broker.login.user());
         // A retry that its app has dead-lettered has an envelope too, but damper did not park it.
-        let Some(owners) = self.owners.as_ref().filter(|_| parked.diagnosis().is_none()) else { return (parked, None) };
+        let was_parked_by_damper = parked.diagnosis().is_some();
+        if was_parked_by_damper {
+            return (parked, None);
+        }
+        let Some(owners) = &self.owners else { return (parked, None) };
         let headers = message.header().headers();
         let Some(mut letter) = DeadLetter::read(headers, &self.names.failed) else { return (parked, None) };
         let mut doubt = None;

@@ -15,7 +15,7 @@ use super::walk::{Walk, walk};
 use crate::actions::caller::Update;
 use crate::actions::error::Result;
 use crate::actions::receipts::Recorder;
-use crate::actions::scan::{Purpose, Scan};
+use crate::actions::scan::{Purpose, Scan, Unacked};
 use crate::actions::text::messages;
 
 /// At a low rate, take only this many seconds' worth at a time: the broker limits how long a message is held.
@@ -93,14 +93,20 @@ impl Replayed {
     pub fn watch(&mut self, failed: &FailedQueue, span: Duration) -> Result<Watched> {
         failed.job.caller.tell(Update::Watching(span));
         failed.job.caller.sleep(span)?;
-        let (fingerprints, mut watched) = (self.fingerprints.get_or_insert_default(), Watched::default());
+        let fingerprints = self.fingerprints.get_or_insert_default();
         fingerprints.sort_unstable();
+        let mut watched = Watched::default();
         summarize(failed, &Filter::default(), |parked, scan| {
-            // Position tells where clocks differ, and time where older messages have expired.
-            let replayed = fingerprints.binary_search(&parked.fingerprint()).is_ok();
+            // A message's position shows that it is new where clocks differ, and its time where older ones have expired.
             let stands_last = scan.count().seen > self.total - self.moved;
-            if stands_last || parked.failed_at() > Some(self.start) {
-                *if replayed { &mut watched.again } else { &mut watched.not_replayed } += 1;
+            let is_new = stands_last || parked.failed_at() > Some(self.start);
+            if !is_new {
+                return;
+            }
+            if fingerprints.binary_search(&parked.fingerprint()).is_ok() {
+                watched.again += 1;
+            } else {
+                watched.not_replayed += 1;
             }
         })?;
         Ok(watched)
@@ -117,37 +123,54 @@ struct Replay<'a> {
 impl Replay<'_> {
     fn confirm(&mut self, scan: &mut Scan<'_>) -> Result {
         let confirms = self.destinations.confirm();
-        confirms.accepted.iter().for_each(|unacked| self.failed.note_removed(&unacked.message, &mut self.recorder));
+        for unacked in &confirms.accepted {
+            self.failed.note_removed(&unacked.message, &mut self.recorder);
+        }
         scan.settle(confirms, &mut self.replayed.moved)
     }
 
     fn send_all(&mut self, walk: &mut Walk, rate: Option<Rate>) -> Result {
-        let failed = self.failed;
         let interval = rate.map_or(Duration::ZERO, |Rate(rate)| Duration::from_secs_f64(1.0 / rate));
         let wanted = rate.map_or(u64::MAX, |Rate(rate)| (rate * HOLD_SECONDS) as u64);
         let mut due = Instant::now();
         while let Some(unacked) = walk.next(wanted)? {
-            if due > Instant::now() {
-                let waited = self.confirm(walk.scan);
-                if let Err(problem) = waited.and_then(|()| failed.job.caller.sleep(due - Instant::now())) {
-                    walk.scan.keep(unacked);
-                    return Err(problem);
+            if let Err(problem) = self.wait_until(due, walk.scan) {
+                walk.scan.keep(unacked);
+                return Err(problem);
+            }
+            let furthest_behind = Instant::now().checked_sub(MAX_CATCH_UP).unwrap_or(due);
+            due = (due + interval).max(furthest_behind);
+            self.send(unacked, walk.scan)?;
+        }
+        Ok(())
+    }
+
+    /// The batch is sent first, so that no message waits in it.
+    fn wait_until(&mut self, due: Instant, scan: &mut Scan<'_>) -> Result {
+        if due <= Instant::now() {
+            return Ok(());
+        }
+        self.confirm(scan)?;
+        self.failed.job.caller.sleep(due.saturating_duration_since(Instant::now()))
+    }
+
+    /// A message that cannot be sent stays parked, and the replay goes on.
+    fn send(&mut self, unacked: Unacked, scan: &mut Scan<'_>) -> Result {
+        let is_watched = self.replayed.fingerprints.is_some();
+        let fingerprint = is_watched.then(|| self.failed.read(&unacked.message).fingerprint());
+        match self.destinations.send(unacked) {
+            Ok(is_batch_full) => {
+                if let Some(fingerprints) = &mut self.replayed.fingerprints {
+                    fingerprints.extend(fingerprint);
+                }
+                if is_batch_full {
+                    self.confirm(scan)?;
                 }
             }
-            due = (due + interval).max(Instant::now().checked_sub(MAX_CATCH_UP).unwrap_or(due));
-            let Replayed { fingerprints, unsendable, why_unsendable, .. } = &mut self.replayed;
-            let fingerprint = fingerprints.as_ref().map(|_| failed.read(&unacked.message).fingerprint());
-            match self.destinations.send(unacked) {
-                Ok(is_full) => {
-                    fingerprints.iter_mut().for_each(|all| all.extend(fingerprint));
-                    if is_full {
-                        self.confirm(walk.scan)?;
-                    }
-                }
-                Err((unacked, problem)) => {
-                    (*unsendable, *why_unsendable) = (*unsendable + 1, problem);
-                    walk.scan.keep(unacked);
-                }
+            Err((unacked, problem)) => {
+                self.replayed.unsendable += 1;
+                self.replayed.why_unsendable = problem;
+                scan.keep(unacked);
             }
         }
         Ok(())

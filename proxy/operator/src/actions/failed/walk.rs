@@ -7,7 +7,7 @@ use super::filter::{Filter, Verdict};
 use super::owners::Unowned;
 use super::queue::FailedQueue;
 use super::summary::Others;
-use super::twins::{self, Originals};
+use super::unfinished_edit::{self, Originals};
 use crate::actions::error::Result;
 use crate::actions::message::body::MAX_UNPACKED_BYTES;
 use crate::actions::scan::{Purpose, Scan, Source, Unacked};
@@ -42,24 +42,24 @@ pub fn walk<T>(
         let result = work(&mut walk)?;
         Ok((result, walk.finish()))
     };
-    // The mark is sought under the scan's lock, since an edit may be killed while this waits for that.
-    let unless_marked = Scan::run(source, |scan| {
-        if scan.count().total > 0 && twins::is_marked(scan.client(), source)? {
+    // The flag is sought under the scan's lock, since an edit may be killed while this waits for that.
+    let unless_flagged = Scan::run(source, |scan| {
+        if scan.count().total > 0 && unfinished_edit::has_editing_flag(scan.client(), source)? {
             return Ok(None);
         }
         run(scan, Originals::new()).map(Some)
     })?;
-    if let Some(done) = unless_marked {
+    if let Some(done) = unless_flagged {
         return Ok(done);
     }
     if purpose != Purpose::Look {
-        twins::finish_any_edit(job, names)?;
+        unfinished_edit::finish_any_edit(job, names)?;
         return Scan::run(source, |scan| run(scan, Originals::new()));
     }
-    let originals = twins::find_originals(job, names)?;
+    let originals = unfinished_edit::find_originals(job, names)?;
     if !originals.is_empty() {
         job.note(
-            "warning: an edit was cut off. Its mended twin is shown, and the original is left out. The next replay, \
+            "warning: an edit was cut off. The mended message is shown, and the original is left out. The next replay, \
              edit or purge removes that.",
         );
     }
@@ -73,27 +73,39 @@ impl Walk<'_, '_> {
 
     /// The next match. As `Scan::next`.
     pub fn next(&mut self, wanted: u64) -> Result<Option<Unacked>> {
-        while let left @ 1.. = self.filter.limit() - self.matched {
+        while self.matched < self.filter.limit() {
             // Once a message has been passed over, the limit no longer says how many more are needed.
-            let wanted = if self.scan.count().seen > self.matched { wanted } else { wanted.min(left) };
+            let has_passed_over_any = self.scan.count().seen > self.matched;
+            let left = self.filter.limit() - self.matched;
+            let wanted = if has_passed_over_any { wanted } else { wanted.min(left) };
             let Some(unacked) = self.scan.next(wanted)? else { break };
-            let (parked, doubt) = self.failed.read_with_doubt(&unacked.message);
-            match self.failed.covers(&parked).then(|| self.filter.judge(&parked, self.start)) {
-                _ if !self.left_out.is_empty() && self.left_out.contains(&parked.identity()) => {}
-                None => {
-                    self.others += 1;
-                    self.unowned.add(doubt);
-                }
-                Some(Verdict::NoMatch) => {}
-                Some(Verdict::TooLarge) => self.too_large += 1,
-                Some(Verdict::Match) => {
-                    self.matched += 1;
-                    return Ok(Some(unacked));
-                }
+            if self.count(&unacked) == Verdict::Match {
+                return Ok(Some(unacked));
             }
             self.scan.keep(unacked);
         }
         Ok(None)
+    }
+
+    /// Judges one message, and counts it for the report at the end.
+    fn count(&mut self, unacked: &Unacked) -> Verdict {
+        let (parked, doubt) = self.failed.read_with_doubt(&unacked.message);
+        // An identity is a hash of the whole message, so it is worked out only where it can matter.
+        if !self.left_out.is_empty() && self.left_out.contains(&parked.identity()) {
+            return Verdict::NoMatch;
+        }
+        if !self.failed.covers(&parked) {
+            self.others += 1;
+            self.unowned.add(doubt);
+            return Verdict::NoMatch;
+        }
+        let verdict = self.filter.judge(&parked, self.start);
+        match verdict {
+            Verdict::Match => self.matched += 1,
+            Verdict::TooLarge => self.too_large += 1,
+            Verdict::NoMatch => {}
+        }
+        verdict
     }
 
     fn finish(self) -> Others {

@@ -7,6 +7,7 @@ use flate2::Compression;
 use flate2::read::{DeflateDecoder, DeflateEncoder, GzEncoder, MultiGzDecoder, ZlibDecoder, ZlibEncoder};
 use serde::Serialize;
 
+/// A small body can unpack to gigabytes.
 pub const MAX_UNPACKED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -29,6 +30,7 @@ impl Packing {
     fn of(header: &Header<'_>, stored: &[u8]) -> Option<Self> {
         match stored {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            // The two bytes of a zlib header are a multiple of 31.
             [0x78, flags, ..] if (0x7800 + u16::from(*flags)) % 31 == 0 => Some(Self::Zlib),
             _ => header.get(Property::ContentEncoding)?.starts_with(b"deflate").then_some(Self::Deflate),
         }

@@ -1,12 +1,15 @@
 //! An exception's text without what differs from one message to the next, so that equal causes group.
 
+/// More would not fit in a table.
 const MAX_CHARS: usize = 200;
+/// Masking shortens a line, so more is read than is shown.
+const MAX_READ_CHARS: usize = 5 * MAX_CHARS;
 const MASK: &str = "#";
 
 /// Its first line, with each number and id as `#`.
 pub fn masked(text: &str) -> String {
-    let line: String =
-        text.lines().find(|line| !line.trim().is_empty()).unwrap_or("").chars().take(5 * MAX_CHARS).collect();
+    let first_line = text.lines().find(|line| !line.trim().is_empty()).unwrap_or("");
+    let line: String = first_line.chars().take(MAX_READ_CHARS).collect();
     let is_in_word = |it: char| it.is_alphanumeric() || "-_@".contains(it);
     let mut masked = String::new();
     for piece in line.trim().split_inclusive(|it| !is_in_word(it)) {
@@ -15,15 +18,17 @@ pub fn masked(text: &str) -> String {
             masked.push_str(piece);
             continue;
         }
-        // One mask for a whole amount, time or address.
-        let joined = masked.strip_suffix(['.', ',', ':', '/', ' ', '+']).filter(|rest| rest.ends_with(MASK));
-        masked.truncate(joined.map_or(masked.len(), |rest| rest.len() - MASK.len()));
+        // An amount, a time or an address has several numbers, and gets one mask for them all.
+        let before_separator = masked.strip_suffix(['.', ',', ':', '/', ' ', '+']);
+        if let Some(before_mask) = before_separator.and_then(|rest| rest.strip_suffix(MASK)) {
+            masked.truncate(before_mask.len());
+        }
         masked.extend([MASK, &piece[word.len()..]]);
     }
     masked.chars().take(MAX_CHARS).collect()
 }
 
-/// Names such as `Int32` and `Http2Exception` do not.
+/// Whether a word is likely to differ from one message to the next. Names such as `Int32` and `Http2Exception` do not.
 fn varies(word: &str) -> bool {
     let digits = word.chars().filter(char::is_ascii_digit).count();
     let is_hex = word.len() >= 8 && word.chars().all(|it| it.is_ascii_hexdigit() || it == '-');

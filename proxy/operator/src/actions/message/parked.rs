@@ -11,6 +11,7 @@ use super::renewed;
 
 /// The broker can be set to write these anew at each publish.
 const BROKERS_STAMPS: [&[u8]; 2] = [b"timestamp_in_ms", b"x-routed-by"];
+/// Deeper tables are hashed as bytes, so that a publisher cannot exhaust the stack.
 const MAX_HASHED_DEPTH: u32 = 8;
 
 /// A message in the failed queue. It has an envelope, or is read as a dead letter, or neither.
@@ -95,8 +96,10 @@ impl<'a> Parked<'a> {
 
     fn hash_with(&self, routing_key: &[u8]) -> u64 {
         let mut hash = Xxh3Default::new();
-        [self.id().unwrap_or_default(), b"\0", routing_key, b"\0"].iter().for_each(|part| hash.update(part));
-        self.message.body().for_each(|part| hash.update(part));
+        let head = [self.id().unwrap_or_default(), b"\0", routing_key, b"\0"];
+        for part in head.into_iter().chain(self.message.body()) {
+            hash.update(part);
+        }
         hash.digest()
     }
 }

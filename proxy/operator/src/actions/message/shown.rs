@@ -27,16 +27,19 @@ impl From<Parked<'_>> for Shown {
         let mut properties = json::properties_to_json(&header);
         if let Some(envelope) = &parked.envelope {
             // The message's own, which the envelope keeps for it.
-            let user = envelope.user.as_ref().map(|user| (Property::UserId, text(&user.name)));
-            let expiration = envelope.expiry.as_ref().map(|it| (Property::Expiration, it.lifetime_millis.to_string()));
-            properties
-                .extend(user.into_iter().chain(expiration).map(|(it, value)| (json::name(it).into(), value.into())));
+            if let Some(user) = &envelope.user {
+                properties.insert(json::name(Property::UserId).into(), text(&user.name).into());
+            }
+            if let Some(expiry) = &envelope.expiry {
+                properties.insert(json::name(Property::Expiration).into(), expiry.lifetime_millis.to_string().into());
+            }
         }
         let headers = renewed::headers(&header);
         let fields = headers.table().fields().filter(|field| parked.envelope.is_none() || !is_ours(field.key));
         let headers = fields.map(|field| (text(field.key), json::value_to_json(field.value))).collect();
-        let (exchange, routing_key, body) =
-            (text(parked.exchange()), text(parked.routing_key()), parked.unpacked_body());
+        let exchange = text(parked.exchange());
+        let routing_key = text(parked.routing_key());
+        let body = parked.unpacked_body();
         Self {
             envelope: parked.envelope,
             dead_letter: parked.dead_letter,

@@ -65,6 +65,7 @@ impl Census {
     pub fn recounted(mut self, counter: &mut Counter<'_>, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let may_ask = |it: &&mut ListedQueue| !it.exclusive && !it.is_down() && it.setting("expires").is_none();
         let mut queues: Vec<_> = self.queues.values_mut().filter(may_ask).collect();
+        // Time may run out, so damper's own queues go first, then those that are shown, and empty ones last.
         queues.sort_by_cached_key(|queue| {
             let is_dampers =
                 queue.is_bounded_like_a_failed_queue() || Names::owner_of_wait_queue(&queue.name).is_some();

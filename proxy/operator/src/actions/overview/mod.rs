@@ -56,6 +56,7 @@ pub fn overview(patterns: &[String], url: &str, management: Option<&str>, config
     let wanted = rows.iter().filter(|row| is_wanted(&row.queue));
     let linked: BTreeSet<_> = wanted.flat_map(|row| row.dead_letter_queues.clone()).collect();
     rows.retain(|row| is_wanted(&row.queue) || linked.contains(&row.queue));
+    // The worst come first.
     rows.sort_by_key(|row| Reverse((!row.unreachable.is_empty(), row.stuck(), row.paused, row.ready)));
     let user = String::from_utf8_lossy(broker.login.user()).into_owned();
     Ok(Overview {

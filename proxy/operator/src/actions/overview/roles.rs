@@ -10,61 +10,145 @@ use super::census::Census;
 use super::row::{Role, Row};
 use crate::actions::management::ListedQueue;
 
+/// A shared dead-letter queue may have thousands of sources, and a row names only the first.
 const MAX_LINKS: usize = 20;
 
+/// One row for each queue of an app. Its wait queue and its own failed queue are counted in that row.
 pub fn rows(census: &Census, config: &Config) -> Vec<Row> {
-    let names = |queue: &str| Names::of(queue, &config.rules.for_queue(queue).failed);
-    let has_own_failed_queue = |queue: &str| config.rules.for_queue(queue).failed.queue.contains("{queue}");
-    let listed = || census.queues.values().filter(|it| !it.exclusive && it.name != AUDIT_QUEUE && it.kind != "stream");
-    let left_behind = listed().filter_map(|queue| match Names::owner_of_wait_queue(&queue.name) {
-        None if !queue.is_bounded_like_a_failed_queue() || queue.name == SHARED_FAILED_QUEUE => None,
-        None => Some(Names::of_possible_owner(&queue.name, &config.rules.defaults.failed)?.queue),
-        Some(owner) => Some(owner.to_owned()),
-    });
-    let apps = listed().map(|it| it.name.clone()).filter(|name| Names::owner_of_wait_queue(name).is_none());
-    let owners: BTreeSet<_> = apps.chain(left_behind).collect();
-    // An app may well consume its own `payments.failed`.
-    let failed_queue = |owner: &str| {
-        let queue = census.queues.get(&names(owner)?.failed)?;
-        (queue.is_bounded_like_a_failed_queue() || !census.is_consumed(&queue.name)).then_some(queue)
-    };
-    let (mut own, mut shared) = (BTreeSet::new(), BTreeSet::from([SHARED_FAILED_QUEUE]));
+    let vhost = Vhost { census, config, sources: census.sources() };
+    let owners = vhost.owners();
+    let mut own_failed_queues = BTreeSet::new();
+    let mut shared_failed_queues = BTreeSet::from([SHARED_FAILED_QUEUE]);
     for owner in &owners {
-        let set = if has_own_failed_queue(owner) { &mut own } else { &mut shared };
-        set.extend(failed_queue(owner).map(|queue| queue.name.as_str()));
-    }
-    let sources = census.sources();
-    let row = |name: &String| {
-        let queue = census.queues.get(name);
-        let mut row = Row { queue: name.clone(), paused: census.paused.contains(name), ..Row::default() };
-        row.sources =
-            sources.get(name.as_str()).into_iter().flatten().take(MAX_LINKS).map(|it| (*it).to_owned()).collect();
-        let beside = names(name).into_iter().flat_map(|names| [names.wait, names.failed]);
-        row.unreachable =
-            [name.clone()].into_iter().chain(beside).filter(|it| census.unreachable.contains(it)).collect();
-        if shared.contains(name.as_str()) {
-            return Row { role: Role::DeadLetters, parked: total(queue), ..row };
+        let Some(failed) = vhost.failed_queue(owner) else { continue };
+        if vhost.has_own_failed_queue(owner) {
+            own_failed_queues.insert(failed.name.as_str());
+        } else {
+            shared_failed_queues.insert(failed.name.as_str());
         }
-        let (wait, failed) = (names(name).and_then(|it| census.queues.get(&it.wait)), failed_queue(name));
-        (row.waiting, row.failed_queue) = (total(wait), failed.map(|it| it.name.clone()));
-        row.parked = total(failed.filter(|_| has_own_failed_queue(name)));
-        let Some(queue) = queue else { return Row { role: Role::Deleted, ..row } };
+    }
+    let mut rows = Vec::new();
+    for name in owners.iter().map(String::as_str) {
+        if own_failed_queues.contains(name) {
+            continue;
+        }
+        if shared_failed_queues.contains(name) {
+            rows.push(vhost.row_of_shared_failed_queue(name));
+        } else {
+            rows.push(vhost.row(name));
+        }
+    }
+    rows
+}
+
+struct Vhost<'a> {
+    census: &'a Census,
+    config: &'a Config,
+    /// For each dead-letter queue, the queues whose failures end in it.
+    sources: BTreeMap<&'a str, Vec<&'a str>>,
+}
+
+impl<'a> Vhost<'a> {
+    /// Every queue but the wait queues, and every deleted queue that has left one of damper's behind.
+    fn owners(&self) -> BTreeSet<String> {
+        let mut owners = BTreeSet::new();
+        for queue in self.census.queues.values() {
+            if queue.exclusive || queue.name == AUDIT_QUEUE || queue.kind == "stream" {
+                continue;
+            }
+            if let Some(owner) = Names::owner_of_wait_queue(&queue.name) {
+                owners.insert(owner.to_owned());
+                continue;
+            }
+            owners.insert(queue.name.clone());
+            if queue.is_bounded_like_a_failed_queue() && queue.name != SHARED_FAILED_QUEUE {
+                let owner = Names::of_possible_owner(&queue.name, &self.config.rules.defaults.failed);
+                owners.extend(owner.map(|names| names.queue));
+            }
+        }
+        owners
+    }
+
+    fn names(&self, queue: &str) -> Option<Names> {
+        Names::of(queue, &self.config.rules.for_queue(queue).failed)
+    }
+
+    fn has_own_failed_queue(&self, queue: &str) -> bool {
+        self.config.rules.for_queue(queue).failed.queue.contains("{queue}")
+    }
+
+    /// The name is not enough, since an app may well consume its own `payments.failed`.
+    fn failed_queue(&self, owner: &str) -> Option<&'a ListedQueue> {
+        let queue = self.census.queues.get(&self.names(owner)?.failed)?;
+        let is_dampers = queue.is_bounded_like_a_failed_queue() || !self.census.is_consumed(&queue.name);
+        is_dampers.then_some(queue)
+    }
+
+    fn sources_of(&self, queue: &str) -> &[&'a str] {
+        self.sources.get(queue).map_or(&[], Vec::as_slice)
+    }
+
+    /// What a row says whatever the queue's role.
+    fn bare_row(&self, name: &str) -> Row {
+        let mut unreachable = vec![name.to_owned()];
+        if let Some(names) = self.names(name) {
+            unreachable.extend([names.wait, names.failed]);
+        }
+        unreachable.retain(|queue| self.census.unreachable.contains(queue));
+        Row {
+            queue: name.to_owned(),
+            paused: self.census.paused.contains(name),
+            sources: self.sources_of(name).iter().take(MAX_LINKS).map(|source| (*source).to_owned()).collect(),
+            unreachable,
+            ..Row::default()
+        }
+    }
+
+    fn row_of_shared_failed_queue(&self, name: &str) -> Row {
+        Row { role: Role::DeadLetters, parked: total(self.census.queues.get(name)), ..self.bare_row(name) }
+    }
+
+    fn row(&self, name: &str) -> Row {
+        let census = self.census;
+        let wait = self.names(name).and_then(|names| census.queues.get(&names.wait));
+        let failed = self.failed_queue(name);
+        let mut row = self.bare_row(name);
+        row.waiting = total(wait);
+        row.failed_queue = failed.map(|queue| queue.name.clone());
+        if self.has_own_failed_queue(name) {
+            row.parked = total(failed);
+        }
+
+        let Some(queue) = census.queues.get(name) else { return Row { role: Role::Deleted, ..row } };
         row.consumers = queue.consumers;
         if wait.is_none() && census.is_delay_queue(name) {
             return Row { role: Role::Delay, waiting: total(Some(queue)), ..row };
         }
         let is_dead_end = wait.is_none() && row.parked == 0 && !census.is_consumed(name);
-        if is_dead_end && (!row.sources.is_empty() || is_named_like_an_error_queue(name)) {
+        let gets_failures = !row.sources.is_empty() || is_named_like_an_error_queue(name);
+        if is_dead_end && gets_failures {
             return Row { role: Role::DeadLetters, dead_lettered: total(Some(queue)), ..row };
         }
-        let dead_ends = census.final_targets(name).filter(|it| sources.get(it).is_some_and(|of| of.contains(&&**name)));
-        let shared_failed = failed.filter(|_| !has_own_failed_queue(name)).map(|it| it.name.as_str());
-        row.dead_letter_queues = dead_ends.chain(shared_failed).take(MAX_LINKS).map(str::to_owned).collect();
-        row.in_dead_letter_queues = row.dead_letter_queues.iter().map(|it| total(census.queues.get(it))).sum();
-        (row.ready, row.unacked) = (queue.messages_ready.unwrap_or(0), queue.messages_unacknowledged.unwrap_or(0));
-        Row { no_consumer: row.ready > 0 && queue.consumers == Some(0), sources: Vec::new(), ..row }
-    };
-    owners.iter().filter(|name| !own.contains(name.as_str())).map(row).collect()
+
+        row.sources.clear();
+        row.dead_letter_queues = self.dead_letter_queues(name);
+        row.in_dead_letter_queues = row.dead_letter_queues.iter().map(|name| total(census.queues.get(name))).sum();
+        row.ready = queue.messages_ready.unwrap_or(0);
+        row.unacked = queue.messages_unacknowledged.unwrap_or(0);
+        row.no_consumer = row.ready > 0 && queue.consumers == Some(0);
+        row
+    }
+
+    /// Where a queue's failures end up beside those of others.
+    fn dead_letter_queues(&self, name: &str) -> Vec<String> {
+        let targets = self.census.final_targets(name).filter(|target| self.sources_of(target).contains(&name));
+        let mut queues: Vec<_> = targets.map(str::to_owned).collect();
+        if !self.has_own_failed_queue(name) {
+            queues.extend(self.failed_queue(name).map(|queue| queue.name.clone()));
+        }
+        queues.truncate(MAX_LINKS);
+        queues
+    }
 }
 
 /// With no consumer, what the API counts as unacked is past.
@@ -89,6 +173,7 @@ impl Census {
         self.targets(queue).any(|it| it == target)
     }
 
+    /// Whether nobody consumes it, and its messages expire into a queue that is at work.
     fn is_delay_queue(&self, queue: &str) -> bool {
         let has_ttl = self.queues.get(queue).is_some_and(|it| it.setting("message-ttl").is_some());
         let feeds = |target: &str| match has_ttl {
@@ -112,9 +197,9 @@ impl Census {
         for source in self.dead_letters_into.keys().filter(|source| !self.is_delay_queue(source)) {
             // A queue that nobody consumes may delay by each message's own TTL, and its target then holds live work.
             let is_dead_end = |target: &&str| self.is_consumed(source) || is_named_like_an_error_queue(target);
-            self.final_targets(source)
-                .filter(is_dead_end)
-                .for_each(|target| sources.entry(target).or_default().push(source.as_str()));
+            for target in self.final_targets(source).filter(is_dead_end) {
+                sources.entry(target).or_default().push(source.as_str());
+            }
         }
         sources
     }

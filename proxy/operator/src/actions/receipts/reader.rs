@@ -18,7 +18,9 @@ pub fn read(job: &Job, max_ids: usize) -> Result<Vec<Receipt>> {
         return Ok(Vec::new());
     }
     let names = Names { exchange: AUDIT_QUEUE.to_owned(), failed: AUDIT_QUEUE.to_owned(), ..Names::shared() };
-    let (mut receipts, mut starts, mut strays) = (Vec::new(), HashMap::new(), 0);
+    let mut receipts = Vec::new();
+    let mut starts = HashMap::new();
+    let mut strays = 0;
     Scan::run(Source { job, names: &names, queue: AUDIT_QUEUE, purpose: Purpose::Look }, |scan| {
         while let Some(unacked) = scan.next(u64::MAX)? {
             let receipt = parse(&unacked.message, max_ids);

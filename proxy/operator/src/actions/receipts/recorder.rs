@@ -17,6 +17,7 @@ use crate::actions::error::Result;
 use crate::actions::job::Job;
 
 const VERSION: u32 = 1;
+/// These three keep one receipt to well under 1 MB, so that the audit queue holds many.
 const MAX_IDS: usize = 10_000;
 const MAX_ID_BYTES: usize = 400_000;
 const MAX_TEXT_CHARS: usize = 2000;
@@ -111,22 +112,30 @@ impl<'a> Recorder<'a> {
                 return Err(out_of_reach(AUDIT_QUEUE, &refusal.text));
             }
         }
-        // With a token, the broker knows the login by another name.
-        let user = Some(self.job.broker.login.user());
-        let user = match client.probe(AUDIT_QUEUE, user)? {
-            None => user,
-            Some(_) => client.probe(AUDIT_QUEUE, None)?.map_or(Ok(None), Err)?,
-        };
+        let user = accepted_user_id(&mut client, self.job.broker.login.user())?;
         client.call(&calls::select_confirms())?;
-        let (body, mut answer) = (self.json(), [None]);
+        let body = self.json();
+        let mut answer = [None];
         let header = Header::default().with(Property::UserId, user).with(Property::DeliveryMode, Some(PERSISTENT));
         let mut header = header.with(Property::ContentType, Some(b"application/json"));
         header.body_size = body.len() as u64;
         let publish = put::Publish { exchange: AUDIT_QUEUE.as_bytes(), routing_key: b"", mandatory: true, header };
         client.publish(CONTROL, &publish, [body.as_bytes()]);
         client.await_confirms(1, &mut answer, AUDIT_QUEUE)?;
-        (answer == [Some(damper_codec::Outcome::Ack)])
-            .then_some(())
-            .ok_or_else(|| format!("'{AUDIT_QUEUE}' refused it"))
+        if answer != [Some(damper_codec::Outcome::Ack)] {
+            return Err(format!("'{AUDIT_QUEUE}' refused it"));
+        }
+        Ok(())
+    }
+}
+
+/// The login's name as a `user_id`, if the broker takes that. With a token, it knows the login by another name.
+fn accepted_user_id<'a>(client: &mut Client, user: &'a [u8]) -> Result<Option<&'a [u8]>> {
+    if client.probe(AUDIT_QUEUE, Some(user))?.is_none() {
+        return Ok(Some(user));
+    }
+    match client.probe(AUDIT_QUEUE, None)? {
+        None => Ok(None),
+        Some(refusal) => Err(refusal.into()),
     }
 }

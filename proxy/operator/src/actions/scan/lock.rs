@@ -11,45 +11,65 @@ use crate::actions::error::Result;
 
 /// How long another consumer may sit on the queue, with nothing changing, before a scan gives up.
 const RIVAL_PATIENCE: Duration = Duration::from_secs(10);
+/// A consumer that keeps working may be an app, which will never finish.
 const RIVAL_PATIENCE_IN_ALL: Duration = Duration::from_secs(120);
-/// A sidecar takes the lock for less.
-const MOMENT: Duration = Duration::from_secs(1);
+/// A sidecar holds the lock for less than this, so such a wait is neither announced nor given up.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
+/// Waits until the queue has no consumer and this client has its locks, and returns the queue's counts at that moment.
 /// Another command's consumers last until the queue has its messages back.
-pub fn acquire(Source { job, names, queue, .. }: Source<'_>, client: &mut Client) -> Result<Depth> {
-    let (start, mut last, mut announced) = (Instant::now(), (Depth::default(), Instant::now()), false);
-    // For two that start together, and for a sidecar that searches with `basic.get`.
-    // The second is for a login that may not declare the first. Any that can replay may use the exchange's name.
-    // The shared failed queue has its exchange's name, and so only the first.
-    let (first, mut locked) = (lock_of(queue), false);
-    let second = Some(&names.exchange).filter(|name| **name != names.failed);
+pub fn acquire(source: Source<'_>, client: &mut Client) -> Result<Depth> {
+    let Source { job, queue, .. } = source;
+    let start = Instant::now();
+    let mut last_depth = Depth::default();
+    let mut last_change = start;
+    let mut has_locks = false;
+    let mut has_announced = false;
     loop {
         let depth = client.depth(queue)?.unwrap_or_default();
         let is_free = depth.consumers == 0;
-        if is_free && !locked && client.lock(&first)? && second.map_or(Ok(true), |name| client.lock(name))? {
-            locked = true;
+        if is_free && !has_locks && take_locks(source, client)? {
+            // The queue is counted again, since another command may have had it until just now.
+            has_locks = true;
             continue;
         }
-        if (is_free && locked) || job.force {
+        if (is_free && has_locks) || job.force {
             return Ok(depth);
         }
-        if depth != last.0 {
-            last = (depth, Instant::now());
+        if depth != last_depth {
+            last_depth = depth;
+            last_change = Instant::now();
         }
-        if !job.waits_its_turn && start.elapsed() > MOMENT {
+        let has_waited = start.elapsed() > BRIEF_WAIT;
+        if has_waited && !job.waits_its_turn {
             return Err(format!(
                 "busy: another operator, a command or a consumer is reading '{queue}'; try again when that has finished"
             ));
         }
-        if last.1.elapsed() > RIVAL_PATIENCE || start.elapsed() > RIVAL_PATIENCE_IN_ALL {
+        if last_change.elapsed() > RIVAL_PATIENCE || start.elapsed() > RIVAL_PATIENCE_IN_ALL {
             return Err(format!(
                 "'{queue}' is busy: it has another consumer, perhaps a command or auto_replay, which hides the messages that it \
                  holds; let it finish, or add --force to work on the rest"
             ));
         }
-        if start.elapsed() > MOMENT && !std::mem::replace(&mut announced, true) {
+        if has_waited && !has_announced {
+            has_announced = true;
             job.note(format!("Waiting for another consumer of '{queue}' to finish."));
         }
         job.caller.sleep(TICK)?;
     }
+}
+
+/// The count of consumers misses two commands that start together, and any reader that uses `basic.get`. So each also
+/// holds two exclusive queues. Returns false while another connection has either.
+fn take_locks(Source { names, queue, .. }: Source<'_>, client: &mut Client) -> Result<bool> {
+    if !client.lock(&lock_of(queue))? {
+        return Ok(false);
+    }
+    // The shared failed queue has the name of its exchange, so that name is taken.
+    if names.exchange == names.failed {
+        return Ok(true);
+    }
+    // A login that may not declare the first lock may still use the name of the exchange, if it can replay.
+    client.lock(&names.exchange)
 }

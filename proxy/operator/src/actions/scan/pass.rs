@@ -97,8 +97,12 @@ impl<'a> Scan<'a> {
     /// Removes the originals of what a publisher's broker accepted, and keeps the others.
     pub fn settle(&mut self, Confirms { accepted, failed, outcome }: Confirms<Unacked>, moved: &mut u64) -> Result {
         *moved += accepted.len() as u64;
-        accepted.iter().for_each(|unacked| self.remove(unacked));
-        failed.into_iter().for_each(|unacked| self.keep(unacked));
+        for unacked in &accepted {
+            self.remove(unacked);
+        }
+        for unacked in failed {
+            self.keep(unacked);
+        }
         if self.acked_at.elapsed() < ACK_PERIOD {
             return outcome;
         }
@@ -125,7 +129,7 @@ impl<'a> Scan<'a> {
     /// are taken and returned too.
     fn keep_the_rest(&mut self) -> Result {
         let Source { job, queue, .. } = self.source;
-        while self.reader.has_more_in_window() || (self.would_reorder() && !job.caller.is_hurried()) {
+        while self.reader.has_more_in_window() || (self.would_reorder() && !job.caller.must_quit()) {
             let Some(unacked) = self.take(u64::MAX)? else { break };
             self.keep(unacked);
         }

@@ -21,14 +21,22 @@ use crate::actions::client::{CONTROL, Client, Depth, Event, PATIENCE};
 use crate::actions::error::Result;
 
 const TAG: &str = "damper-command";
+/// The broker's cost for an ack grows with what the channel holds, and is still small at this size.
 const WINDOW_MESSAGES: u64 = 2000;
+/// A window is sized to about this, by the messages that came before it.
 const WINDOW_BYTES: u64 = 4 << 20;
+/// The first window has one message, so that `show` takes no more. This factor reaches the full size in the fourth.
 const WINDOW_GROWTH: u64 = 32;
 /// A whole window fits, unless its messages are much larger than those before. The broker closes a
 /// connection that is not read, so a slow pipe must not hold up the socket.
 const READ_AHEAD_BYTES: usize = 12 << 20;
 /// After this long without a delivery, the queue is asked whether any is left.
 const QUIET: Duration = Duration::from_millis(500);
+/// Deliveries may still be on their way when the queue is first seen empty, so it must be seen so this often in a row.
+const EMPTY_COUNTS_NEEDED: u32 = 4;
+/// A hand-back usually shows in the count within a few milliseconds.
+const REQUEUE_POLL: Duration = Duration::from_millis(2);
+/// After this long, a count that has not come back is put down to expiry or another consumer.
 const REQUEUE_PATIENCE: Duration = Duration::from_secs(10);
 /// A channel that has 32 commands waiting at a busy quorum queue keeps further acks to itself, and drops them if it
 /// closes, which leaves moved messages in the queue. A commit is one command. So a window makes this many at will, as
@@ -85,9 +93,10 @@ pub struct Reader {
     fetch: Fetch,
     /// Oldest first, and at most one for each channel that the broker allows.
     open: Vec<Window>,
+    /// Messages that have been received, and not yet given out by `next`.
     ahead: VecDeque<Unacked>,
     ahead_bytes: usize,
-    /// Of the messages that were there at the start.
+    /// How many of the messages that were there at the start belong to no window yet.
     unrequested: u64,
     /// Other consumers at the start.
     rivals: u64,
@@ -126,7 +135,9 @@ impl Reader {
             self.send_acks()?;
         }
         self.fill(wanted).map_err(|problem| self.explained(problem))?;
-        Ok(self.ahead.pop_front().inspect(|unacked| self.ahead_bytes -= unacked.message.frames().len()))
+        let Some(unacked) = self.ahead.pop_front() else { return Ok(None) };
+        self.ahead_bytes -= unacked.message.frames().len();
+        Ok(Some(unacked))
     }
 
     /// Adds the likely cause to an error with which the broker has ended the connection during a delivery.
@@ -191,12 +202,8 @@ impl Reader {
     }
 
     fn open_window(&mut self, wanted: u64) -> Result {
-        let mut free = (CONTROL + 1..=self.client.tune.channel_max)
-            .filter(|channel| self.open.iter().all(|window| window.channel != *channel));
-        let channel = free.next().ok_or("the broker's channel_max is too low to hold this many messages")?;
-        let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
-        let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
-        let size = self.next_size.max(fair_share).min(wanted.max(1)).min(self.unrequested).min(u16::MAX.into());
+        let channel = self.free_channel().ok_or("the broker's channel_max is too low to hold this many messages")?;
+        let size = self.size_of_next_window(wanted);
         self.client.call_on(channel, &calls::open_channel())??;
         self.client.call_on(channel, &calls::select_transactions())??;
         let supply = match self.fetch {
@@ -210,6 +217,20 @@ impl Reader {
         self.unrequested -= size;
         self.open.push(Window { channel, size, supply, ..Window::default() });
         Ok(())
+    }
+
+    fn free_channel(&self) -> Option<u16> {
+        let is_free = |channel: &u16| self.open.iter().all(|window| window.channel != *channel);
+        (CONTROL + 1..=self.client.tune.channel_max).find(is_free)
+    }
+
+    fn size_of_next_window(&self, wanted: u64) -> u64 {
+        // All the messages that are left may have to be held at once, on the channels that are left.
+        let spare_channels = u64::from(self.client.tune.channel_max - CONTROL) - self.open.len() as u64;
+        let fair_share = if self.open.is_empty() { 1 } else { self.unrequested.div_ceil(spare_channels) };
+        let largest_prefetch = u64::from(u16::MAX);
+        let most = wanted.max(1).min(self.unrequested).min(largest_prefetch);
+        self.next_size.max(fair_share).min(most)
     }
 
     /// Waits for one delivery, or ends the window if the queue has run out.
@@ -229,8 +250,7 @@ impl Reader {
                 None if start.elapsed() > PATIENCE => {
                     return Err(format!("'{}' delivers nothing; does it have a single active consumer?", self.queue));
                 }
-                // Deliveries may still be on their way when the queue is first seen empty.
-                None if seen_empty == 4 => return self.cut_short(),
+                None if seen_empty == EMPTY_COUNTS_NEEDED => return self.cut_short(),
                 None if self.depth()?.ready == 0 => seen_empty += 1,
                 None => seen_empty = 0,
             }
@@ -245,9 +265,12 @@ impl Reader {
         self.send_acks()
     }
 
+    /// Ends the last window, and the scan, with what has come so far.
     fn cut_short(&mut self) -> Result {
         let Some(window) = self.open.last_mut() else { return Ok(()) };
-        self.vanished += window.size - window.received + std::mem::take(&mut self.unrequested);
+        let undelivered = window.size - window.received;
+        self.vanished += undelivered + self.unrequested;
+        self.unrequested = 0;
         window.size = window.received;
         window.cancel(&mut self.client)?;
         self.send_acks()
@@ -314,7 +337,7 @@ impl Reader {
                 *patience = Duration::ZERO;
                 break;
             }
-            std::thread::sleep(Duration::from_millis(2));
+            std::thread::sleep(REQUEUE_POLL);
             depth = self.depth()?;
         }
         Ok(depth)
@@ -330,7 +353,10 @@ impl Window {
 
     fn is_worth_a_commit(&self) -> bool {
         let unsent = self.unsent_acks.len() as u64;
-        self.commits < FREE_COMMITS || unsent * FREE_COMMITS >= self.size || self.removed + unsent == self.size
+        let has_free_commit = self.commits < FREE_COMMITS;
+        let is_fair_share = unsent * FREE_COMMITS >= self.size;
+        let empties_window = self.removed + unsent == self.size;
+        has_free_commit || is_fair_share || empties_window
     }
 
     fn cancel(&mut self, client: &mut Client) -> Result {

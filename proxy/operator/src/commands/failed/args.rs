@@ -205,7 +205,10 @@ impl From<ContentFilters> for Content {
 
 /// An unset shell variable must not select everything for a purge.
 fn some_text(text: &str) -> Result<String> {
-    (!text.is_empty()).then(|| text.to_owned()).ok_or("it is empty, and so would match every message".to_owned())
+    if text.is_empty() {
+        return Err("it is empty, and so would match every message".to_owned());
+    }
+    Ok(text.to_owned())
 }
 
 fn key_and_value(text: &str) -> Result<(String, String)> {

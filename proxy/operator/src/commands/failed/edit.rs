@@ -21,7 +21,8 @@ const PREVIEW_BYTES: usize = 2000;
 
 pub fn run((failed, filter): (FailedQueue, Filter), change: Change) -> Result {
     let body = change.body.as_deref().map(|path| read_body(path, change.yes)).transpose()?;
-    let (mut edit, mut draft) = (Edit::find(&failed, &filter)?, None);
+    let mut edit = Edit::find(&failed, &filter)?;
+    let mut draft = None;
     let outcome = mend(&mut edit, &change, body, &mut draft).and_then(|()| {
         describe(&edit);
         note_protocol(&failed);
@@ -45,15 +46,15 @@ pub fn run((failed, filter): (FailedQueue, Filter), change: Change) -> Result {
 }
 
 fn read_body(path: &Path, yes: bool) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    match path == Path::new("-") {
-        true if !yes => {
-            return Err("with --body -, standard input cannot answer the question too; add --yes".to_owned());
-        }
-        true => io::stdin().read_to_end(&mut body),
-        false => fs::File::open(path).and_then(|mut file| file.read_to_end(&mut body)),
+    let unreadable = |error| format!("cannot read {}: {error}", path.display());
+    if path != Path::new("-") {
+        return fs::read(path).map_err(unreadable);
     }
-    .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    if !yes {
+        return Err("with --body -, standard input cannot answer the question too; add --yes".to_owned());
+    }
+    let mut body = Vec::new();
+    io::stdin().read_to_end(&mut body).map_err(unreadable)?;
     Ok(body)
 }
 
@@ -76,7 +77,9 @@ fn mend(edit: &mut Edit, change: &Change, mut body: Option<Vec<u8>>, draft: &mut
     if body.trim_ascii().is_empty() && !edit.body().bytes.trim_ascii().is_empty() {
         return Err("the new body is empty, so nothing was changed; to delete the message, use purge".to_owned());
     }
-    edit.set_body(&body)?.into_iter().for_each(|warning| note(format!("warning: {warning}")));
+    if let Some(warning) = edit.set_body(&body)? {
+        note(format!("warning: {warning}"));
+    }
     Ok(())
 }
 
@@ -84,10 +87,8 @@ fn in_editor(text: &str, draft: &mut Option<TempPath>) -> Result<String> {
     let set = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
     let editor =
         set("EDITOR").or_else(|| set("VISUAL")).ok_or("set EDITOR, or give the change with --body or --set-header")?;
-    let suffix = if text.trim_start().starts_with(['{', '[']) { ".json" } else { ".txt" };
-    let path = tempfile::Builder::new().prefix("damper-edit-").suffix(suffix).tempfile().map(|it| it.into_temp_path());
-    let path = path.and_then(|path| fs::write(&path, text).map(|()| path));
-    let path = path.map_err(|error| format!("cannot write a file for the editor ({error}); set TMPDIR"))?;
+    let path =
+        write_for_editor(text).map_err(|error| format!("cannot write a file for the editor ({error}); set TMPDIR"))?;
     // Through a shell, as git does, so that the variable may hold arguments.
     let status = Command::new("sh").args(["-c", &format!("{editor} \"$1\""), "sh"]).arg(&path).status();
     let saved = fs::read_to_string(&path).map(|saved| without_editors_habits(saved, text));
@@ -99,6 +100,14 @@ fn in_editor(text: &str, draft: &mut Option<TempPath>) -> Result<String> {
         Ok(status) => Err(format!("the editor ended with {status}, so nothing was changed")),
         Err(error) => Err(format!("cannot start the editor: {error}")),
     }
+}
+
+/// Its ending lets the editor highlight JSON.
+fn write_for_editor(text: &str) -> io::Result<TempPath> {
+    let suffix = if text.trim_start().starts_with(['{', '[']) { ".json" } else { ".txt" };
+    let path = tempfile::Builder::new().prefix("damper-edit-").suffix(suffix).tempfile()?.into_temp_path();
+    fs::write(&path, text)?;
+    Ok(path)
 }
 
 fn without_editors_habits(mut saved: String, original: &str) -> String {

@@ -81,7 +81,8 @@ fn import(failed: FailedQueue, options: Import, max_line: ByteSize) -> Result {
 fn replay((failed, filter): (FailedQueue, Filter), rate: Option<Rate>, watch: Option<Duration>) -> Result {
     note_protocol(&failed);
     let (mut replayed, others) = replay::replay(&failed, &filter, rate, watch.is_some())?;
-    let (moved, queue) = (replayed.moved, &failed.job.queue);
+    let moved = replayed.moved;
+    let queue = &failed.job.queue;
     let to = if failed.whole { "the queue that failed each".to_owned() } else { format!("'{queue}'") };
     say(format!("Replayed {} from '{}' to {to}.", messages(moved), failed.names.failed));
     remark(&failed, others?).into_iter().for_each(say);

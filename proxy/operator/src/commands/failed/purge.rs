@@ -31,7 +31,8 @@ pub fn run((failed, filter): (FailedQueue, Filter), yes: bool, dry_run: bool, sa
 
 /// Under the holder's own name, each message keeps its owner.
 fn way_back(failed: &FailedQueue) -> String {
-    let (queue, holder) = (shell_word(&failed.job.queue), shell_word(&failed.names.failed));
+    let queue = shell_word(&failed.job.queue);
+    let holder = shell_word(&failed.names.failed);
     match failed.whole {
         true => format!("{holder} --failed-queue {holder}"),
         false if holder == format!("{queue}.failed") => queue,

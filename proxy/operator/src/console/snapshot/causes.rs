@@ -47,7 +47,11 @@ impl Causes {
 
     /// `None` stands for all. A name that is not known matches nothing.
     pub fn find(&self, name: &str) -> Option<u16> {
-        (!name.is_empty()).then(|| self.all.iter().position(|(_, its)| its == name).map_or(ABSENT, |at| at as u16))
+        if name.is_empty() {
+            return None;
+        }
+        let position = self.all.iter().position(|(_, known)| known == name);
+        Some(position.map_or(ABSENT, |position| position as u16))
     }
 
     pub fn describe(&self, number: u16) -> String {

@@ -6,6 +6,8 @@ mod page;
 mod search;
 mod spool;
 
+use std::collections::HashMap;
+
 use damper_codec::Message;
 use damper_policy::Time;
 use serde::Deserialize;
@@ -58,18 +60,18 @@ impl Snapshot {
     }
 
     /// Of exact duplicates, one goes for each time that it is named.
-    pub fn remove(&mut self, mut identities: Vec<u64>) {
+    pub fn remove(&mut self, identities: Vec<u64>) {
         if identities.is_empty() {
             return;
         }
-        identities.sort_unstable();
-        let mut taken = vec![false; identities.len()];
+        let mut to_remove = HashMap::<u64, usize>::new();
+        for identity in identities {
+            *to_remove.entry(identity).or_default() += 1;
+        }
         for entry in self.entries.iter_mut().filter(|entry| !entry.is_gone) {
-            let first = identities.partition_point(|it| *it < entry.identity);
-            let count = identities[first..].partition_point(|it| *it == entry.identity);
-            let next = first + taken[first..first + count].partition_point(|is_taken| *is_taken);
-            if next < first + count {
-                (taken[next], entry.is_gone) = (true, true);
+            if let Some(count @ 1..) = to_remove.get_mut(&entry.identity) {
+                *count -= 1;
+                entry.is_gone = true;
             }
         }
     }
@@ -96,13 +98,16 @@ impl Snapshot {
         }
         let number = self.causes.find(cause);
         let chosen = self.found(search).filter(|entry| number.is_none_or(|number| entry.cause == number));
-        let cause = number.map(|number| format!("cause: {}", self.causes.describe(number)));
-        let words: Vec<_> =
-            cause.into_iter().chain((!search.is_empty()).then(|| format!("search: {search}"))).collect();
-        Ok((
-            chosen.map(|entry| entry.identity).collect(),
-            if words.is_empty() { "all".to_owned() } else { words.join("; ") },
-        ))
+        let identities = chosen.map(|entry| entry.identity).collect();
+        let mut words = Vec::new();
+        if let Some(number) = number {
+            words.push(format!("cause: {}", self.causes.describe(number)));
+        }
+        if !search.is_empty() {
+            words.push(format!("search: {search}"));
+        }
+        let description = if words.is_empty() { "all".to_owned() } else { words.join("; ") };
+        Ok((identities, description))
     }
 
     /// With the number of its exact duplicates.

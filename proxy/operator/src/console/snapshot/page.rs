@@ -35,7 +35,8 @@ impl<'a> Page<'a> {
     /// Pages count from 1, and one past the end is the last.
     pub fn new(found: &[&'a Entry], causes: &'a Causes, cause: Option<u16>, number: usize) -> Self {
         let times = || found.iter().map(|entry| entry.failed_at).filter(|at| *at > 0);
-        let (from, to) = (times().min().unwrap_or(0), times().max().unwrap_or(0));
+        let from = times().min().unwrap_or(0);
+        let to = times().max().unwrap_or(0);
         let bucket_seconds = (to - from) / BUCKETS as u32 + 1;
         let mut tallies = vec![Tally { count: 0, first_and_last: None, buckets: [0; BUCKETS] }; causes.len()];
         for &&Entry { failed_at: at, cause, .. } in found {
@@ -43,8 +44,8 @@ impl<'a> Page<'a> {
             tally.count += 1;
             if at > 0 {
                 tally.buckets[((at - from) / bucket_seconds) as usize] += 1;
-                tally.first_and_last =
-                    Some(tally.first_and_last.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
+                let (first, last) = tally.first_and_last.unwrap_or((at, at));
+                tally.first_and_last = Some((first.min(at), last.max(at)));
             }
         }
         let chosen = || found.iter().copied().filter(|entry| cause.is_none_or(|cause| entry.cause == cause));
@@ -72,7 +73,8 @@ impl<'a> Page<'a> {
 fn summary(entry: &Entry, parked: &Parked<'_>) -> Value {
     let body = parked.unpacked_body().bytes;
     let start = &body[..body.len().min(PREVIEW_BYTES)];
-    let is_text = str::from_utf8(start).map_or_else(|error| error.error_len().is_none(), |_| true);
+    // The preview may end in the middle of a character, which is an error with no length.
+    let is_text = !str::from_utf8(start).is_err_and(|error| error.error_len().is_some());
     json!({
         "identity": format!("{:016x}", entry.identity),
         "id": parked.id().map(String::from_utf8_lossy),

@@ -23,7 +23,8 @@ impl Search {
         }
         let known = self.0.iter().position(|(its, _)| its == text).map(|at| self.0.remove(at));
         let (text, mut verdicts) = known.unwrap_or_else(|| (text.to_owned(), Vec::new()));
-        let (start, lowered) = (Instant::now(), text.to_ascii_lowercase());
+        let start = Instant::now();
+        let lowered = text.to_ascii_lowercase();
         let finder = Finder::new(&lowered);
         while verdicts.len() < total && start.elapsed() < SLICE {
             verdicts.push(has_text(&read(verdicts.len())?, &finder));
@@ -38,7 +39,8 @@ impl Search {
     }
 
     pub fn verdicts<'a>(&'a self, text: &str) -> impl Fn(usize) -> bool + use<'a> {
-        let (is_empty, known) = (text.is_empty(), self.known(text));
+        let is_empty = text.is_empty();
+        let known = self.known(text);
         move |index| is_empty || known.get(index) == Some(&true)
     }
 
@@ -49,7 +51,8 @@ impl Search {
 
 /// In its id, its routing key, the text of a header or its body.
 fn has_text(message: &Message, finder: &Finder<'_>) -> bool {
-    let (parked, header) = (Parked::read(message, b""), message.header());
+    let parked = Parked::read(message, b"");
+    let header = message.header();
     let has = |text: &[u8]| finder.find(&text.to_ascii_lowercase()).is_some();
     let headers = header.headers().fields().filter(|field| !field.key.starts_with(b"x-damper-"));
     let texts = headers.filter_map(|field| field.value.text()).chain(parked.id()).chain([parked.routing_key()]);

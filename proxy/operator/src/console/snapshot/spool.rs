@@ -21,23 +21,39 @@ impl Spool {
 
     /// Returns where it is.
     pub fn push(&mut self, message: &Message) -> Result<u64> {
-        let (offset, frames) = (self.len, message.frames());
+        self.append(message.frames())
+            .map_err(|error| format!("cannot keep the messages in a temporary file ({error}); set TMPDIR"))
+    }
+
+    pub fn read(&self, offset: u64) -> Result<Message> {
+        self.read_record(offset).map_err(|error| format!("cannot read a temporary file back: {error}"))
+    }
+
+    /// A record is the length of the frames, in eight bytes, and then the frames.
+    fn append(&mut self, frames: &[u8]) -> io::Result<u64> {
+        let file = match &self.file {
+            Some(file) => file,
+            None => self.file.insert(tempfile::tempfile()?),
+        };
+        let offset = self.len;
         let record = [&(frames.len() as u64).to_be_bytes(), frames].concat();
-        let file = self.file.take().map_or_else(tempfile::tempfile, Ok);
-        let written = file.and_then(|file| self.file.insert(file).write_all_at(&record, offset));
-        written.map_err(|error| format!("cannot keep the messages in a temporary file ({error}); set TMPDIR"))?;
+        file.write_all_at(&record, offset)?;
         self.len += record.len() as u64;
         Ok(offset)
     }
 
-    pub fn read(&self, offset: u64) -> Result<Message> {
-        let read = || {
-            let (file, mut length) = (self.file.as_ref().ok_or(io::ErrorKind::NotFound)?, [0; 8]);
-            file.read_exact_at(&mut length, offset)?;
-            let (mut frames, mut assembler) = (vec![0; u64::from_be_bytes(length) as usize], Assembler::default());
-            file.read_exact_at(&mut frames, offset + length.len() as u64)?;
-            Frame::all(&frames).find_map(|frame| assembler.push(frame).ok()?).ok_or(io::ErrorKind::InvalidData.into())
-        };
-        read().map_err(|error: io::Error| format!("cannot read a temporary file back: {error}"))
+    fn read_record(&self, offset: u64) -> io::Result<Message> {
+        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let mut length = [0; 8];
+        file.read_exact_at(&mut length, offset)?;
+        let mut frames = vec![0; u64::from_be_bytes(length) as usize];
+        file.read_exact_at(&mut frames, offset + length.len() as u64)?;
+        let mut assembler = Assembler::default();
+        for frame in Frame::all(&frames) {
+            if let Ok(Some(message)) = assembler.push(frame) {
+                return Ok(message);
+            }
+        }
+        Err(io::ErrorKind::InvalidData.into())
     }
 }

@@ -45,7 +45,8 @@ pub fn blind(vhost: &Vhost, line: &str) -> Ran {
 
 /// Takes every message and hands it back, as a look does.
 pub fn hand_back_all(vhost: &Vhost, queue: &str) {
-    let (depth, mut raw) = (vhost.depth(queue), Raw::connect(&vhost.direct));
+    let depth = vhost.depth(queue);
+    let mut raw = Raw::connect(&vhost.direct);
     raw.qos(depth.try_into().unwrap());
     raw.consume(queue);
     (0..depth).for_each(|_| drop(raw.delivery()));
@@ -110,11 +111,11 @@ impl Drop for Running {
 }
 
 /// A vhost with the queue `q`, and `q.failed` as damper declares it.
-pub fn scene() -> Vhost {
-    scene_in(Vhost::fresh())
+pub fn fresh_queues() -> Vhost {
+    declare_queues(Vhost::fresh())
 }
 
-pub fn scene_in(vhost: Vhost) -> Vhost {
+pub fn declare_queues(vhost: Vhost) -> Vhost {
     vhost.declare("q");
     vhost.declare_with("q.failed", dampers_arguments(100_000));
     vhost

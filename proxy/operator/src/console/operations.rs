@@ -103,11 +103,13 @@ impl Work {
             }
             Self::Replay(rate, watch) => replay_and_watch(failed, filter, rate, watch, report)?,
         };
-        if let (missing @ 1.., Ok(())) = (filter.limit.unwrap_or(0).saturating_sub(moved), &outcome) {
+        let missing = filter.limit.unwrap_or(0).saturating_sub(moved);
+        if missing > 0 && outcome.is_ok() {
             report
                 .sentences
                 .push(format!("{} had left the queue since it was read. It is read again now.", messages(missing)));
-            (report.needs_look, report.fell_short) = (true, true);
+            report.needs_look = true;
+            report.fell_short = true;
         }
         outcome
     }
@@ -118,7 +120,8 @@ fn export(failed: &FailedQueue, filter: &Filter, report: &mut Report) -> Result 
     let file = tempfile::tempfile().map_err(unwritable)?;
     let count = look::export(failed, filter, &file)?.0.map_err(unwritable)?;
     report.sentences.push(format!("Exported {}. Nothing was removed.", messages(count)));
-    (report.export, report.ticket) = (Some(Arc::new(file)), Some(secret()?));
+    report.export = Some(Arc::new(file));
+    report.ticket = Some(secret()?);
     Ok(())
 }
 

@@ -1,8 +1,13 @@
-//! An edit that is cut off can leave a message beside its mended twin.
+//! Finishes an edit that was cut off, which can leave both the original and the mended message in the queue.
 //!
-//! So an edit marks the queue while it runs, and the twin names its original. While the mark is there, a look leaves the
-//! original out, and no sidecar replays from the queue. The next action that changes the queue removes the original.
-//! Each mark is an exchange with no bindings.
+//! ```text
+//! set_editing_flag -> publish the mended message -> ack the original -> clear_editing_flag
+//!                                                ^ a kill here leaves both
+//! ```
+//!
+//! The flag is two exchanges with no bindings. One says that the queue is being edited, and the other which message.
+//! The mended message names its original in a header. While the flag is set, a look leaves the original out, and no
+//! sidecar replays from the queue. The next action that changes the queue removes the original.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -27,8 +32,8 @@ const STATISTICS_DELAY: Duration = Duration::from_secs(6);
 /// The identities of the originals.
 pub type Originals = BTreeSet<u64>;
 
-/// Whether the queue may hold a message beside its twin. Where the login may not ask, only a look goes on.
-pub fn is_marked(client: &mut Client, Source { job, queue, purpose, .. }: Source<'_>) -> Result<bool> {
+/// Whether the queue may hold both an original and its mended message. Where the login may not ask, only a look goes on.
+pub fn has_editing_flag(client: &mut Client, Source { job, queue, purpose, .. }: Source<'_>) -> Result<bool> {
     match client.has_exchange(&edit_mark_of(queue)) {
         Err(problem) if !client.has_failed() && (purpose == Purpose::Look || job.force) => {
             job.note(format!("warning: an edit that was cut off would go unnoticed: {problem}"));
@@ -38,9 +43,9 @@ pub fn is_marked(client: &mut Client, Source { job, queue, purpose, .. }: Source
     }
 }
 
-/// Returns whether the login may.
-pub fn mark(client: &mut Client, queue: &str, original: u64) -> Result<bool> {
-    for name in [mark_of_original(queue, original), edit_mark_of(queue)] {
+/// Returns false if the login may not declare the exchanges.
+pub fn set_editing_flag(client: &mut Client, queue: &str, original: u64) -> Result<bool> {
+    for name in [flag_of_original(queue, original), edit_mark_of(queue)] {
         if client.attempt(&declare_exchange(&name, "fanout", FieldTable::default()))?.is_err() {
             return Ok(false);
         }
@@ -48,16 +53,16 @@ pub fn mark(client: &mut Client, queue: &str, original: u64) -> Result<bool> {
     Ok(true)
 }
 
-/// A login that may not leaves the marks to the next.
-pub fn unmark(client: &mut Client, queue: &str, originals: impl IntoIterator<Item = u64>) -> Result {
-    let marks = originals.into_iter().map(|original| mark_of_original(queue, original));
-    for name in marks.chain([edit_mark_of(queue)]) {
+/// A login that may not delete the exchanges leaves that to the next action.
+pub fn clear_editing_flag(client: &mut Client, queue: &str, originals: impl IntoIterator<Item = u64>) -> Result {
+    let flags = originals.into_iter().map(|original| flag_of_original(queue, original));
+    for name in flags.chain([edit_mark_of(queue)]) {
         let _refused = client.attempt(&delete_exchange(&name, false))?;
     }
     Ok(())
 }
 
-/// Those whose edit was cut off after their twin had reached the failed queue.
+/// The originals whose edit was cut off after the mended message had reached the failed queue.
 pub fn find_originals(job: &Job, names: &Names) -> Result<Originals> {
     search(job, names).map(|found| found.originals)
 }
@@ -78,7 +83,7 @@ fn search(job: &Job, names: &Names) -> Result<Search> {
         // The original of an edit that did finish may have been imported again on purpose.
         let mut unfinished = Originals::new();
         for original in originals {
-            if scan.client().has_exchange(&mark_of_original(&names.failed, original))? {
+            if scan.client().has_exchange(&flag_of_original(&names.failed, original))? {
                 unfinished.insert(original);
             }
         }
@@ -86,11 +91,11 @@ fn search(job: &Job, names: &Names) -> Result<Search> {
     })
 }
 
-/// Removes the original of any edit that was cut off, and then the marks. It is an error if the original or its twin
+/// Removes the original of any edit that was cut off, and then the flag. It is an error if either of its messages
 /// may be hidden, because whichever an action moved now, the other would follow later.
 pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
     let mut client = Client::connect(&job.broker)?;
-    if !is_marked(&mut client, Source { job, names, queue: &names.failed, purpose: Purpose::Remove })? {
+    if !has_editing_flag(&mut client, Source { job, names, queue: &names.failed, purpose: Purpose::Remove })? {
         return Ok(());
     }
     let Search { originals, seen } = search(job, names)?;
@@ -105,7 +110,7 @@ pub fn finish_any_edit(job: &Job, names: &Names) -> Result {
             names.failed
         ));
     }
-    unmark(&mut client, &names.failed, originals)
+    clear_editing_flag(&mut client, &names.failed, originals)
 }
 
 /// `None` if the queue has no more than the `seen` messages that a scan has just handed back.
@@ -156,7 +161,9 @@ fn remove(job: &Job, names: &Names, originals: &Originals) -> Result<u64> {
                 scan.keep(unacked);
                 continue;
             }
-            job.note("warning: an earlier edit was cut off. The original is now removed, and its mended twin stays.");
+            job.note(
+                "warning: an earlier edit was cut off. The original is now removed, and the mended message stays.",
+            );
             scan.remove(&unacked);
             recorder.add(parked.id());
             job.caller.tell(Update::Removed(parked.identity()));
@@ -168,7 +175,7 @@ fn remove(job: &Job, names: &Names, originals: &Originals) -> Result<u64> {
     outcome.map(|()| count)
 }
 
-fn mark_of_original(queue: &str, identity: u64) -> String {
+fn flag_of_original(queue: &str, identity: u64) -> String {
     format!("{}-{identity:016x}", lock_of(queue))
 }
 

@@ -8,7 +8,7 @@ use crate::browser::Browser;
 
 pub const FAILED: &str = "q.failed";
 
-pub fn scene() -> Vhost {
+pub fn fresh_queues() -> Vhost {
     let vhost = Vhost::fresh();
     vhost.declare("q");
     let arguments = json!({
