@@ -1,6 +1,6 @@
 //! `failed edit`.
 
-use damper_tests::{Answer, App, Ran, Raw, Relay, Vhost, eventually, eventually_eq, run, sorted};
+use damper_tests::{Answer, App, Args, Ran, Raw, Relay, Vhost, eventually, eventually_eq, run, sorted};
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde_json::json;
@@ -97,6 +97,21 @@ fn cut_off_an_edit(vhost: Vhost) -> Vhost {
     vhost
 }
 
+/// With `basic.get`. The cut may have changed their order. Returns the client and the tags of what it holds.
+fn hold_all_but_the_mended(vhost: &Vhost) -> (Raw, Vec<u64>) {
+    let mut raw = Raw::connect(&vhost.direct);
+    let mut held = Vec::new();
+    for message in [(); 3].map(|()| raw.get("q.failed").unwrap()) {
+        if message.body() == "mended" {
+            raw.send(Args::reject(message.tag(), true));
+        } else {
+            held.push(message.tag());
+        }
+    }
+    eventually("the mended message is back", || vhost.depth("q.failed") == 1);
+    (raw, held)
+}
+
 #[test]
 fn after_an_edit_that_was_cut_off_a_look_shows_one_message_and_a_replay_sends_one() {
     let vhost = with_an_edit_cut_off();
@@ -118,9 +133,7 @@ fn nothing_is_moved_while_another_client_may_hide_half_of_an_edit_that_was_cut_o
         vhost.declare_with("q.failed", json!({ "x-queue-type": kind }));
         vhost.policy("ops", "failed", json!({ "delivery-limit": 2_000_000_000 }));
         let vhost = cut_off_an_edit(vhost);
-        let mut poller = Raw::connect(&vhost.direct);
-        let held = [(); 2].map(|()| poller.get("q.failed").unwrap().body());
-        assert_eq!(held, ["m-0", "broken"]);
+        let (poller, _) = hold_all_but_the_mended(&vhost);
 
         assert!(damper(&vhost, "failed replay q --force").failure().contains("may be hidden"), "{kind}");
         assert_eq!(vhost.depth("q"), 0);
@@ -134,11 +147,9 @@ fn nothing_is_moved_while_another_client_may_hide_half_of_an_edit_that_was_cut_o
 #[test]
 fn an_edit_that_was_cut_off_after_its_original_went_holds_nothing_up() {
     let vhost = with_an_edit_cut_off();
-    let mut raw = Raw::connect(&vhost.direct);
-    for body in ["m-0", "broken"] {
-        let message = raw.get("q.failed").unwrap();
-        assert_eq!(message.body(), body);
-        raw.ack(message.tag());
+    let (mut raw, tags) = hold_all_but_the_mended(&vhost);
+    for tag in tags {
+        raw.ack(tag);
     }
     raw.close();
     eventually("the queue has no reader", || vhost.consumers("q.failed") == 0 && vhost.depth("q.failed") == 1);

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::process::Stdio;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use damper_tests::{Answer, App, PrivateBroker, QUICK, Raw, Vhost, bodies, eventually_eq, sorted};
 use serde_json::{Value, json};
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 use crate::fixtures::{
     Running, blind, command, damper, dampers_arguments, exported, fed, fresh_queues, impose, park, parked, texts,
 };
+use crate::stand_in::management_api;
 
 fn lines(count: usize) -> String {
     bodies("new", count).iter().map(|body| json!({ "version": 1, "body": body }).to_string() + "\n").collect()
@@ -188,6 +190,29 @@ fn a_limit_in_bytes_counts_what_the_queue_holds() {
     vhost.publish("q", [&large]);
     park(&vhost, json!({}), bodies("m", 9));
     assert!(damper(&vhost, "failed replay q").failure().contains("would drop its oldest"));
+    assert_eq!(texts(vhost.drain("q")), [large]);
+}
+
+#[test]
+fn a_count_of_messages_that_is_ahead_of_the_count_of_bytes_is_not_believed() {
+    let vhost = fresh_queues();
+    impose(&vhost, "q", json!({ "max-length-bytes": 100 }));
+    let large = "x".repeat(95);
+    vhost.publish("q", [&large]);
+    park(&vhost, json!({}), bodies("m", 9));
+    let broker = vhost.broker.clone();
+    let answers = AtomicUsize::new(0);
+    let api = management_api(move |path| {
+        let mut answer = broker.try_api("GET", path, Value::Null).ok()?;
+        if path.starts_with("queues/") && path.ends_with("/q") {
+            let lags = answers.fetch_add(1, Ordering::Relaxed) < 3;
+            answer["messages_ready"] = 1.into();
+            answer["message_bytes_ready"] = if lags { 0 } else { 95 }.into();
+        }
+        Some(answer)
+    });
+    let replay = damper(&vhost, &format!("failed replay q --management {}", api.url()));
+    assert!(replay.failure().contains("would drop its oldest"));
     assert_eq!(texts(vhost.drain("q")), [large]);
 }
 

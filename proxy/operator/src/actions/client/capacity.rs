@@ -111,14 +111,19 @@ impl Capacity {
         let start = Instant::now();
         loop {
             let view = self.broker.management.view(&client.cluster_name, &self.queue);
-            if let Some(size) = view.as_ref().ok().and_then(average_size) {
-                return Ok(size);
+            let has_waited = start.elapsed() > STATISTICS_PATIENCE;
+            match view.as_ref().ok().and_then(average_size) {
+                // The API can have a new count of messages beside an old count of bytes. Only time tells that from
+                // messages with empty bodies.
+                Some(0) if !has_waited => {}
+                Some(size) => return Ok(size),
+                None => {}
             }
             if self.broker.takes_risks || self.count(client)? == 0 {
                 return Ok(1);
             }
             view?;
-            if start.elapsed() > STATISTICS_PATIENCE {
+            if has_waited {
                 return Err(format!(
                     "'{}' deletes its oldest messages at a limit in bytes, and the API at --management does not say how \
                      many it holds; try again once it is empty, or add --force to take the risk",
