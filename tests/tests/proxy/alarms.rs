@@ -24,7 +24,9 @@ pub fn disruptable_broker() -> MutexGuard<'static, PrivateBroker> {
 
 pub fn scene(broker: &PrivateBroker, config: &str) -> (Vhost, Damper) {
     let vhost = broker.vhost();
-    ["q", "jobs"].iter().for_each(|queue| vhost.declare(queue));
+    for queue in ["q", "jobs"] {
+        vhost.declare(queue);
+    }
     let damper = vhost.damper(config);
     (vhost, damper)
 }
@@ -140,7 +142,8 @@ fn a_caller_is_refused_beside_a_listener_that_drains_its_queue() {
 
     broker.alarm(false);
     caller.call_until_acked("q");
-    assert_eq!((caller.nacked.len(), vhost.depth("q")), (2, 1));
+    assert_eq!(caller.nacked.len(), 2);
+    eventually_eq("the acked publish, and the three nacked ones that may have been a job's", 4, || vhost.depth("q"));
 }
 
 #[test]
@@ -243,7 +246,8 @@ fn an_ack_never_overtakes_a_buffered_publish() {
     vhost.publish("jobs", bodies("job", 2));
     broker.alarm(true);
     let _clients = [(&surviving, 0), (&killed, 1)].map(|(damper, number)| {
-        let (witness, mut raw) = (make_known(damper), worker(&damper.endpoint, 1));
+        let witness = make_known(damper);
+        let mut raw = worker(&damper.endpoint, 1);
         let job = raw.delivery();
         raw.open_channel(2);
         raw.publish("q", numbered(number, 8));

@@ -33,7 +33,8 @@ pub fn publish_frames(queue: &str, body: &[u8]) -> Vec<u8> {
 
 /// Takes the numbered messages that are in the queue now.
 pub fn arrived(vhost: &Vhost, queue: &str) -> Vec<u64> {
-    let (count, mut raw) = (vhost.depth(queue), Raw::connect(&vhost.direct));
+    let count = vhost.depth(queue);
+    let mut raw = Raw::connect(&vhost.direct);
     let no_ack = 2;
     raw.expect(Args::method(60, 20).u16(0).short(queue).short("").u8(no_ack).long([]));
     let number =
@@ -85,7 +86,9 @@ pub fn accept_refusal(raw: &mut Raw, close: &Incoming, reason: &str) {
 pub fn flood_in_background(raw: &Raw, queue: &'static str, count: u64) -> JoinHandle<()> {
     let mut socket = raw.socket.try_clone().unwrap();
     thread::spawn(move || {
-        (0..count).for_each(|number| socket.write_all(&publish_frames(queue, &numbered(number, BULKY))).unwrap());
+        for number in 0..count {
+            socket.write_all(&publish_frames(queue, &numbered(number, BULKY))).unwrap();
+        }
     })
 }
 

@@ -40,7 +40,9 @@ fn a_stall_is_nacked_and_each_publish_is_answered_once() {
     relay.stall(false);
     publisher.call_until_acked("q");
     // The broker answers a burst with `multiple`.
-    (0..500).for_each(|_| _ = publisher.send("q"));
+    for _ in 0..500 {
+        publisher.send("q");
+    }
     publisher.await_answers();
     publisher.call_until_acked("q");
 
@@ -60,7 +62,9 @@ fn a_job_and_a_publisher_that_does_not_wait_outlast_a_stall_that_the_status_show
     let [mut results, mut emitter] = [(); 2].map(|()| Confirming::connect(&damper.endpoint));
     relay.stall(true);
     results.send("q");
-    (0..10).for_each(|_| _ = emitter.send("q"));
+    for _ in 0..10 {
+        emitter.send("q");
+    }
     results.listen(WELL_PAST_SHEDDING);
     assert_eq!(results.unanswered.len(), 1);
     eventually("the status shows it", || damper.metric("damper_broker_state", &[("state", "ok")]) == 0.0);
@@ -79,9 +83,13 @@ fn a_late_answer_to_many_publishes_reaches_only_those_still_waiting() {
     let (vhost, relay, damper) = stallable("[shed]\nafter = \"2s\"\nwho = \"everyone\"");
     let mut publisher = Confirming::connect(&damper.endpoint);
     relay.stall(true);
-    (0..50).for_each(|_| _ = publisher.send("q"));
+    for _ in 0..50 {
+        publisher.send("q");
+    }
     publisher.listen(Duration::from_millis(1500));
-    (0..50).for_each(|_| _ = publisher.send("q"));
+    for _ in 0..50 {
+        publisher.send("q");
+    }
     while publisher.nacked.len() < 50 {
         publisher.receive();
     }
@@ -176,7 +184,9 @@ fn a_declare_waits_for_the_broker_and_a_goodbye_does_not() {
 fn a_stall_is_logged_once_at_its_start_and_once_at_its_end() {
     let (_vhost, relay, damper) = stallable("");
     let mut publishers = [(); 3].map(|()| Confirming::connect(&damper.endpoint));
-    publishers.iter_mut().for_each(|publisher| _ = stall_and_be_refused(&relay, publisher));
+    for publisher in &mut publishers {
+        stall_and_be_refused(&relay, publisher);
+    }
     publishers[0].listen(2 * WELL_PAST_SHEDDING);
     assert!(!damper.log().contains("shedding ended"), "a pause in publishing is not a recovery");
     relay.stall(false);
@@ -186,14 +196,17 @@ fn a_stall_is_logged_once_at_its_start_and_once_at_its_end() {
 #[test]
 fn a_slow_destination_is_limited_and_a_healthy_one_beside_it_is_not() {
     let vhost = Vhost::fresh();
-    ["slow", "healthy"].iter().for_each(|queue| vhost.declare(queue));
+    for queue in ["slow", "healthy"] {
+        vhost.declare(queue);
+    }
     let throttle = Throttle::to(&vhost.direct);
     let damper = Damper::start(&throttle.endpoint, "[shed]\nafter = \"2s\"");
     let mut slow = [(); 20].map(|()| Confirming::connect(&damper.endpoint));
     throttle.slow_down(5_000);
     let mut healthy = Confirming::connect(&damper.endpoint);
 
-    let (done, mut refusals) = (AtomicBool::new(false), 0);
+    let done = AtomicBool::new(false);
+    let mut refusals = 0;
     thread::scope(|scope| {
         for publisher in &mut slow {
             scope.spawn(|| {
@@ -220,7 +233,9 @@ fn with_never_a_publisher_waits_out_a_stall() {
     let (vhost, relay, damper) = stallable("[shed]\nafter = \"never\"");
     let mut publisher = Confirming::connect(&damper.endpoint);
     relay.stall(true);
-    (0..10).for_each(|_| _ = publisher.send("q"));
+    for _ in 0..10 {
+        publisher.send("q");
+    }
     publisher.listen(WELL_PAST_SHEDDING);
     assert_eq!(publisher.unanswered.len(), 10);
     relay.stall(false);
