@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// A busy thread publishes again within this part of `shed.after`. An unrelated publish seldom falls into so short a time.
+/// A busy thread publishes again within `shed.after` divided by this. An unrelated publish seldom falls into so short a time.
 const PROMPT_SHARE: u32 = 10;
-/// A publisher with a pace of its own escapes notice one time in three, and so this often in a row once in thousands.
+/// A publisher that does not wait passes for a caller about one time in three. This many times in a row happens to one
+/// in thousands.
 const REFUSALS_TO_BE_SURE: u32 = 8;
 
 /// What one channel's publisher has shown.

@@ -10,10 +10,12 @@ use super::node::{Destination, NodeHealth};
 use super::wait_clock::{Listening, WaitClock};
 use crate::Time;
 
+/// A publish without confirms may still be ahead of later ones in the broker for this long. Nothing tells when it is done.
 const UNCONFIRMED_MAY_QUEUE_FOR: Duration = Duration::from_secs(30);
-/// Other traffic shows a broker at work, and excuses an overdue confirm for this many more times `shed.after`: if a
-/// later publish has been confirmed, and if none has.
+/// Other traffic shows a broker at work, and excuses an overdue confirm for this many more times `shed.after`. It is short
+/// once a later publish has been confirmed, since that suggests that this one is stuck.
 const OVERTAKEN_CONFIRM_PATIENCE: u32 = 4;
+/// Where none has, the publish may only be at the end of a long line.
 const LAST_CONFIRM_PATIENCE: u32 = 30;
 /// After this many times `shed.after`, a confirm that was overtaken is taken for lost.
 const LOST_AFTER: u32 = 10;
@@ -47,20 +49,27 @@ impl ShedReason {
 
 /// A publish that awaits its confirm. Hand it back with `confirmed` or `release`.
 pub struct InFlight {
-    /// Counts across the connection.
+    /// It counts the publishes of all the connection's channels.
     serial: u64,
-    /// `NEVER` until its last byte has gone.
+    /// It is `NEVER` until its last byte has gone.
     sent_at: Time,
     bytes: u64,
     /// How many were in flight on the connection when it went.
     ahead: u32,
-    /// Its slot at its destination, and how many were in flight there.
-    slot: Option<(Destination, u32)>,
+    slot: Option<Slot>,
+}
+
+/// A publish's place under its destination's limit.
+struct Slot {
+    destination: Destination,
+    /// How many were in flight there when it went.
+    ahead: u32,
 }
 
 impl InFlight {
     pub fn sent(&mut self, bytes: u64, now: Time) {
-        (self.bytes, self.sent_at) = (bytes, now);
+        self.bytes = bytes;
+        self.sent_at = now;
     }
 
     pub fn sent_at(&self) -> Time {
@@ -82,7 +91,7 @@ pub struct BrokerHealth {
     node: Arc<NodeHealth>,
     /// `shed.after`.
     after: Duration,
-    /// Over all of this connection's destinations.
+    /// The connection's own limit, over all of its destinations.
     limit: Limit,
     backlog: Backlog,
     wait_clock: WaitClock,
@@ -90,7 +99,6 @@ pub struct BrokerHealth {
     sole_destination: Option<usize>,
     last_serial: u64,
     newest_confirmed: u64,
-    /// The last publish without confirms.
     published_without_confirm_at: Option<Time>,
     /// The broker has left a call unanswered, and has said nothing since.
     is_unresponsive: bool,
@@ -139,12 +147,12 @@ impl BrokerHealth {
         self.backlog.is_backed_up()
     }
 
-    /// They have waited too long, with no sign of a healthy broker.
+    /// Those bytes have waited too long, with no sign of a healthy broker.
     pub fn is_backlog_overdue(&self, now: Time) -> bool {
         self.backlog.is_stuck(now)
     }
 
-    /// That, or they wait for an alarm.
+    /// The backlog is overdue, or waits for an alarm.
     #[inline]
     pub fn is_stuck(&self, now: Time) -> bool {
         self.is_backlog_overdue(now) || (self.in_alarm() && self.is_backed_up())
@@ -197,16 +205,23 @@ impl BrokerHealth {
         self.is_unresponsive
     }
 
-    /// Whether to give up on a call that has had `patience` since `asked_at`, or when to ask again.
+    /// Returns `Ok` to give up on a call that has had `patience` since `asked_at`, or else when to ask again.
     pub fn gives_up_on(&mut self, asked_at: Time, patience: Duration, now: Time) -> Result<(), Time> {
-        let left = patience.saturating_sub(now - self.wait_clock.blames_from(asked_at, now, self.after));
-        self.is_unresponsive |= left.is_zero() && !self.is_flowing(now);
+        let waited = now - self.wait_clock.blames_from(asked_at, now, self.after);
+        let is_overdue = waited >= patience;
+        if is_overdue && !self.is_flowing(now) {
+            self.is_unresponsive = true;
+        }
         if self.is_unresponsive || self.is_blocked || self.is_stuck(now) || self.limit.is_stalled() {
             return Ok(());
         }
-        Err(if left.is_zero() { self.rates_change_at(now) } else { now + left.min(self.after) })
+        if is_overdue {
+            return Err(self.rates_change_at(now));
+        }
+        Err(now + (patience - waited).min(self.after))
     }
 
+    /// When a broker that looks healthy now may first look otherwise.
     fn rates_change_at(&self, now: Time) -> Time {
         now + (self.after / SLICES as u32).max(Duration::from_millis(1))
     }
@@ -222,89 +237,122 @@ impl BrokerHealth {
         if self.in_alarm() {
             return Some(ShedReason::Alarm);
         }
-        let (after, mut destination) = (self.after, destination.map(|destination| destination.0.lock()));
-        // What is stuck on this connection may be bound for another destination.
-        let may_try = destination.as_ref().is_some_and(|limit| limit.in_flight() == 0) && !self.is_blocked;
-        let admission = self.limit.admit(may_try, now, after);
-        // A trial at the destination would be wasted on a publish that its own connection refuses.
-        let shared = destination.as_mut().filter(|_| admission != Admission::Stalled);
-        let shared = shared.map_or(Admission::Open, |limit| limit.admit(self.limit.in_flight() == 0, now, after));
-        let refusal = match admission.max(shared) {
+        let mut destination_limit = destination.map(|destination| destination.0.lock());
+        let reason = match self.admission(destination_limit.as_deref_mut(), now) {
             Admission::Open if !self.is_backlog_overdue(now) => return None,
             Admission::Open | Admission::Full => ShedReason::Limit,
             Admission::Stalled => ShedReason::Stall,
         };
-        let is_healthy = destination.is_some_and(|limit| limit.is_healthy(now, after)) || self.is_flowing(now);
-        (!is_healthy).then_some(refusal)
+        let is_destination_healthy = destination_limit.is_some_and(|limit| limit.is_healthy(now, self.after));
+        if is_destination_healthy || self.is_flowing(now) { None } else { Some(reason) }
     }
 
+    /// The stricter of the connection's limit and the destination's.
+    #[inline]
+    fn admission(&mut self, destination: Option<&mut Limit>, now: Time) -> Admission {
+        // What is stuck on this connection may be bound for another destination.
+        let is_destination_idle = destination.as_ref().is_some_and(|limit| limit.in_flight() == 0);
+        let own = self.limit.admit(is_destination_idle && !self.is_blocked, now, self.after);
+        // A trial at the destination would be wasted on a publish that its own connection refuses.
+        if own == Admission::Stalled {
+            return own;
+        }
+        let Some(destination) = destination else { return own };
+        let is_connection_idle = self.limit.in_flight() == 0;
+        own.max(destination.admit(is_connection_idle, now, self.after))
+    }
+
+    /// Takes the slots for a publish.
     #[inline]
     pub fn begin_publish(&mut self, destination: Option<&Destination>, now: Time) -> InFlight {
-        // Behind publishes to another destination, its latency would say nothing about its own.
+        // Behind publishes to another destination, its latency would say nothing about its own. It takes no slot there.
         let address = destination.map(|destination| Arc::as_ptr(&destination.0).addr());
-        let is_sole = (self.limit.in_flight() == 0 || self.sole_destination == address)
-            && self.published_without_confirm_at.is_none_or(|at| now - at > UNCONFIRMED_MAY_QUEUE_FOR);
-        (self.sole_destination, self.last_serial) = (address.filter(|_| is_sole), self.last_serial + 1);
-        let slot =
-            destination.filter(|_| is_sole).map(|destination| (destination.clone(), destination.0.lock().sent()));
+        let follows_others = self.limit.in_flight() > 0 && self.sole_destination != address;
+        let follows_unconfirmed =
+            self.published_without_confirm_at.is_some_and(|at| now - at <= UNCONFIRMED_MAY_QUEUE_FOR);
+        let mut slot = None;
+        self.sole_destination = None;
+        if let Some(destination) = destination
+            && !follows_others
+            && !follows_unconfirmed
+        {
+            self.sole_destination = address;
+            slot = Some(Slot { destination: destination.clone(), ahead: destination.0.lock().sent() });
+        }
+        self.last_serial += 1;
         InFlight { serial: self.last_serial, sent_at: Time::NEVER, bytes: 0, ahead: self.limit.sent(), slot }
     }
 
     /// A publish that `may_have_waited` out an alarm says nothing of the broker's pace.
     #[inline]
     pub fn confirmed(&mut self, publish: InFlight, may_have_waited: bool, now: Time) {
-        let (after, waited) = (self.after, self.wait_clock.listened_for(publish.sent_at, now));
+        let waited = self.wait_clock.listened_for(publish.sent_at, now);
         let latency =
-            if may_have_waited { Duration::ZERO } else { waited.saturating_sub(self.backlog.patience(after) - after) };
-        self.limit.confirmed(publish.ahead, publish.bytes, latency, now, after);
-        if let Some((destination, ahead)) = publish.slot {
-            destination.0.lock().confirmed(ahead, publish.bytes, latency, now, after);
+            if may_have_waited { Duration::ZERO } else { waited.saturating_sub(self.backlog.extra_patience()) };
+        self.limit.confirmed(publish.ahead, publish.bytes, latency, now, self.after);
+        if let Some(slot) = publish.slot {
+            slot.destination.0.lock().confirmed(slot.ahead, publish.bytes, latency, now, self.after);
         }
-        self.backlog.confirmed(publish.bytes, latency, &self.node, now, after);
+        self.backlog.confirmed(publish.bytes, latency, &self.node, now, self.after);
         self.newest_confirmed = self.newest_confirmed.max(publish.serial);
     }
 
     /// Frees a publish's slots, and learns nothing.
     pub fn release(&mut self, publish: InFlight) {
         self.limit.release();
-        publish.slot.inspect(|(destination, _)| destination.0.lock().release());
+        if let Some(slot) = publish.slot {
+            slot.destination.0.lock().release();
+        }
+    }
+
+    /// A later publish has been confirmed.
+    fn is_overtaken(&self, publish: &InFlight) -> bool {
+        publish.serial < self.newest_confirmed
     }
 
     pub fn is_lost(&self, publish: &InFlight, now: Time) -> bool {
-        publish.serial < self.newest_confirmed && now - publish.sent_at >= self.after.saturating_mul(LOST_AFTER)
+        self.is_overtaken(publish) && now - publish.sent_at >= self.after.saturating_mul(LOST_AFTER)
     }
 
     /// `overdue_since` is from when its channel has had an overdue publish, and no older one confirmed.
     pub fn check_confirm(&mut self, publish: &InFlight, overdue_since: Time, now: Time) -> Lateness {
-        let (after, patience) = (self.after, self.backlog.patience(self.after));
+        let after = self.after;
+        let patience = self.backlog.patience(after);
         let deadline = self.wait_clock.blames_from(publish.sent_at, now, after) + patience;
         if now < deadline {
             // The deadline comes closer once a large copy is made.
             return Lateness::InTime(deadline.min(now + patience));
         }
-        if self.excuses(publish, now - overdue_since.max(deadline), now) {
+        let overdue_for = now - overdue_since.max(deadline);
+        if self.excuses(publish, overdue_for, now) {
             return Lateness::Excused(self.rates_change_at(now));
         }
+        // A broker that takes damper's copies has not stalled.
         if !self.wait_clock.are_copies_moving(patience, now) {
             self.limit.timed_out(now, after);
         }
         // Its confirm may be among what is unread, so other connections must learn nothing from that.
         let is_unanswered = self.wait_clock.listened_for(publish.sent_at, now) >= patience;
-        if let Some((destination, _)) = publish.slot.as_ref().filter(|_| is_unanswered) {
-            destination.0.lock().timed_out(now, after);
+        if is_unanswered && let Some(slot) = &publish.slot {
+            slot.destination.0.lock().timed_out(now, after);
         }
         Lateness::TimedOut
     }
 
+    /// Whether the broker is busy enough with other publishes to be late with this one.
     fn excuses(&self, publish: &InFlight, overdue_for: Duration, now: Time) -> bool {
-        let is_overtaken = publish.serial < self.newest_confirmed;
+        let is_overtaken = self.is_overtaken(publish);
+        // The broker is working through the publishes ahead of it, and will get there.
         if !is_overtaken && self.limit.is_healthy(now, self.after) {
             return true;
         }
-        let is_healthy = |(destination, _): &(Destination, _)| destination.0.lock().is_healthy(now, self.after);
-        overdue_for
-            < self.after.saturating_mul(if is_overtaken { OVERTAKEN_CONFIRM_PATIENCE } else { LAST_CONFIRM_PATIENCE })
-            && (self.is_flowing(now) || publish.slot.as_ref().is_some_and(is_healthy))
+        let times_after = if is_overtaken { OVERTAKEN_CONFIRM_PATIENCE } else { LAST_CONFIRM_PATIENCE };
+        if overdue_for >= self.after.saturating_mul(times_after) {
+            return false;
+        }
+        let is_destination_healthy =
+            publish.slot.as_ref().is_some_and(|slot| slot.destination.0.lock().is_healthy(now, self.after));
+        is_destination_healthy || self.is_flowing(now)
     }
 }
 
@@ -321,8 +369,10 @@ mod tests {
     #[test]
     fn one_connections_stall_refuses_only_its_destination() {
         let node = Arc::<NodeHealth>::default();
-        let [mut stuck, mut other] = [(); 2].map(|()| BrokerHealth::new(node.clone(), AFTER));
-        let (slow, quick) = (node.destination(b"slow"), node.destination(b"quick"));
+        let mut stuck = BrokerHealth::new(node.clone(), AFTER);
+        let mut other = BrokerHealth::new(node.clone(), AFTER);
+        let slow = node.destination(b"slow");
+        let quick = node.destination(b"quick");
         let mut publish = stuck.begin_publish(slow.as_ref(), at(0));
         publish.sent(0, at(0));
         assert_eq!(stuck.check_confirm(&publish, at(999), at(999)), Lateness::InTime(at(1000)));

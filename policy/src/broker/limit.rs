@@ -2,6 +2,11 @@
 //!
 //! A timeout alone would let a slow broker's queue grow until every confirm came too late. The limit
 //! keeps that queue short, so what the broker can take is still confirmed in time.
+//!
+//! ```text
+//! no limit ─ a late confirm, below a healthy rate ─▶ limited ─ healthy, or long not slow ─▶ no limit
+//!  either ── a timeout, with no confirm for `shed.after` ─▶ stalled ─ a confirm, or none in flight ─▶ as before
+//! ```
 
 use std::time::Duration;
 
@@ -14,6 +19,9 @@ const TARGET_SHARE: f64 = 0.6;
 const LIFTED_AT: f64 = 4096.0;
 /// What was learnt is stale once the broker has not been slow for this many times `shed.after`.
 const FORGOTTEN_AFTER: u32 = 30;
+/// A confirm that takes less than this share of the target leaves so much room that the limit may grow quickly.
+const QUICK_SHARE: f64 = 0.5;
+/// In a stall, a publisher that has something stuck itself gets a trial once in this many times `shed.after`.
 const STUCK_TRIES_AFTER: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,8 +37,10 @@ pub enum Admission {
 #[derive(Clone, Debug, Default)]
 pub struct Limit {
     in_flight: u32,
+    /// How many may be in flight. It has a fraction, so that it can grow by less than one.
     allowed: Option<f64>,
     confirmed: Meter,
+    /// When a confirm was last not quick.
     slow_at: Time,
     /// While stalled, when the last publish timed out or was let through as a trial.
     stalled_at: Option<Time>,
@@ -58,14 +68,16 @@ impl Limit {
     /// more seldom, since their confirms may be lost.
     pub fn admit(&mut self, may_try: bool, now: Time, after: Duration) -> Admission {
         if let Some(stalled_at) = self.stalled_at {
-            if now - stalled_at < after.saturating_mul(if may_try { 1 } else { STUCK_TRIES_AFTER }) {
+            let between_trials = if may_try { after } else { after.saturating_mul(STUCK_TRIES_AFTER) };
+            if now - stalled_at < between_trials {
                 return Admission::Stalled;
             }
             self.stalled_at = Some(now);
             return Admission::Open;
         }
         let Some(allowed) = self.allowed else { return Admission::Open };
-        if now - self.slow_at > after.saturating_mul(FORGOTTEN_AFTER) || self.is_healthy(now, after) {
+        let is_stale = now - self.slow_at > after.saturating_mul(FORGOTTEN_AFTER);
+        if is_stale || self.is_healthy(now, after) {
             self.allowed = None;
             return Admission::Open;
         }
@@ -83,24 +95,30 @@ impl Limit {
         self.confirmed.record(1, bytes, now, after);
         self.stalled_at = None;
         self.release();
+        // Healthy traffic ends here, well short of the target.
         if self.allowed.is_none() && latency < after / 2 {
             return;
         }
-        let lateness = latency.as_secs_f64() / (after.as_secs_f64() * TARGET_SHARE);
-        if lateness > 0.5 {
+        let target_seconds = after.as_secs_f64() * TARGET_SHARE;
+        let share_of_target = latency.as_secs_f64() / target_seconds;
+        if share_of_target > QUICK_SHARE {
             self.slow_at = now;
         }
-        self.allowed = match self.allowed {
-            // Little's law: this many in flight would have met the target.
-            allowed if lateness > 1.0 && !self.is_healthy(now, after) => {
-                let cut = (f64::from(ahead) / lateness).max(1.0);
-                Some(allowed.map_or(cut, |allowed| allowed.min(cut)))
+        let is_too_slow = share_of_target > 1.0 && !self.is_healthy(now, after);
+        let allowed = if is_too_slow {
+            // By Little's law, this many in flight would have met the target.
+            let would_have_met_it = (f64::from(ahead) / share_of_target).max(1.0);
+            would_have_met_it.min(self.allowed.unwrap_or(f64::INFINITY))
+        } else {
+            let Some(allowed) = self.allowed else { return };
+            // It grows as TCP's window does: by one for each quick confirm, and near the target by one for each round.
+            if share_of_target < QUICK_SHARE {
+                allowed.max(f64::from(self.in_flight)) + 1.0
+            } else {
+                allowed + 1.0 / allowed
             }
-            Some(allowed) if lateness < 0.5 => Some(allowed.max(f64::from(self.in_flight)) + 1.0),
-            Some(allowed) => Some(allowed + 1.0 / allowed),
-            None => None,
-        }
-        .filter(|allowed| *allowed < LIFTED_AT);
+        };
+        self.allowed = if allowed < LIFTED_AT { Some(allowed) } else { None };
     }
 
     /// A publish has gone unanswered for `after`. It keeps its slot, since the broker still has it to do.
@@ -130,7 +148,9 @@ mod tests {
     /// Latencies of the last 10 of 30 seconds, with 40 eager publishers and a broker that takes one message
     /// every `service_millis`.
     fn latencies(service_millis: u64) -> Vec<Duration> {
-        let (mut limit, mut queue, mut latencies) = (Limit::default(), VecDeque::new(), Vec::new());
+        let mut limit = Limit::default();
+        let mut queue = VecDeque::new();
+        let mut latencies = Vec::new();
         for millis in 1..=30_000 {
             let now = Time::from_millis(millis);
             while queue.len() < 40 && limit.admit(false, now, AFTER) == Admission::Open {
@@ -140,7 +160,9 @@ mod tests {
                 && let Some((sent_at, ahead)) = queue.pop_front()
             {
                 limit.confirmed(ahead, 100, now - sent_at, now, AFTER);
-                latencies.extend((millis > 20_000).then_some(now - sent_at));
+                if millis > 20_000 {
+                    latencies.push(now - sent_at);
+                }
             }
         }
         latencies
@@ -168,7 +190,8 @@ mod tests {
 
     #[test]
     fn a_stall_lets_one_trial_through_and_ends_with_a_confirm() {
-        let (mut limit, at) = (Limit::default(), Time::from_millis);
+        let mut limit = Limit::default();
+        let at = Time::from_millis;
         limit.sent();
         limit.timed_out(at(5000), AFTER);
         let answers = [(true, 5500), (false, 6000), (true, 6000), (true, 6001)];

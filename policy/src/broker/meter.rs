@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 
+/// A broker that reaches either rate is working, and its publishers only need to be slowed.
 const HEALTHY_MESSAGES_A_SECOND: f64 = 1000.0;
 const HEALTHY_BYTES_A_SECOND: f64 = 2e6;
 /// A rate is judged anew this many times in each window.
@@ -19,20 +20,29 @@ pub fn patience_for(bytes: u64, after: Duration) -> Duration {
 /// Progress over the last `window`, which each call passes in so that an idle meter stays small.
 #[derive(Clone, Debug, Default)]
 pub struct Meter {
-    /// Messages and bytes.
-    slices: [(u32, u32); SLICES as usize],
+    /// It is a ring, indexed by the slice's number.
+    slices: [Slice; SLICES as usize],
     last_progress: Time,
+}
+
+/// What the broker took in one part of the window.
+#[derive(Clone, Copy, Debug, Default)]
+struct Slice {
+    messages: u32,
+    bytes: u32,
 }
 
 impl Meter {
     pub fn record(&mut self, messages: u32, bytes: u64, now: Time, window: Duration) {
         let now = now.max(self.last_progress);
-        let (last, current) = (slice_of(self.last_progress, window), slice_of(now, window));
+        let last = slice_of(self.last_progress, window);
+        let current = slice_of(now, window);
         for skipped in (last + 1..=current).take(SLICES as usize) {
-            self.slices[(skipped % SLICES) as usize] = (0, 0);
+            self.slices[(skipped % SLICES) as usize] = Slice::default();
         }
         let slice = &mut self.slices[(current % SLICES) as usize];
-        *slice = (slice.0.saturating_add(messages), slice.1.saturating_add(u32::try_from(bytes).unwrap_or(u32::MAX)));
+        slice.messages = slice.messages.saturating_add(messages);
+        slice.bytes = slice.bytes.saturating_add(u32::try_from(bytes).unwrap_or(u32::MAX));
         self.last_progress = now;
     }
 
@@ -41,11 +51,15 @@ impl Meter {
     }
 
     pub fn is_healthy(&self, now: Time, window: Duration) -> bool {
-        let recent = slice_of(now, window).saturating_sub(SLICES - 1)..=slice_of(self.last_progress, window);
-        let (messages, bytes) = recent
-            .take(SLICES as usize)
-            .map(|number| self.slices[(number % SLICES) as usize])
-            .fold((0.0, 0.0), |(messages, bytes), slice| (messages + f64::from(slice.0), bytes + f64::from(slice.1)));
+        let oldest = slice_of(now, window).saturating_sub(SLICES - 1);
+        let newest = slice_of(self.last_progress, window);
+        let mut messages = 0.0;
+        let mut bytes = 0.0;
+        for number in (oldest..=newest).take(SLICES as usize) {
+            let slice = self.slices[(number % SLICES) as usize];
+            messages += f64::from(slice.messages);
+            bytes += f64::from(slice.bytes);
+        }
         let seconds = window.as_secs_f64();
         messages > HEALTHY_MESSAGES_A_SECOND * seconds || bytes > HEALTHY_BYTES_A_SECOND * seconds
     }
@@ -61,17 +75,21 @@ pub struct WritePause {
 impl WritePause {
     pub fn record(&mut self, bytes: u64, now: Time, longest: Duration) {
         let earned = Duration::from_secs_f64(bytes as f64 / WRITTEN_BYTES_A_SECOND);
-        (self.began, self.until) = (now, (self.until.max(now) + earned).min(now + longest));
+        let extended = self.until.max(now) + earned;
+        self.began = now;
+        self.until = extended.min(now + longest);
     }
 
-    /// Any progress earns a moment. That must not make a slow broker look healthy.
+    /// Any progress earns a moment, which must not make a slow broker look healthy. So the pause must exceed `shortest`.
     pub fn excuses_silence(self, now: Time, shortest: Duration) -> bool {
         now < self.until && self.until - self.began > shortest
     }
 }
 
+/// The number of the slice that a time falls in.
 fn slice_of(time: Time, window: Duration) -> u64 {
-    time.as_millis() / (window.as_millis() as u64 / SLICES).max(1)
+    let slice_millis = (window.as_millis() as u64 / SLICES).max(1);
+    time.as_millis() / slice_millis
 }
 
 #[cfg(test)]

@@ -75,10 +75,12 @@ impl NodeHealth {
         self.alarm.lock().clear_at = now;
     }
 
+    /// The broker has blocked a connection. The first one begins the alarm.
     pub fn blocked(&self, reason: &str, now: Time) -> AlarmId {
         let mut alarm = self.alarm.lock();
         if self.blocked_connections.fetch_add(1, Relaxed) == 0 {
-            (alarm.reason, alarm.began_at) = (reason.to_owned(), now);
+            alarm.reason = reason.to_owned();
+            alarm.began_at = now;
         }
         alarm.id
     }
@@ -111,7 +113,10 @@ impl NodeHealth {
         if let Some(destination) = self.destinations.get(key) {
             return Some(destination.clone());
         }
-        (self.destinations.len() < MAX_DESTINATIONS).then(|| self.destinations.entry(key.to_vec()).or_default().clone())
+        if self.destinations.len() >= MAX_DESTINATIONS {
+            return None;
+        }
+        Some(self.destinations.entry(key.to_vec()).or_default().clone())
     }
 
     pub fn forget_unused_destinations(&self) {
@@ -120,9 +125,15 @@ impl NodeHealth {
 
     /// The lowest limit in force on any destination, and whether any has stalled.
     pub fn tightest_limit(&self) -> (Option<u32>, bool) {
-        let limits = self.destinations.iter().map(|destination| destination.0.lock().clone());
-        limits.fold((None, false), |(lowest, stalled), limit| {
-            (lowest.into_iter().chain(limit.allowed()).min(), stalled || limit.is_stalled())
-        })
+        let mut lowest = None;
+        let mut is_any_stalled = false;
+        for destination in &self.destinations {
+            let limit = destination.0.lock();
+            if let Some(allowed) = limit.allowed() {
+                lowest = Some(allowed.min(lowest.unwrap_or(u32::MAX)));
+            }
+            is_any_stalled |= limit.is_stalled();
+        }
+        (lowest, is_any_stalled)
     }
 }

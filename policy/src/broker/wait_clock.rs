@@ -50,6 +50,7 @@ impl WaitClock {
         }
     }
 
+    /// Whether a copy was made so lately that the next one is not overdue.
     pub fn are_copies_moving(&self, patience: Duration, now: Time) -> bool {
         let bytes = if let Listening::CopiesFirst(bytes) = self.listening { bytes } else { 0 };
         now - self.copies_moved_at < patience_for(bytes, patience)
@@ -67,11 +68,15 @@ impl WaitClock {
     /// From when the broker is to blame for that wait. A copy that is stuck is its fault too.
     pub fn blames_from(&self, sent_at: Time, now: Time, after: Duration) -> Time {
         let since = sent_at.max(self.client_lagged_until);
-        let moved_at = self.copies_moved_at.min(since + after.saturating_mul(COPIES_EXCUSE_FOR));
+        let excused_until = since + after.saturating_mul(COPIES_EXCUSE_FOR);
+        let moved_at = self.copies_moved_at.min(excused_until);
         match self.listening {
             Listening::Yes => since.max(moved_at),
             Listening::ClientLags => since.max(now),
-            Listening::CopiesFirst(bytes) => since.max(moved_at + patience_for(bytes, Duration::ZERO)),
+            Listening::CopiesFirst(bytes) => {
+                let time_for_next_copy = patience_for(bytes, Duration::ZERO);
+                since.max(moved_at + time_for_next_copy)
+            }
         }
     }
 }
