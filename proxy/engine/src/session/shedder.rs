@@ -11,6 +11,7 @@ use crate::shared::{Blocked, Lease, Node, Shared};
 
 /// A read this large means that more is waiting behind it.
 const BULK_READ_BYTES: usize = 64 << 10;
+/// Each probe is a publish on damper's own connection, so a client's connection asks for one at most this often.
 const PROBE_EVERY: Duration = Duration::from_millis(250);
 /// What is known of an alarm goes stale this soon, since the broker announces one only after a publish.
 const NEWS_LASTS: Duration = Duration::from_millis(250);
@@ -19,20 +20,30 @@ const SAMPLE_BACKLOG_EVERY: Duration = Duration::from_millis(25);
 const SAMPLE_BACKLOG_IN_ALARM_EVERY: Duration = Duration::from_secs(1);
 /// Any connection may free the buffer that a client waits for.
 const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(100);
-/// All the publishes of one read wait for slots for this part of `shed.after` together, and the next read behind them.
+/// The publishes of one read together wait for slots for `shed.after` divided by this. The client goes unread meanwhile,
+/// so the wait must be short.
 const SLOT_WAIT_SHARE: u32 = 5;
-/// A handler may ack and then publish, and its next delivery comes a round trip after the ack. So the deliveries of this
-/// part of `shed.after` after a publish count as its jobs too.
+/// A handler may ack and then publish, and its next delivery comes a round trip after the ack. So the deliveries that
+/// follow a publish within `shed.after` divided by this count as its jobs too.
 const NEXT_JOB_SHARE: u32 = 4;
 /// Announcing each settlement would cost every healthy message.
 const LOOK_AT_JOBS_EVERY: Duration = Duration::from_millis(50);
+/// A stuck client is not read once the buffer is this many times its limit. The room past the limit is for what clients
+/// send before they notice their refusals.
+const OVERDRAFT: u64 = 2;
+/// Undecided publishes may take the buffer further, or there would be no room left to find out who is a caller.
+const UNDECIDED_PERCENT: u64 = 250;
+/// New channels are refused until the buffer is emptier than this, so that one which opens is not closed again at once.
+const REOPEN_BELOW_PERCENT: u64 = 75;
+/// A publish waits for a probe for at most `shed.after` divided by this, which leaves most of that time to the broker.
+const PROBE_WAIT_SHARE: u32 = 4;
 
 pub struct Shedder {
     pub health: BrokerHealth,
     shared: Arc<Shared>,
     node: Arc<Node>,
     blocked: Option<Blocked>,
-    /// Tells the status that its backlog is overdue.
+    /// It is held while the connection is stuck, and the status then shows that publishes wait.
     waiting: Option<Lease>,
     client: ClientHabits,
     refusals: Refusals,
@@ -69,7 +80,7 @@ struct Probe {
     answered_at: Time,
 }
 
-/// Of the client's frames that are now being handled.
+/// The read that brought the client's frames which are now being handled.
 #[derive(Default)]
 struct LastRead {
     at: Time,
@@ -103,7 +114,7 @@ impl Shedder {
     /// `shed.after`, if damper really sheds.
     #[inline]
     pub fn sheds_after(&self) -> Option<Duration> {
-        self.watches_for().filter(|_| !self.shared.observe)
+        if self.shared.observe { None } else { self.watches_for() }
     }
 
     #[inline]
@@ -123,7 +134,8 @@ impl Shedder {
     /// A handler that waits for no answer may have acked already, and damper may have read its ack first.
     pub fn had_job_lately(&self, now: Time) -> bool {
         let jobs = &self.shared.jobs;
-        self.refuses_only_callers() && (now - jobs.last_finished_at() < self.after() || jobs.any_begun_by(now))
+        let has_just_finished = now - jobs.last_finished_at() < self.after();
+        self.refuses_only_callers() && (has_just_finished || jobs.any_begun_by(now))
     }
 
     /// How long it takes to learn which jobs a publish may be part of.
@@ -151,10 +163,9 @@ impl Shedder {
         self.shared.backlog.is_spent() && self.health.is_stuck(now)
     }
 
-    /// Buffered publishes stop at twice the buffer. There must be room past that to find out who is a caller.
     pub fn has_room_for_undecided(&self, bytes: u64) -> bool {
         let buffer = &self.shared.backlog;
-        buffer.used().saturating_add(bytes) <= buffer.limit.saturating_mul(5) / 2
+        buffer.used().saturating_add(bytes) <= percent_of(buffer.limit, UNDECIDED_PERCENT)
     }
 
     pub fn empty_share_of_buffer(&self) -> Lease {
@@ -191,16 +202,21 @@ impl Shedder {
     /// The last publish that a cut could lose. Only a connection that consumes is ever cut with publishes unread.
     #[inline]
     pub fn last_publish_at_risk(&self) -> Option<Time> {
-        self.health.published_without_confirm_at().filter(|_| self.client.consumes && !self.shared.observe)
+        if !self.client.consumes || self.shared.observe {
+            return None;
+        }
+        self.health.published_without_confirm_at()
     }
 
     pub fn destination(&self, key: &[u8]) -> Option<Destination> {
         self.node.health.destination(key)
     }
 
+    /// Asks for a test of whether the broker is in an alarm.
     pub fn probe(&mut self, now: Time) {
         if now - self.probe.asked_at >= PROBE_EVERY {
-            (self.probe.asked_at, self.probe.is_wanted) = (now, true);
+            self.probe.asked_at = now;
+            self.probe.is_wanted = true;
         }
     }
 
@@ -221,16 +237,17 @@ impl Shedder {
             return false;
         }
         let Some(after) = self.sheds_after() else { return false };
-        if self.health.in_alarm() || now - self.node.health.clear_at().max(self.probe.answered_at) < NEWS_LASTS {
+        let last_news_at = self.node.health.clear_at().max(self.probe.answered_at);
+        if self.health.in_alarm() || now - last_news_at < NEWS_LASTS {
             return false;
         }
         self.probe(now);
-        timers.pause_within(after / 4)
+        timers.pause_within(after / PROBE_WAIT_SHARE)
     }
 
     pub fn may_wait_for_slot(&self, now: Time) -> bool {
-        let read = &self.last_read;
-        self.sheds_after().is_some_and(|after| !read.has_waited_out && now < read.at + after / SLOT_WAIT_SHARE)
+        let Some(after) = self.sheds_after() else { return false };
+        !self.last_read.has_waited_out && now < self.last_read.at + after / SLOT_WAIT_SHARE
     }
 
     pub fn stop_waiting_for_slots(&mut self) {
@@ -245,21 +262,30 @@ impl Shedder {
         close_would_cost: impl FnOnce() -> bool,
         now: Time,
     ) -> Option<ShedReason> {
+        let Some(reason) = self.reason_not_to_buffer(is_transacted, now) else {
+            self.refusals.has_spared_job = false;
+            self.refusals.is_spared = false;
+            return None;
+        };
+        let may_be_job = self.refusals.has_spared_job || self.had_job_lately(now);
+        self.refusals.has_spared_job = reason == ShedReason::BufferFull && may_be_job;
+        self.refusals.is_spared = self.refusals.has_spared_job || !self.may_close_channels() || close_would_cost();
+        if self.refusals.is_spared { None } else { Some(reason) }
+    }
+
+    #[inline]
+    fn reason_not_to_buffer(&self, is_transacted: bool, now: Time) -> Option<ShedReason> {
         let in_alarm = self.health.in_alarm();
-        let refusal = if self.shared.observe {
-            self.health.is_backlog_overdue(now).then_some(ShedReason::BufferFull)
+        let is_buffer_full = if self.shared.observe {
+            // Nothing is buffered under `observe`, so an overdue backlog stands for a buffer that would have filled.
+            self.health.is_backlog_overdue(now)
         } else if is_transacted && in_alarm {
             // Its commit would wait out the whole alarm.
-            Some(ShedReason::Alarm)
+            return Some(ShedReason::Alarm);
         } else {
-            (self.shared.backlog.is_spent() && (in_alarm || self.health.is_stuck(now)))
-                .then_some(ShedReason::BufferFull)
+            self.shared.backlog.is_spent() && (in_alarm || self.health.is_stuck(now))
         };
-        self.refusals.has_spared_job =
-            refusal == Some(ShedReason::BufferFull) && (self.refusals.has_spared_job || self.had_job_lately(now));
-        self.refusals.is_spared =
-            refusal.is_some() && (self.refusals.has_spared_job || !self.may_close_channels() || close_would_cost());
-        refusal.filter(|_| !self.refusals.is_spared)
+        if is_buffer_full { Some(ShedReason::BufferFull) } else { None }
     }
 
     /// Counts a refusal, and says whether to carry it out.
@@ -279,14 +305,14 @@ impl Shedder {
         self.refusals.of_new_channels = true;
     }
 
-    /// A worker is spared, since it may want the channel for a job.
+    /// Whether a channel that opens now is closed at once. A worker is spared, since it may want the channel for a job.
     pub fn refuses_channels(&mut self, now: Time) -> bool {
+        if !self.refusals.of_new_channels {
+            return false;
+        }
         let buffer = &self.shared.backlog;
-        self.refusals.of_new_channels = self.refusals.of_new_channels
-            && self.may_close_channels()
-            && !self.may_be_worker(now)
-            && buffer.used() >= buffer.limit / 4 * 3
-            && self.health.is_stuck(now);
+        let lacks_room = buffer.used() >= percent_of(buffer.limit, REOPEN_BELOW_PERCENT) && self.health.is_stuck(now);
+        self.refusals.of_new_channels = lacks_room && self.may_close_channels() && !self.may_be_worker(now);
         self.refusals.of_new_channels
     }
 
@@ -307,7 +333,8 @@ impl Shedder {
         if self.sheds_after().is_none() || !self.has_published() {
             return false;
         }
-        let (now, was_unresponsive) = (timers.now(), self.health.is_unresponsive());
+        let now = timers.now();
+        let was_unresponsive = self.health.is_unresponsive();
         let verdict = self.health.gives_up_on(asked_at, patience, now);
         if self.health.is_unresponsive() && !was_unresponsive {
             // A client that did not ask for `connection.blocked` is blocked without a word.
@@ -315,24 +342,32 @@ impl Shedder {
             // Other channels' calls need wait no longer either.
             timers.set(Timer::Call, now);
         }
-        verdict.map_err(|again_at| timers.set(Timer::Call, again_at)).is_ok()
+        match verdict {
+            Ok(()) => true,
+            Err(again_at) => {
+                timers.set(Timer::Call, again_at);
+                false
+            }
+        }
     }
 
-    /// With `backlog` of its bytes waiting for the broker.
+    /// Whether to read the client, while `backlog` of its bytes wait for the broker.
     pub fn takes_client_bytes(&self, backlog: u64, now: Time) -> bool {
         let buffer = &self.shared.backlog;
-        let is_overdrawn = buffer.used() >= buffer.limit.saturating_mul(2);
+        let is_overdrawn = buffer.used() >= buffer.limit.saturating_mul(OVERDRAFT);
         if backlog > 0 && is_overdrawn && self.health.is_stuck(now) {
             return false;
         }
         if backlog < SLACK_BYTES {
             return true;
         }
-        let blocks =
-            !self.may_close_channels() && self.health.published_without_confirm_at() == self.client.published_at;
-        if blocks || self.sheds_after().is_none() {
+        // A publisher that cannot be refused gains nothing from the buffer, and is held up as it would be with no proxy.
+        let is_last_publish_unconfirmed = self.health.published_without_confirm_at() == self.client.published_at;
+        let cannot_be_refused = is_last_publish_unconfirmed && !self.may_close_channels();
+        if cannot_be_refused || self.sheds_after().is_none() {
             return false;
         }
+        // Its close-ok is behind whatever it has sent since the refusal.
         if self.refusals.awaited_close_oks > 0 {
             return !is_overdrawn;
         }
@@ -345,6 +380,7 @@ impl Shedder {
 
     #[inline]
     pub fn on_client_read(&mut self, bytes: usize, now: Time) {
+        // What was queued behind a bulk read has waited as long as that.
         let has_waited_out = self.last_read.has_waited_out && self.last_read.is_bulk;
         self.last_read = LastRead { at: now, is_bulk: bytes >= BULK_READ_BYTES, has_waited_out };
     }
@@ -355,15 +391,17 @@ impl Shedder {
         if self.watches_for().is_none() || (backlog == 0 && !self.health.is_backed_up()) {
             return;
         }
-        let (now, was_stuck) = (timers.now(), self.health.is_stuck(timers.now()));
+        let now = timers.now();
+        let was_stuck = self.health.is_stuck(now);
         self.health.wrote(written, backlog, self.shared.backlog.limit, now);
-        if !self.health.is_stuck(now) {
+        let is_stuck = self.health.is_stuck(now);
+        if !is_stuck {
             self.waiting = None;
         } else if self.waiting.is_none() {
             self.waiting = Some(self.node.begin_wait());
         }
         // A call that came in the same read as the first fenced publish can be answered now.
-        if !was_stuck && self.health.is_stuck(now) {
+        if is_stuck && !was_stuck {
             timers.set(Timer::Call, now);
         }
         if self.health.in_alarm() {
@@ -385,7 +423,9 @@ impl Shedder {
     }
 
     pub fn on_unblocked(&mut self, now: Time) {
-        self.blocked.take().into_iter().for_each(|blocked| blocked.unblocked(now));
+        if let Some(blocked) = self.blocked.take() {
+            blocked.unblocked(now);
+        }
         self.health.set_blocked(false);
         self.start_afresh();
     }
@@ -402,6 +442,7 @@ impl Shedder {
         self.health.set_blocked(false);
     }
 
+    /// Lifts the fence once the alarm has ended, and probes where one may have begun or ended unannounced.
     pub fn tick(&mut self, to_broker: &mut BrokerOutbox, timers: &mut Timers) {
         if self.health.in_alarm() {
             if self.health.is_blocked() {
@@ -415,4 +456,8 @@ impl Shedder {
             self.probe(timers.now());
         }
     }
+}
+
+fn percent_of(bytes: u64, percent: u64) -> u64 {
+    bytes.saturating_mul(percent) / 100
 }

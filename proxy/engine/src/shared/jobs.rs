@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub struct Jobs {
     /// For each open channel that has had a delivery: since when the app may have been at work on one of them.
+    /// The key is the entry's own address.
     channels: Mutex<BTreeMap<usize, Arc<AtomicU64>>>,
     /// When a channel last had no job left.
     finished_at: AtomicU64,

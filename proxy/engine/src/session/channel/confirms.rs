@@ -1,4 +1,12 @@
 //! Publisher confirms, when damper answers some publishes and the broker the others.
+//!
+//! The broker never sees a refused publish, so its numbers fall behind the client's, and each answer is translated.
+//! This is the `Answer` of a publish that is forwarded. The broker's confirm makes it `Done` from any state.
+//!
+//! ```text
+//! Awaited ─┬─ overdue ─▶ Late ─ it has a caller, and no job ─▶ TimedOut ─ its confirm seems lost ─▶ Done
+//!          └─ it is a framework's retry ─▶ AwaitedHoweverLong
+//! ```
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,64 +21,86 @@ use crate::session::shedder::Shedder;
 use crate::session::timers::{Timer, Timers};
 use crate::shared::Lease;
 
+/// This bounds the memory for a client that never waits for its confirms.
 const MAX_UNCONFIRMED: usize = 1_000_000;
 /// Announcing each free slot would wake every connection that waits, for one of them to get it.
 const SLOT_POLL: Duration = Duration::from_millis(5);
+/// Recording the latency of every confirm would slow healthy traffic.
 const SAMPLE_LATENCY_EVERY: Duration = Duration::from_millis(25);
 /// Deadlines this close together are seen to in one wake.
 const DEADLINE_SLACK: Duration = Duration::from_millis(25);
+/// So few finished entries are not worth a pass over the list to remove them.
+const MIN_DONE_TO_COMPACT: usize = 1024;
 
 #[must_use]
 pub enum Admitted {
     Now,
+    /// It waits for a slot.
     Later,
     Never(ShedReason),
 }
 
+/// Each `_through` field is the broker's number for a publish.
 #[derive(Default)]
 pub struct Confirms {
     pub habit: Habit,
     /// The client's number for its last publish.
     published: u64,
-    /// And the broker's.
+    /// The broker's number for the last publish that was forwarded.
     accepted: u64,
-    /// One that is done stays until it is the first, or they outnumber the rest.
+    /// The forwarded publishes, in order. One that is done stays until it is the first, or they outnumber the rest.
     pending: VecDeque<Publish>,
+    /// How many of them are done.
     done: usize,
     /// How many of them the client has had no answer to.
     unanswered: usize,
-    /// The broker's number for the last publish that can time out no more.
+    /// The publishes up to this one can time out no more.
     judged_through: u64,
-    /// And for the last that an alarm kept waiting, whose confirm says nothing of the broker's pace.
+    /// An alarm kept the publishes up to this one waiting, so their confirms say nothing of the broker's pace.
     in_alarm_through: u64,
-    /// And for the last that is late and not refused, with the lease that tells the status of it.
-    waiting: Option<(u64, Lease)>,
-    /// The broker's number for the oldest publish that is overdue, and since when no older one has been confirmed.
-    overdue: Option<(u64, Time)>,
+    waiting: Option<Waiting>,
+    overdue: Option<Overdue>,
     /// Damper has answered a publish, so the broker's answers can no longer go through as they are.
     has_answered: bool,
     destination: Option<Destination>,
     /// The vhost and a zero, the exchange and a zero, and for the default exchange the queue.
     destination_key: Vec<u8>,
+    /// The length of the first of those parts.
     vhost_bytes: usize,
     sampled_at: Time,
 }
 
+/// The newest publish that is late and not refused.
+struct Waiting {
+    broker_number: u64,
+    /// The status shows that publishes wait while this is held.
+    _lease: Lease,
+}
+
+/// The oldest publish that is overdue, while a busy broker excuses that.
+struct Overdue {
+    broker_number: u64,
+    /// Since when the channel has had an overdue publish, and no older one confirmed.
+    since: Time,
+}
+
 struct Publish {
+    /// The client's number for it.
     number: u64,
     broker_number: u64,
     answer: Answer,
-    /// `None` once it is done.
+    /// It is `None` once the publish is done.
     in_flight: Option<InFlight>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Answer {
     Awaited,
-    /// A framework's retry, which is never nacked for being late.
+    /// It is a framework's retry, which is never nacked for being late.
     AwaitedHoweverLong,
     /// It would have timed out, but may be part of a job, or nobody waits for it.
     Late,
+    /// Damper has nacked it, and the broker has yet to answer.
     TimedOut,
     Done,
 }
@@ -80,6 +110,7 @@ impl Confirms {
         Self { destination_key: [vhost.as_bytes(), b"\0"].concat(), vhost_bytes: vhost.len() + 1, ..Self::default() }
     }
 
+    /// Whether damper has nacked every publish that the broker has yet to confirm.
     pub fn has_only_nacked(&self) -> bool {
         self.has_answered && !self.pending.is_empty() && !self.pending.iter().any(Publish::is_awaited)
     }
@@ -111,39 +142,45 @@ impl Confirms {
     pub fn admit(
         &mut self,
         exchange: &[u8],
-        key: &[u8],
+        routing_key: &[u8],
         origin: Origin,
         shedder: &mut Shedder,
         timers: &mut Timers,
     ) -> Admitted {
-        self.aim(exchange, key, shedder);
-        let refusal = shedder.health.refusal(self.destination.as_ref(), timers.now());
-        // A nack would take no load off the broker, since this publish must be delivered all the same.
-        if refusal == Some(ShedReason::Limit) && origin.may_overlook_nack(shedder, timers.now()) {
-            return Admitted::Now;
+        self.find_destination(exchange, routing_key, shedder);
+        let now = timers.now();
+        match shedder.health.refusal(self.destination.as_ref(), now) {
+            None => Admitted::Now,
+            // A nack would take no load off the broker, since this publish must be delivered all the same.
+            Some(ShedReason::Limit) if origin.may_overlook_nack(shedder, now) => Admitted::Now,
+            Some(ShedReason::Limit) if shedder.may_wait_for_slot(now) => {
+                timers.set_in(Timer::Slot, SLOT_POLL);
+                Admitted::Later
+            }
+            Some(reason) => Admitted::Never(reason),
         }
-        if refusal == Some(ShedReason::Limit) && shedder.may_wait_for_slot(timers.now()) {
-            timers.set_in(Timer::Slot, SLOT_POLL);
-            return Admitted::Later;
-        }
-        refusal.map_or(Admitted::Now, Admitted::Never)
     }
 
+    /// A channel mostly publishes to one destination, so that is looked up only when it changes.
     #[inline]
-    fn aim(&mut self, exchange: &[u8], routing_key: &[u8], shedder: &Shedder) {
-        let queue = match routing_key {
-            _ if !exchange.is_empty() => b"",
-            reply_to if reply_to.starts_with(DIRECT_REPLY_TO.as_bytes()) => DIRECT_REPLY_TO.as_bytes(),
-            queue => queue,
+    fn find_destination(&mut self, exchange: &[u8], routing_key: &[u8], shedder: &Shedder) {
+        let queue: &[u8] = if !exchange.is_empty() {
+            b""
+        } else if routing_key.starts_with(DIRECT_REPLY_TO.as_bytes()) {
+            // Each client has a reply address of its own, and they all count as one.
+            DIRECT_REPLY_TO.as_bytes()
+        } else {
+            routing_key
         };
-        let (vhost, last) = self.destination_key.split_at(self.vhost_bytes);
-        if last.strip_prefix(exchange).and_then(|rest| rest.strip_prefix(b"\0")) != Some(queue) {
+        let (vhost, last_target) = self.destination_key.split_at(self.vhost_bytes);
+        let last_queue = last_target.strip_prefix(exchange).and_then(|rest| rest.strip_prefix(b"\0"));
+        if last_queue != Some(queue) {
             self.destination_key = [vhost, exchange, b"\0", queue].concat();
             self.destination = shedder.destination(&self.destination_key);
         }
     }
 
-    /// Returns the client's number for the publish.
+    /// The broker will never see this publish. Returns the client's number for it.
     pub fn refuse(&mut self, now: Time) -> u64 {
         self.published += 1;
         self.has_answered = true;
@@ -153,7 +190,9 @@ impl Confirms {
 
     /// Nacks the publish that was last accepted, which still goes to the broker. Returns the client's number for it.
     pub fn time_out_last(&mut self, now: Time) -> u64 {
-        if let Some(last) = self.pending.back_mut().filter(|last| last.is_awaited()) {
+        if let Some(last) = self.pending.back_mut()
+            && last.is_awaited()
+        {
             last.answer = Answer::TimedOut;
             self.unanswered -= 1;
         }
@@ -172,19 +211,22 @@ impl Confirms {
             self.in_alarm_through = self.accepted;
         }
         // A publisher that does not wait is not admitted, so it takes no slot from those that are.
-        let destination = self.destination.as_ref().filter(|_| !self.habit.does_not_wait());
+        let destination = if self.habit.does_not_wait() { None } else { self.destination.as_ref() };
         let in_flight = Some(health.begin_publish(destination, now));
         let answer = Answer::Awaited;
         self.pending.push_back(Publish { number: self.published, broker_number: self.accepted, answer, in_flight });
     }
 
-    /// For the publish that was last accepted.
+    /// The publish that was last accepted will never be nacked for being late.
     pub fn wait_however_long(&mut self) {
-        let last = self.pending.back_mut().filter(|publish| publish.in_flight.is_some());
-        last.into_iter().for_each(|publish| publish.answer = Answer::AwaitedHoweverLong);
+        if let Some(last) = self.pending.back_mut()
+            && last.in_flight.is_some()
+        {
+            last.answer = Answer::AwaitedHoweverLong;
+        }
     }
 
-    /// Its last byte has gone.
+    /// The publish that was last accepted is whole, so the wait for its confirm begins.
     #[inline]
     pub fn forwarded(&mut self, bytes: u64, after: Duration, timers: &mut Timers) {
         if let Some(in_flight) = self.pending.back_mut().and_then(|publish| publish.in_flight.as_mut()) {
@@ -202,6 +244,7 @@ impl Confirms {
         health: &mut BrokerHealth,
         now: Time,
     ) {
+        // AMQP lets a tag of 0 stand for all publishes.
         let through = if answer.multiple && answer.tag == 0 { u64::MAX } else { answer.tag };
         let first =
             if answer.multiple { 0 } else { self.pending.partition_point(|publish| publish.broker_number < through) };
@@ -217,14 +260,18 @@ impl Confirms {
                 self.sampled_at = now;
                 metrics::histogram!("damper_confirm_latency_seconds").record(now - in_flight.sent_at());
             }
-            self.overdue.take_if(|(oldest, _)| publish.broker_number <= *oldest);
+            if self.overdue.as_ref().is_some_and(|overdue| publish.broker_number <= overdue.broker_number) {
+                self.overdue = None;
+            }
             let may_have_waited =
                 publish.answer == Answer::AwaitedHoweverLong || publish.broker_number <= self.in_alarm_through;
             health.confirmed(in_flight, may_have_waited, now);
             publish.answer = Answer::Done;
             self.done += 1;
         }
-        self.waiting.take_if(|(last, _)| *last <= through);
+        if self.waiting.as_ref().is_some_and(|waiting| waiting.broker_number <= through) {
+            self.waiting = None;
+        }
         self.compact();
         if !self.has_answered {
             to_client.extend_from_slice(frame.bytes);
@@ -232,34 +279,37 @@ impl Confirms {
     }
 
     /// Returns the nacks for the callers that have waited too long. A worker's channel has no caller.
+    ///
+    /// Publishes are judged oldest first, up to the first that must be looked at again later.
     #[must_use]
-    pub fn time_out(&mut self, is_workers: bool, shedder: &mut Shedder, timers: &mut Timers) -> Vec<Settle> {
+    pub fn time_out(&mut self, is_worker: bool, shedder: &mut Shedder, timers: &mut Timers) -> Vec<Settle> {
         let now = timers.now();
         self.forget_lost(&mut shedder.health, now);
         if shedder.health.in_alarm() {
             self.in_alarm_through = self.accepted;
         }
-        let has_no_caller = is_workers || self.habit.does_not_wait();
-        let overdue_since = self.overdue.take().map_or(now, |(_, since)| since);
+        let may_have_caller = !is_worker && !self.habit.does_not_wait();
+        let overdue_since = self.overdue.take().map_or(now, |overdue| overdue.since);
         let first = self.pending.partition_point(|publish| publish.broker_number <= self.judged_through);
         let mut nacks = Vec::new();
         for publish in self.pending.range_mut(first..) {
             let Some(in_flight) = &publish.in_flight else { continue };
+            let broker_number = publish.broker_number;
             if publish.answer == Answer::Awaited {
                 let lateness = shedder.health.check_confirm(in_flight, overdue_since, now);
                 if let Lateness::Excused(_) = lateness {
-                    self.overdue = Some((publish.broker_number, overdue_since));
+                    self.overdue = Some(Overdue { broker_number, since: overdue_since });
                 }
                 if let Lateness::InTime(again_at) | Lateness::Excused(again_at) = lateness {
                     timers.set(Timer::Confirm, again_at.max(now + DEADLINE_SLACK));
                     break;
                 }
                 publish.answer = Answer::Late;
-                self.waiting = Some((publish.broker_number, shedder.begin_wait(now)));
+                self.waiting = Some(Waiting { broker_number, _lease: shedder.begin_wait(now) });
                 // A stall ends the wait of other channels' calls.
                 timers.set(Timer::Call, now);
             }
-            if publish.answer == Answer::Late && !has_no_caller {
+            if publish.answer == Answer::Late && may_have_caller {
                 if shedder.may_be_part_of_job(in_flight.sent_at()) {
                     shedder.look_again(timers);
                     break;
@@ -268,41 +318,51 @@ impl Confirms {
                 self.unanswered -= 1;
                 self.waiting = None;
                 self.habit.refused(now);
-                if shedder.refuse(ShedReason::Timeout, now) {
+                let is_carried_out = shedder.refuse(ShedReason::Timeout, now);
+                if is_carried_out {
+                    self.has_answered = true;
                     nacks.push(Settle::one(publish.number, Outcome::Discard));
                 }
             }
-            self.judged_through = publish.broker_number;
+            self.judged_through = broker_number;
         }
-        self.has_answered |= !nacks.is_empty();
         nacks
     }
 
+    /// The channel has ended, so its publishes give their slots back.
     pub fn release(self, health: &mut BrokerHealth) {
-        self.pending.into_iter().filter_map(|publish| publish.in_flight).for_each(|publish| health.release(publish));
+        for in_flight in self.pending.into_iter().filter_map(|publish| publish.in_flight) {
+            health.release(in_flight);
+        }
     }
 
     fn compact(&mut self) {
-        const SMALL: usize = 1024;
         while self.pending.front().is_some_and(|publish| publish.answer == Answer::Done) {
             self.pending.pop_front();
             self.done -= 1;
         }
-        if self.done > SMALL.max(self.pending.len() / 2) {
+        if self.done > MIN_DONE_TO_COMPACT && self.done > self.pending.len() / 2 {
             self.pending.retain(|publish| publish.answer != Answer::Done);
             self.done = 0;
         }
     }
 
+    /// Frees the slots of nacked publishes whose confirms will never come.
     fn forget_lost(&mut self, health: &mut BrokerHealth, now: Time) {
-        for publish in self.pending.iter_mut().take_while(|it| !matches!(it.answer, Answer::Awaited | Answer::Late)) {
-            let has_timed_out = publish.answer == Answer::TimedOut;
-            if let Some(lost) = publish.in_flight.take_if(|in_flight| has_timed_out && health.is_lost(in_flight, now)) {
+        for publish in &mut self.pending {
+            match publish.answer {
+                Answer::Awaited | Answer::Late => break,
+                Answer::AwaitedHoweverLong | Answer::Done => continue,
+                Answer::TimedOut => {}
+            }
+            if let Some(lost) = publish.in_flight.take_if(|in_flight| health.is_lost(in_flight, now)) {
                 health.release(lost);
-                (publish.answer, self.done) = (Answer::Done, self.done + 1);
+                publish.answer = Answer::Done;
+                self.done += 1;
             }
         }
         self.compact();
+        // This gives back the memory of a burst, and leaves room to grow.
         self.pending.shrink_to(self.pending.len() * 4);
     }
 }
@@ -322,12 +382,14 @@ mod tests {
 
     #[test]
     fn after_a_refusal_the_brokers_numbers_are_translated() {
-        let (mut confirms, Context { mut shedder, timers, .. }) = (Confirms::new("/"), Context::default());
+        let mut confirms = Confirms::new("/");
+        let Context { mut shedder, timers, .. } = Context::default();
         confirms.accept(&mut shedder.health, timers.now());
         assert_eq!(confirms.refuse(timers.now()), 2);
         confirms.accept(&mut shedder.health, timers.now());
-        let (answer, mut frame, mut out) =
-            (Settle { tag: 2, multiple: true, outcome: Outcome::Ack }, Vec::new(), Vec::new());
+        let answer = Settle { tag: 2, multiple: true, outcome: Outcome::Ack };
+        let mut frame = Vec::new();
+        let mut out = Vec::new();
         put::settle(&mut frame, 1, answer);
         confirms.on_confirm(answer, Frame::all(&frame).next().unwrap(), &mut out, &mut shedder.health, timers.now());
         let acks = [1, 3].map(|tag| Method::Settle(Settle::one(tag, Outcome::Ack)));

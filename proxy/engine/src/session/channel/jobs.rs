@@ -14,7 +14,7 @@ const MOST_JOBS_IN_ORDER: usize = 16;
 
 #[derive(Default)]
 pub struct JobWatch {
-    /// From the first delivery, or the first consumer without acks.
+    /// The channel has one from its first delivery, or its first no-ack consumer.
     entry: Option<ChannelJobs>,
     /// No settlement marks the end of its jobs, so the app may always be at one.
     is_always_busy: bool,
@@ -45,7 +45,8 @@ impl JobWatch {
         if !info.client.hands_over_in_turn || self.has_settled_out_of_order {
             return;
         }
-        if oldest.is_some_and(|oldest| Some(oldest.broker_tag) == self.oldest_tag) {
+        let has_skipped_oldest = oldest.is_some_and(|oldest| Some(oldest.broker_tag) == self.oldest_tag);
+        if has_skipped_oldest {
             self.has_settled_out_of_order = true;
             self.settled_at = VecDeque::new();
             return;
@@ -71,6 +72,8 @@ impl JobWatch {
         }
     }
 
+    /// A time before which the app cannot have begun its oldest delivery.
+    ///
     /// A prefetched delivery is no job until its turn comes. Spring prefetches 250, and a request thread must not wait
     /// for all of those.
     #[inline]

@@ -5,7 +5,8 @@
 //! ```text
 //! Undecided ─┬─ the broker takes publishes again ─────────────────────▶ forwarded
 //!            ├─ the client goes on without an answer, or leaves ──────▶ forwarded, or buffered in an alarm
-//!            └─ it has had its time, and no job can be waiting for it ─▶ refused
+//!            ├─ its body is too slow or too large, or the broker goes ▶ the same
+//!            └─ it has had its time, and no job can be waiting for it ─▶ refused, and forwarded if it `outlives_nack`
 //! ```
 
 use std::time::Duration;
@@ -53,7 +54,7 @@ pub struct Undecided {
     refusable_at: Time,
     /// It is delivered even if it is nacked.
     pub outlives_nack: bool,
-    /// Tells the status of it, once it waits for a job's sake.
+    /// The status shows that publishes wait while this is held. It is taken once the wait is for a job's sake.
     waiting: Option<Lease>,
     frames: Vec<u8>,
     /// Its share of the buffer.
@@ -61,7 +62,7 @@ pub struct Undecided {
 }
 
 impl Undecided {
-    /// `None` for a publish that can be refused at once.
+    /// Returns `None` for a publish that can be refused at once. In a transaction there are no `confirms`.
     pub fn begin(
         reason: ShedReason,
         origin: Origin,
@@ -98,6 +99,7 @@ impl Undecided {
         })
     }
 
+    /// For a publish that has all come.
     pub fn review(
         &mut self,
         origin: Origin,
@@ -108,7 +110,9 @@ impl Undecided {
         let now = timers.now();
         let is_due = now >= self.refusable_at;
         let waits_for_job = is_due && (origin.is_worker || shedder.may_be_part_of_job(self.published_at));
-        self.outlives_nack |= waits_for_job && confirms.is_some();
+        if waits_for_job && confirms.is_some() {
+            self.outlives_nack = true;
+        }
         if self.may_go(confirms, waits_for_job, shedder, now) {
             return Verdict::Forward;
         }
@@ -136,6 +140,7 @@ impl Undecided {
         Verdict::Wait
     }
 
+    /// Whether the reason for its refusal has passed.
     fn may_go(&self, confirms: Option<&Confirms>, waits_for_job: bool, shedder: &mut Shedder, now: Time) -> bool {
         let health = &mut shedder.health;
         if health.in_alarm() {
@@ -147,8 +152,10 @@ impl Undecided {
             return waits_for_job;
         }
         // A caller that became a stall's trial would wait `shed.after` a second time.
-        let may_ask = waits_for_job || !health.is_stalled(confirms.destination());
-        may_ask && health.refusal(confirms.destination(), now).is_none()
+        if !waits_for_job && health.is_stalled(confirms.destination()) {
+            return false;
+        }
+        health.refusal(confirms.destination(), now).is_none()
     }
 
     /// Takes the room for a body before it comes, so that many channels cannot each be promised the same room.

@@ -16,7 +16,9 @@ impl Script {
     /// A listener on another connection, which holds so many jobs.
     fn listener_holding(&self, jobs: u64) -> Self {
         let mut listener = self.reconnect();
-        (1..=jobs).for_each(|tag| listener.broker(&deliver(tag, "job")));
+        for tag in 1..=jobs {
+            listener.broker(&deliver(tag, "job"));
+        }
         listener.forget()
     }
 
@@ -168,7 +170,9 @@ fn a_caller_is_refused_once_the_jobs_that_the_app_held_are_settled() {
 fn millis_to_refuse(client: &[(&str, &str)], tags: impl Iterator<Item = u64>) -> u64 {
     let mut caller = sidecar().confirming();
     let mut listener = Script::of_client(client, caller.shared.clone(), caller.now).consuming();
-    (1..=250).for_each(|tag| listener.broker(&deliver(tag, "job")));
+    for tag in 1..=250 {
+        listener.broker(&deliver(tag, "job"));
+    }
     let _alarm = caller.alarm();
     caller.client(&publish("request"));
     let began = caller.now;

@@ -228,7 +228,8 @@ fn the_broker_hears_heartbeats_while_the_clients_bytes_are_kept_from_it() {
 fn an_alarm_ends_for_all_when_any_connection_sees_it_end() {
     let script = Script::new(|_| {});
     let node = &script.shared.nodes[0];
-    let (deaf, attentive) = (node.blocked(b"memory", script.now), node.blocked(b"memory", script.now));
+    let deaf = node.blocked(b"memory", script.now);
+    let attentive = node.blocked(b"memory", script.now);
     attentive.unblocked(damper_policy::Time::EPOCH);
     assert!(!node.in_alarm());
     let _next = node.blocked(b"disk", script.now);
@@ -289,9 +290,9 @@ fn no_channel_is_closed_under_a_retry_or_a_consumers_messages() {
     let consumers = [(full().consuming_without_acks(), 0), (working.forget(), 0)];
     for (mut script, retries) in [(full(), 1), (transacted.forget(), 1)].into_iter().chain(consumers) {
         let alarm = script.alarm();
-        [celery_task(retries, "a"), celery_task(retries, "b"), publish("c")]
-            .iter()
-            .for_each(|bytes| script.client(bytes));
+        for bytes in [celery_task(retries, "a"), celery_task(retries, "b"), publish("c")] {
+            script.client(&bytes);
+        }
         drop(alarm);
         script.wait(200);
         assert_eq!(script.client_got(), NOTHING);
@@ -301,7 +302,9 @@ fn no_channel_is_closed_under_a_retry_or_a_consumers_messages() {
 
 #[test]
 fn a_lost_confirm_is_nacked_on_a_busy_channel_and_then_forgotten() {
-    let (mut script, mut tag, mut nacks) = (confirming(), 1, Vec::new());
+    let mut script = confirming();
+    let mut tag = 1;
+    let mut nacks = Vec::new();
     script.client(&publish("lost"));
     let batch = publish("").repeat(1000);
     for round in 0..1050 {
@@ -310,7 +313,8 @@ fn a_lost_confirm_is_nacked_on_a_busy_channel_and_then_forgotten() {
         script.wait(100);
         let is_refusal = |frame: &Frame<'_>| !frame.payload.starts_with(&[0, 60, 0, 80]);
         nacks.extend(Frame::all(&script.to_client).filter(is_refusal).map(|frame| (round, describe(frame.bytes))));
-        (script, tag) = (script.forget(), tag + 1000);
+        script = script.forget();
+        tag += 1000;
     }
     assert_eq!(nacks, [(50, vec!["Discard 1".to_owned()])]);
 }

@@ -1,4 +1,8 @@
 //! The bytes on their way to the broker, in the client's order, with fences that hold back what follows them.
+//!
+//! ```text
+//! socket ◀─ ready ◀─ fence │ segment ◀─ fence │ segment ◀─ the client's next frame
+//! ```
 
 use std::collections::VecDeque;
 
@@ -22,19 +26,26 @@ pub struct BrokerOutbox {
     ready: Outbox,
     /// What is unsent of a frame that the socket has taken in part.
     frame_rest: usize,
-    /// A lifted fence is `None`, and waits for those before it.
-    fenced: VecDeque<(Option<Fence>, Vec<u8>)>,
-    /// In all but the last of `fenced`, which still grows.
+    fenced: VecDeque<Segment>,
+    /// The bytes in all segments but the last, which still grows.
     sealed_bytes: usize,
     behind_alarm: bool,
     last_alarm_fence: AlarmFence,
 }
 
+/// A fence, and the frames between it and the next.
+struct Segment {
+    /// It is `None` once lifted. The segment then waits only for those before it.
+    fence: Option<Fence>,
+    bytes: Vec<u8>,
+}
+
 impl BrokerOutbox {
+    /// Where the client's next frame goes.
     #[inline]
     pub fn tail(&mut self) -> &mut Vec<u8> {
         match self.fenced.back_mut() {
-            Some((_, bytes)) => bytes,
+            Some(segment) => &mut segment.bytes,
             None => self.ready.tail(),
         }
     }
@@ -51,29 +62,34 @@ impl BrokerOutbox {
             None => self.tail().extend_from_slice(frames),
             Some(0) => self.ready.tail().extend_from_slice(frames),
             Some(at) => {
-                self.fenced[at - 1].1.extend_from_slice(frames);
+                self.fenced[at - 1].bytes.extend_from_slice(frames);
                 self.sealed_bytes += frames.len();
             }
         }
     }
 
+    /// Holds back all that is added from now on. An alarm needs only one fence.
     pub fn fence(&mut self, fence: Fence) {
         if fence == Fence::Alarm {
-            if std::mem::replace(&mut self.behind_alarm, true) {
+            if self.behind_alarm {
                 return;
             }
+            self.behind_alarm = true;
             self.last_alarm_fence.0 = self.last_alarm_fence.0.wrapping_add(1);
         }
-        self.sealed_bytes += self.fenced.back().map_or(0, |(_, bytes)| bytes.len());
-        self.fenced.push_back((Some(fence), Vec::new()));
+        self.sealed_bytes += self.last_segment_bytes();
+        self.fenced.push_back(Segment { fence: Some(fence), bytes: Vec::new() });
     }
 
+    /// Lifts the oldest such fence.
     pub fn lift(&mut self, fence: Fence) {
-        self.behind_alarm &= fence != Fence::Alarm;
-        if let Some((standing, _)) = self.fenced.iter_mut().find(|(standing, _)| *standing == Some(fence)) {
-            *standing = None;
+        if fence == Fence::Alarm {
+            self.behind_alarm = false;
         }
-        while let Some((None, bytes)) = self.fenced.front() {
+        if let Some(segment) = self.fenced.iter_mut().find(|segment| segment.fence == Some(fence)) {
+            segment.fence = None;
+        }
+        while let Some(Segment { fence: None, bytes }) = self.fenced.front() {
             self.ready.tail().extend_from_slice(bytes);
             self.sealed_bytes = self.sealed_bytes.saturating_sub(bytes.len());
             self.fenced.pop_front();
@@ -84,7 +100,7 @@ impl BrokerOutbox {
         self.behind_alarm
     }
 
-    /// The one that stands now.
+    /// The alarm's fence that stands now, if any.
     #[inline]
     pub fn alarm_fence(&self) -> Option<AlarmFence> {
         self.behind_alarm.then_some(self.last_alarm_fence)
@@ -101,10 +117,9 @@ impl BrokerOutbox {
     /// The socket has taken `count` bytes. `sent` gets the whole frames that begin among them.
     #[inline]
     pub fn advance(&mut self, count: usize, sent: impl FnOnce(&[u8])) {
-        let (unsent, mut end) = (self.ready.unsent(), self.frame_rest);
-        if count == unsent.len() {
-            end = count;
-        }
+        let unsent = self.ready.unsent();
+        // This becomes the end of the last frame that the socket has begun. If it took all, there is no need to search.
+        let mut end = if count == unsent.len() { count } else { self.frame_rest };
         while end < count
             && let Some(frame) = Frame::all(&unsent[end..]).next()
         {
@@ -117,19 +132,20 @@ impl BrokerOutbox {
 
     /// All bytes that the broker's socket has not taken.
     pub fn backlog(&self) -> usize {
-        self.unsent().len() + self.sealed_bytes + self.fenced.back().map_or(0, |(_, bytes)| bytes.len())
+        self.unsent().len() + self.sealed_bytes + self.last_segment_bytes()
     }
 
     pub fn frames_behind_alarm(&self) -> impl Iterator<Item = Frame<'_>> {
-        self.fenced.range(self.alarm_position().unwrap_or(self.fenced.len())..).flat_map(|(_, bytes)| Frame::all(bytes))
+        let first = self.alarm_position().unwrap_or(self.fenced.len());
+        self.fenced.range(first..).flat_map(|segment| Frame::all(&segment.bytes))
     }
 
     /// Takes the alarm's fence away, and with it all that is behind it.
     pub fn take_behind_alarm(&mut self) -> Vec<Vec<u8>> {
         let taken = self.fenced.split_off(self.alarm_position().unwrap_or(self.fenced.len()));
         self.behind_alarm = false;
-        self.sealed_bytes = self.fenced.iter().rev().skip(1).map(|(_, bytes)| bytes.len()).sum();
-        taken.into_iter().map(|(_, bytes)| bytes).collect()
+        self.sealed_bytes = self.fenced.iter().rev().skip(1).map(|segment| segment.bytes.len()).sum();
+        taken.into_iter().map(|segment| segment.bytes).collect()
     }
 
     /// Takes the frames that the socket has not begun. Nothing more may be sent on it.
@@ -145,10 +161,17 @@ impl BrokerOutbox {
         let (begun, unbegun) = ready.unsent().split_at(frame_rest);
         self.ready.tail().extend_from_slice(begun);
         self.frame_rest = frame_rest;
-        [unbegun.to_vec()].into_iter().chain(fenced.into_iter().map(|(_, bytes)| bytes)).collect()
+        let mut taken = vec![unbegun.to_vec()];
+        taken.extend(fenced.into_iter().map(|segment| segment.bytes));
+        taken
+    }
+
+    #[inline]
+    fn last_segment_bytes(&self) -> usize {
+        self.fenced.back().map_or(0, |segment| segment.bytes.len())
     }
 
     fn alarm_position(&self) -> Option<usize> {
-        self.fenced.iter().position(|(fence, _)| *fence == Some(Fence::Alarm))
+        self.fenced.iter().position(|segment| segment.fence == Some(Fence::Alarm))
     }
 }

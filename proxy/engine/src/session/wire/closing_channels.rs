@@ -18,11 +18,11 @@ pub struct ClosingChannels {
 }
 
 pub struct ClosingChannel {
-    /// By tag: whether the consumer acks.
+    /// For each consumer tag, whether that consumer acks.
     pub consumers: BTreeMap<Vec<u8>, bool>,
     /// A frame may go ahead of the fence on this channel.
     pub can_cancel: bool,
-    /// And a requeue takes effect without a commit.
+    /// The channel is not transacted, so a requeue takes effect without a commit.
     pub can_requeue: bool,
     /// The fence that its close is behind.
     pub fence: Option<AlarmFence>,
@@ -45,7 +45,9 @@ impl ClosingChannels {
     pub fn add(&mut self, number: u16, channel: ClosingChannel, to_broker: &mut BrokerOutbox) {
         if channel.can_cancel && channel.fence.is_some() {
             let mut frames = Vec::new();
-            channel.consumers.keys().for_each(|tag| put::cancel_nowait(&mut frames, number, tag));
+            for tag in channel.consumers.keys() {
+                put::cancel_nowait(&mut frames, number, tag);
+            }
             to_broker.put_before_alarm(&frames);
         }
         self.by_channel.insert(number, channel);
@@ -55,12 +57,14 @@ impl ClosingChannels {
     pub fn on_broker_frame(&mut self, frame: Frame<'_>, to_broker: &mut BrokerOutbox) {
         match frame.method() {
             Some(Method::Delivery(delivery)) => self.on_delivery(frame.channel, &delivery, to_broker),
-            Some(Method::ChannelClose(_) | Method::ChannelCloseOk) => drop(self.by_channel.remove(&frame.channel)),
+            Some(Method::ChannelClose(_) | Method::ChannelCloseOk) => {
+                self.by_channel.remove(&frame.channel);
+            }
             _ => {}
         }
     }
 
-    /// For a delivery that nobody will settle.
+    /// Requeues a delivery that nobody will settle, if that can go ahead of the fence. Otherwise the close does it.
     pub fn give_back(&self, number: u16, broker_tag: u64, method: NackMethod, to_broker: &mut BrokerOutbox) {
         if self.by_channel.get(&number).is_some_and(|channel| channel.is_released(to_broker)) {
             let mut frame = Vec::new();
@@ -71,10 +75,12 @@ impl ClosingChannels {
 
     pub fn on_delivery(&mut self, number: u16, delivery: &Delivery<'_>, to_broker: &mut BrokerOutbox) {
         let Via::Consumer(tag) = delivery.via else { return };
-        match self.by_channel.get(&number).and_then(|channel| channel.consumers.get(tag)) {
-            Some(true) => self.give_back(number, delivery.tag, NackMethod::Nack, to_broker),
-            Some(false) => self.lost_deliveries += 1,
-            None => {}
+        let Some(channel) = self.by_channel.get(&number) else { return };
+        let Some(&consumer_acks) = channel.consumers.get(tag) else { return };
+        if consumer_acks {
+            self.give_back(number, delivery.tag, NackMethod::Nack, to_broker);
+        } else {
+            self.lost_deliveries += 1;
         }
     }
 
@@ -96,6 +102,7 @@ impl ClosingChannels {
 
 impl ClosingChannel {
     fn is_released(&self, to_broker: &BrokerOutbox) -> bool {
-        self.can_cancel && self.can_requeue && self.fence.is_some() && self.fence == to_broker.alarm_fence()
+        let is_close_still_fenced = self.fence.is_some() && self.fence == to_broker.alarm_fence();
+        is_close_still_fenced && self.can_cancel && self.can_requeue
     }
 }

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use damper_policy::Time;
 
+/// A peer that has missed this many heartbeats may be dropped at any moment. RabbitMQ does it by the fourth.
+const SILENT_AFTER_INTERVALS: u32 = 3;
+
 #[derive(Clone, Copy)]
 pub enum Peer {
     Client,
@@ -26,7 +29,7 @@ struct Contact {
 
 impl Heartbeats {
     pub fn agree(&mut self, timeout: Duration) {
-        self.interval = (!timeout.is_zero()).then(|| timeout / 2);
+        self.interval = if timeout.is_zero() { None } else { Some(timeout / 2) };
     }
 
     pub fn heard(&mut self, peer: Peer, now: Time) {
@@ -44,15 +47,27 @@ impl Heartbeats {
     /// When the client's heartbeat became overdue, if that is why the broker would drop it now. RabbitMQ waits for two
     /// timeouts, and a broker that is silent too was cut off.
     pub fn client_silent_since(&self, now: Time) -> Option<Time> {
-        let ([client, broker], interval) = (self.peers, self.interval?);
-        let is_silent = |peer: Contact| !peer.is_unread && now - peer.heard_at >= interval * 3;
-        (is_silent(client) && now - broker.told_at >= interval * 3 && !is_silent(broker))
-            .then(|| client.heard_at + interval * 2)
+        let interval = self.interval?;
+        let [client, broker] = self.peers;
+        let silence = interval * SILENT_AFTER_INTERVALS;
+        let is_silent = |peer: Contact| !peer.is_unread && now - peer.heard_at >= silence;
+        let has_broker_heard_nothing = now - broker.told_at >= silence;
+        if is_silent(client) && has_broker_heard_nothing && !is_silent(broker) {
+            let timeout = interval * 2;
+            return Some(client.heard_at + timeout);
+        }
+        None
     }
 
     /// A peer that is simply silent gets no stand-in, so that the other still notices when it dies.
     pub fn due_to(&self, peer: Peer) -> Option<Time> {
-        let (to, from) = (self.peers[peer as usize], self.peers[1 - peer as usize]);
-        self.interval.filter(|_| from.is_unread || from.heard_at > to.told_at).map(|interval| to.told_at + interval)
+        let interval = self.interval?;
+        let [client, broker] = self.peers;
+        let (receiver, sender) = match peer {
+            Peer::Client => (client, broker),
+            Peer::Broker => (broker, client),
+        };
+        let may_be_alive = sender.is_unread || sender.heard_at > receiver.told_at;
+        if may_be_alive { Some(receiver.told_at + interval) } else { None }
     }
 }

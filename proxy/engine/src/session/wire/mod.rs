@@ -40,8 +40,16 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(buffer: &Arc<Pool>) -> Self {
-        let (to_client, to_broker, closing, owed, heartbeats) = Default::default();
-        Self { to_client, to_broker, closing, owed, heartbeats, unread_answers: 0, messages: 0, lease: buffer.lease(0) }
+        Self {
+            to_client: Outbox::default(),
+            to_broker: BrokerOutbox::default(),
+            closing: ClosingChannels::default(),
+            owed: OwedPublishes::default(),
+            heartbeats: Heartbeats::default(),
+            unread_answers: 0,
+            messages: 0,
+            lease: buffer.lease(0),
+        }
     }
 
     /// Passes a frame on unchanged, behind all that the client has sent before.
@@ -90,16 +98,22 @@ impl Wire {
     /// `at_risk_at` is the time of the last publish that a cut could lose.
     #[inline]
     pub fn sent_to_broker(&mut self, count: usize, at_risk_at: Option<Time>, is_blocked: bool, timers: &mut Timers) {
-        let (now, is_unread) = (timers.now(), is_blocked || count < self.to_broker.unsent().len());
-        let remembers = at_risk_at.is_some_and(|at| is_unread || now - at < IN_DOUBT_FOR);
+        let now = timers.now();
+        let is_unread = is_blocked || count < self.to_broker.unsent().len();
+        let is_in_doubt = at_risk_at.is_some_and(|at| is_unread || now - at < IN_DOUBT_FOR);
         self.to_broker.advance(count, |frames| {
-            if remembers {
+            if is_in_doubt {
                 self.owed.remember(frames, now);
             }
         });
-        let read_until = if remembers { Time::EPOCH + (now - (Time::EPOCH + IN_DOUBT_FOR)) } else { Time::NEVER };
-        if !(remembers && is_unread) && self.owed.forget_until(read_until) {
-            timers.set(Timer::InDoubt, now + IN_DOUBT_FOR);
+        if !is_in_doubt {
+            self.owed.forget_all();
+        } else if !is_unread {
+            // The broker is reading, so it has all but the newest frames.
+            self.owed.forget_read(now);
+            if self.owed.has_in_doubt() {
+                timers.set(Timer::InDoubt, now + IN_DOUBT_FOR);
+            }
         }
         if self.to_broker.backlog() == 0 {
             self.owed.all_sent();
@@ -110,11 +124,14 @@ impl Wire {
         self.lease.resize(self.to_broker.backlog() as u64);
     }
 
-    /// A peer with bytes still to take needs none.
+    /// When the next heartbeat is due. A peer with bytes still to take needs none.
     #[inline]
     pub fn heartbeat_due_to(&self, peer: Peer) -> Time {
         let unsent = if let Peer::Client = peer { self.to_client.unsent() } else { self.to_broker.unsent() };
-        self.heartbeats.due_to(peer).filter(|_| unsent.is_empty()).unwrap_or(Time::NEVER)
+        if !unsent.is_empty() {
+            return Time::NEVER;
+        }
+        self.heartbeats.due_to(peer).unwrap_or(Time::NEVER)
     }
 
     pub fn send_heartbeats(&mut self, now: Time) {
