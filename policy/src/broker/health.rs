@@ -1,6 +1,6 @@
 //! The broker's health as one connection sees it. It is told what was sent and answered, and gives the verdicts.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::backlog::Backlog;
@@ -88,7 +88,7 @@ pub enum Lateness {
 }
 
 pub struct BrokerHealth {
-    node: Arc<NodeHealth>,
+    node: Rc<NodeHealth>,
     /// `shed.after`.
     after: Duration,
     /// The connection's own limit, over all of its destinations.
@@ -106,7 +106,7 @@ pub struct BrokerHealth {
 }
 
 impl BrokerHealth {
-    pub fn new(node: Arc<NodeHealth>, after: Duration) -> Self {
+    pub fn new(node: Rc<NodeHealth>, after: Duration) -> Self {
         Self {
             node,
             after,
@@ -228,7 +228,7 @@ impl BrokerHealth {
 
     /// Publishes time out, on this connection or at that destination, and none is confirmed.
     pub fn is_stalled(&self, destination: Option<&Destination>) -> bool {
-        self.limit.is_stalled() || destination.is_some_and(|destination| destination.0.lock().is_stalled())
+        self.limit.is_stalled() || destination.is_some_and(|destination| destination.0.borrow_mut().is_stalled())
     }
 
     /// Why a publish with confirms may not go now.
@@ -237,7 +237,7 @@ impl BrokerHealth {
         if self.in_alarm() {
             return Some(ShedReason::Alarm);
         }
-        let mut destination_limit = destination.map(|destination| destination.0.lock());
+        let mut destination_limit = destination.map(|destination| destination.0.borrow_mut());
         let reason = match self.admission(destination_limit.as_deref_mut(), now) {
             Admission::Open if !self.is_backlog_overdue(now) => return None,
             Admission::Open | Admission::Full => ShedReason::Limit,
@@ -266,7 +266,7 @@ impl BrokerHealth {
     #[inline]
     pub fn begin_publish(&mut self, destination: Option<&Destination>, now: Time) -> InFlight {
         // Behind publishes to another destination, its latency would say nothing about its own. It takes no slot there.
-        let address = destination.map(|destination| Arc::as_ptr(&destination.0).addr());
+        let address = destination.map(|destination| Rc::as_ptr(&destination.0).addr());
         let follows_others = self.limit.in_flight() > 0 && self.sole_destination != address;
         let follows_unconfirmed =
             self.published_without_confirm_at.is_some_and(|at| now - at <= UNCONFIRMED_MAY_QUEUE_FOR);
@@ -277,7 +277,7 @@ impl BrokerHealth {
             && !follows_unconfirmed
         {
             self.sole_destination = address;
-            slot = Some(Slot { destination: destination.clone(), ahead: destination.0.lock().sent() });
+            slot = Some(Slot { destination: destination.clone(), ahead: destination.0.borrow_mut().sent() });
         }
         self.last_serial += 1;
         InFlight { serial: self.last_serial, sent_at: Time::NEVER, bytes: 0, ahead: self.limit.sent(), slot }
@@ -291,7 +291,7 @@ impl BrokerHealth {
             if may_have_waited { Duration::ZERO } else { waited.saturating_sub(self.backlog.extra_patience()) };
         self.limit.confirmed(publish.ahead, publish.bytes, latency, now, self.after);
         if let Some(slot) = publish.slot {
-            slot.destination.0.lock().confirmed(slot.ahead, publish.bytes, latency, now, self.after);
+            slot.destination.0.borrow_mut().confirmed(slot.ahead, publish.bytes, latency, now, self.after);
         }
         self.backlog.confirmed(publish.bytes, latency, &self.node, now, self.after);
         self.newest_confirmed = self.newest_confirmed.max(publish.serial);
@@ -301,7 +301,7 @@ impl BrokerHealth {
     pub fn release(&mut self, publish: InFlight) {
         self.limit.release();
         if let Some(slot) = publish.slot {
-            slot.destination.0.lock().release();
+            slot.destination.0.borrow_mut().release();
         }
     }
 
@@ -334,7 +334,7 @@ impl BrokerHealth {
         // Its confirm may be among what is unread, so other connections must learn nothing from that.
         let is_unanswered = self.wait_clock.listened_for(publish.sent_at, now) >= patience;
         if is_unanswered && let Some(slot) = &publish.slot {
-            slot.destination.0.lock().timed_out(now, after);
+            slot.destination.0.borrow_mut().timed_out(now, after);
         }
         Lateness::TimedOut
     }
@@ -351,7 +351,7 @@ impl BrokerHealth {
             return false;
         }
         let is_destination_healthy =
-            publish.slot.as_ref().is_some_and(|slot| slot.destination.0.lock().is_healthy(now, self.after));
+            publish.slot.as_ref().is_some_and(|slot| slot.destination.0.borrow_mut().is_healthy(now, self.after));
         is_destination_healthy || self.is_flowing(now)
     }
 }
@@ -368,7 +368,7 @@ mod tests {
 
     #[test]
     fn one_connections_stall_refuses_only_its_destination() {
-        let node = Arc::<NodeHealth>::default();
+        let node = Rc::<NodeHealth>::default();
         let mut stuck = BrokerHealth::new(node.clone(), AFTER);
         let mut other = BrokerHealth::new(node.clone(), AFTER);
         let slow = node.destination(b"slow");
@@ -385,7 +385,7 @@ mod tests {
 
     #[test]
     fn an_answer_that_goes_unread_is_not_late() {
-        let mut health = BrokerHealth::new(Arc::default(), AFTER);
+        let mut health = BrokerHealth::new(Rc::default(), AFTER);
         health.set_listening(Listening::ClientLags, at(0));
         health.set_listening(Listening::Yes, at(5000));
         assert_eq!(health.gives_up_on(at(0), AFTER, at(5400)), Err(at(6000)));

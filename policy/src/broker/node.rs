@@ -1,10 +1,8 @@
 //! What all connections to one broker node have learnt of it: its alarm, its intake and each destination's limit.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use dashmap::DashMap;
-use parking_lot::{Mutex, MutexGuard};
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use super::limit::Limit;
 use super::meter::{Meter, WritePause};
@@ -15,19 +13,20 @@ const MAX_DESTINATIONS: usize = 10_000;
 
 /// An exchange, or one queue through the default exchange. All publishes to it share a limit.
 #[derive(Clone, Default)]
-pub struct Destination(pub(super) Arc<Mutex<Limit>>);
+pub struct Destination(pub(super) Rc<RefCell<Limit>>);
 
 /// Tells one alarm from the next, so that a connection which an old one blocked counts for nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct AlarmId(u64);
 
+#[derive(Default)]
 pub struct NodeHealth {
     /// The alarm lasts while there is one, or until any connection sees it end: one whose client has stopped reading
     /// never would.
-    blocked_connections: AtomicU32,
-    alarm: Mutex<Alarm>,
-    intake: Mutex<Intake>,
-    destinations: DashMap<Vec<u8>, Destination>,
+    blocked_connections: Cell<u32>,
+    alarm: RefCell<Alarm>,
+    intake: RefCell<Intake>,
+    destinations: RefCell<HashMap<Vec<u8>, Destination>>,
 }
 
 #[derive(Default)]
@@ -46,39 +45,32 @@ pub(super) struct Intake {
     pub write_pause: WritePause,
 }
 
-impl Default for NodeHealth {
-    fn default() -> Self {
-        let destinations = DashMap::with_shard_amount(4);
-        Self { blocked_connections: AtomicU32::new(0), alarm: Mutex::default(), intake: Mutex::default(), destinations }
-    }
-}
-
 impl NodeHealth {
-    pub(super) fn intake(&self) -> MutexGuard<'_, Intake> {
-        self.intake.lock()
+    pub(super) fn intake(&self) -> RefMut<'_, Intake> {
+        self.intake.borrow_mut()
     }
 
     #[inline]
     pub fn in_alarm(&self) -> bool {
-        self.blocked_connections.load(Relaxed) > 0
+        self.blocked_connections.get() > 0
     }
 
     pub fn alarm_reason(&self) -> String {
-        self.alarm.lock().reason.clone()
+        self.alarm.borrow_mut().reason.clone()
     }
 
     pub fn clear_at(&self) -> Time {
-        self.alarm.lock().clear_at
+        self.alarm.borrow_mut().clear_at
     }
 
     pub fn found_clear(&self, now: Time) {
-        self.alarm.lock().clear_at = now;
+        self.alarm.borrow_mut().clear_at = now;
     }
 
     /// The broker has blocked a connection. The first one begins the alarm.
     pub fn blocked(&self, reason: &str, now: Time) -> AlarmId {
-        let mut alarm = self.alarm.lock();
-        if self.blocked_connections.fetch_add(1, Relaxed) == 0 {
+        let mut alarm = self.alarm.borrow_mut();
+        if self.blocked_connections.replace(self.blocked_connections.get() + 1) == 0 {
             alarm.reason = reason.to_owned();
             alarm.began_at = now;
         }
@@ -86,8 +78,8 @@ impl NodeHealth {
     }
 
     pub fn blocked_connection_ended(&self, id: AlarmId) {
-        if self.alarm.lock().id == id {
-            self.blocked_connections.fetch_sub(1, Relaxed);
+        if self.alarm.borrow_mut().id == id {
+            self.blocked_connections.update(|count| count - 1);
         }
     }
 
@@ -101,34 +93,35 @@ impl NodeHealth {
     }
 
     fn end_alarm_if(&self, has_ended: impl FnOnce(&Alarm) -> bool) {
-        let mut alarm = self.alarm.lock();
+        let mut alarm = self.alarm.borrow_mut();
         if has_ended(&alarm) {
             alarm.id.0 += 1;
-            self.blocked_connections.store(0, Relaxed);
+            self.blocked_connections.set(0);
         }
     }
 
     /// `key` names the vhost and the exchange or queue.
     pub fn destination(&self, key: &[u8]) -> Option<Destination> {
-        if let Some(destination) = self.destinations.get(key) {
+        let mut destinations = self.destinations.borrow_mut();
+        if let Some(destination) = destinations.get(key) {
             return Some(destination.clone());
         }
-        if self.destinations.len() >= MAX_DESTINATIONS {
+        if destinations.len() >= MAX_DESTINATIONS {
             return None;
         }
-        Some(self.destinations.entry(key.to_vec()).or_default().clone())
+        Some(destinations.entry(key.to_vec()).or_default().clone())
     }
 
     pub fn forget_unused_destinations(&self) {
-        self.destinations.retain(|_, destination| Arc::strong_count(&destination.0) > 1);
+        self.destinations.borrow_mut().retain(|_, destination| Rc::strong_count(&destination.0) > 1);
     }
 
     /// The lowest limit in force on any destination, and whether any has stalled.
     pub fn tightest_limit(&self) -> (Option<u32>, bool) {
         let mut lowest = None;
         let mut is_any_stalled = false;
-        for destination in &self.destinations {
-            let limit = destination.0.lock();
+        for destination in self.destinations.borrow().values() {
+            let limit = destination.0.borrow_mut();
             if let Some(allowed) = limit.allowed() {
                 lowest = Some(allowed.min(lowest.unwrap_or(u32::MAX)));
             }

@@ -99,7 +99,7 @@ impl<T: Withheld> HoldLine<T> {
             self.copy_at = self.copy_at.min(now + COPY_AGAIN_AFTER);
         }
         let retry = WaitingRetry { waits_since: now, ..delivery.attempt().to_retry(delivery.serial(), due_at) };
-        let mut engine = (*queue).as_ref().lock();
+        let mut engine = (*queue).as_ref().borrow_mut();
         self.retries.push(retry, delivery, &mut engine, now);
     }
 
@@ -165,7 +165,7 @@ impl<T: Withheld> HoldLine<T> {
 
     fn take_retry(&mut self, now: Time) -> Result<T, Time> {
         let queue = self.retries.any().and_then(T::shared_queue).ok_or(Time::NEVER)?;
-        let taken = self.retries.take(&mut (*queue).as_ref().lock(), WHOLE_BACKLOG, now);
+        let taken = self.retries.take(&mut (*queue).as_ref().borrow_mut(), WHOLE_BACKLOG, now);
         let (retry, mut delivery) = taken.map_err(|again_at| again_at.min(now + LOOK_FOR_RETRY_ORDER_EVERY))?;
         let history = delivery.attempt_mut().history_mut();
         history.pending = None;

@@ -259,22 +259,21 @@ impl<K: Copy + Ord, T: Withheld> DeliveryGate<K, T> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+    use std::cell::RefCell;
+    use std::rc::Rc;
     use std::time::Duration;
-
-    use parking_lot::Mutex;
 
     use super::*;
     use crate::{Consumer, Event, History, Retry, RetryEngine, Stroke, Suspicion};
 
     const BUSY: Work = Work { app_has_some: true, has_copies_in_flight: false };
 
-    type Engine = Arc<Box<Mutex<RetryEngine>>>;
+    type Engine = Rc<Box<RefCell<RetryEngine>>>;
 
     struct Message(u64, Attempt, Engine);
 
     impl Withheld for Message {
-        type Queue = Box<Mutex<RetryEngine>>;
+        type Queue = Box<RefCell<RetryEngine>>;
 
         fn attempt(&self) -> &Attempt {
             &self.1
@@ -292,7 +291,7 @@ mod tests {
             Some(self.2.clone())
         }
         fn ask<R>(&self, question: impl FnOnce(&mut RetryEngine) -> R) -> Option<R> {
-            Some(question(&mut self.2.lock()))
+            Some(question(&mut self.2.borrow_mut()))
         }
         fn longest_hold(&self) -> Duration {
             Duration::from_secs(60)
@@ -307,7 +306,7 @@ mod tests {
     }
 
     fn engine() -> Engine {
-        Arc::new(Box::new(RetryEngine::new(&Retry { brake: true, ..Retry::default() }, Time::EPOCH).into()))
+        Rc::new(Box::new(RetryEngine::new(&Retry { brake: true, ..Retry::default() }, Time::EPOCH).into()))
     }
 
     /// `count` messages with this history have arrived, numbered from 1.
@@ -360,7 +359,7 @@ mod tests {
     #[test]
     fn a_failed_batch_comes_back_in_groups_unless_the_app_waits_for_a_full_one() {
         let engine = engine();
-        engine.lock().batches().saw(Stroke::Multiple(50));
+        engine.borrow_mut().batches().saw(Stroke::Multiple(50));
         let gate = &mut gate_with(8, History { attempts: 3, ..History::default() }, &engine);
         assert_eq!(turn(gate, Work::default(), 0), (vec![1, 2, 3], Some(10_000)));
         assert_eq!(turn(gate, Work::default(), 1000), (vec![4, 5, 6], Some(11_000)));
@@ -374,9 +373,9 @@ mod tests {
         let engine = engine();
         let tell = |event| {
             let consumer =
-                Consumer { description: &Arc::default(), polls: false, is_cancelled: false, only_looks: false };
+                Consumer { description: &Rc::default(), polls: false, is_cancelled: false, only_looks: false };
             let random = &mut fastrand::Rng::with_seed(1);
-            let _ = engine.lock().decide(&mut Attempt::default(), consumer, event, true, Time::EPOCH, random);
+            let _ = engine.borrow_mut().decide(&mut Attempt::default(), consumer, event, true, Time::EPOCH, random);
         };
         (0..3).for_each(|_| tell(Event::Rejected));
         let gate = &mut gate_with(4, History::default(), &engine);

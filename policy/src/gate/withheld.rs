@@ -1,10 +1,9 @@
 //! What the gate needs to know of a delivery, and what its lines have in common.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 use crate::{Attempt, RetryEngine, Separation, Time};
 
@@ -14,14 +13,14 @@ const LEAST_BATCH_PATIENCE: Duration = Duration::from_secs(1);
 /// A delivery that the gate may keep from the app.
 pub trait Withheld {
     /// Its queue, which has the engine.
-    type Queue: AsRef<Mutex<RetryEngine>>;
+    type Queue: AsRef<RefCell<RetryEngine>>;
 
     fn attempt(&self) -> &Attempt;
     fn attempt_mut(&mut self) -> &mut Attempt;
     /// This rises in the order in which the broker delivered.
     fn serial(&self) -> u64;
     fn is_of_same_queue(&self, other: &Self) -> bool;
-    fn shared_queue(&self) -> Option<Arc<Self::Queue>>;
+    fn shared_queue(&self) -> Option<Rc<Self::Queue>>;
     /// Asks its queue's engine. There is none where damper does not follow the queue.
     fn ask<R>(&self, question: impl FnOnce(&mut RetryEngine) -> R) -> Option<R>;
     /// How long it may stay unacked before the broker's consumer timeout draws near.

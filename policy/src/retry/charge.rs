@@ -8,7 +8,7 @@
 //! | Handed back by `basic.recover` | From the second time, if it is the culprit |
 //! | Held by a consumer that died | Only if it is the culprit. Otherwise it may become a suspect. |
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use super::backoff::cap;
 use super::death::{Circumstances, Consumer, Death};
@@ -32,7 +32,7 @@ pub(super) enum Finding {
 /// One failed attempt.
 pub(super) struct Charge {
     pub reason: Reason,
-    pub error: Option<Arc<String>>,
+    pub error: Option<Rc<String>>,
     pub handling_millis: u32,
     /// These are added to the count together with this failure.
     pub earlier_crashes: u32,

@@ -5,7 +5,7 @@
 //!                                     └─ if not ─▶ it comes back, and the app gets it alone
 //! ```
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::history::{Attempt, Reason};
@@ -18,7 +18,7 @@ const SCHEDULED_AFTER_WINDOWS: u32 = 60;
 /// Who had the message.
 #[derive(Clone, Copy)]
 pub struct Consumer<'a> {
-    pub description: &'a Arc<String>,
+    pub description: &'a Rc<String>,
     pub is_cancelled: bool,
     /// It uses `basic.get`.
     pub polls: bool,
@@ -28,7 +28,7 @@ pub struct Consumer<'a> {
 
 pub enum Death {
     /// The socket was lost, or the channel was closed with this error.
-    Crash(Option<Arc<String>>),
+    Crash(Option<Rc<String>>),
     CleanClose,
     /// An unacked delivery was this old. It `is_certain` unless the broker has only cancelled the consumer, as it
     /// also does when a queue goes away.
@@ -123,8 +123,8 @@ impl Death {
     }
 
     /// What a culprit is charged with.
-    pub(super) fn reason_and_error(&self) -> (Reason, Option<Arc<String>>) {
-        let error = |text: &str| Some(Arc::new(text.to_owned()));
+    pub(super) fn reason_and_error(&self) -> (Reason, Option<Rc<String>>) {
+        let error = |text: &str| Some(Rc::new(text.to_owned()));
         match self {
             Self::Crash(error) => (Reason::CrashLoop, error.clone()),
             Self::ConsumerTimeout { .. } => (Reason::TimeoutLoop, error("the broker's consumer timeout")),
@@ -171,7 +171,7 @@ mod tests {
     fn only_the_apps_own_end_has_suspects_and_only_recent_ones() {
         let suspects = |death: Death, is_cancelled, held_seconds: u64| {
             let now = Time::from_millis(held_seconds * 1000);
-            let consumer = Consumer { description: &Arc::default(), polls: false, is_cancelled, only_looks: false };
+            let consumer = Consumer { description: &Rc::default(), polls: false, is_cancelled, only_looks: false };
             death.suspects(&Attempt::default(), consumer, Duration::from_secs(10), now)
         };
         assert!(suspects(Death::Crash(None), false, 599) && !suspects(Death::Crash(None), false, 600));
@@ -203,8 +203,7 @@ mod tests {
         let suspects = |of_poller| {
             let suspicion = Some(crate::Suspicion { deaths: 1, held_millis: 0, is_charged: true, of_poller });
             let history = Some(Box::new(crate::History { suspicion, ..Default::default() }));
-            let consumer =
-                Consumer { description: &Arc::default(), polls: true, is_cancelled: false, only_looks: true };
+            let consumer = Consumer { description: &Rc::default(), polls: true, is_cancelled: false, only_looks: true };
             Death::CleanClose.suspects(&Attempt { history, ..Attempt::default() }, consumer, Duration::MAX, Time::EPOCH)
         };
         assert_eq!([false, true].map(suspects), [false, true]);
@@ -215,7 +214,7 @@ mod tests {
         let runs_at = Time::from_millis(900_000);
         let task = Attempt { facts: crate::Facts { runs_at, ..Default::default() }.into(), ..Attempt::default() };
         let suspects = |only_looks, now| {
-            let consumer = Consumer { description: &Arc::default(), polls: false, is_cancelled: false, only_looks };
+            let consumer = Consumer { description: &Rc::default(), polls: false, is_cancelled: false, only_looks };
             Death::CleanClose.suspects(&task, consumer, Duration::from_secs(10), now)
         };
         assert!(suspects(false, runs_at) && !suspects(false, Time::EPOCH) && !suspects(true, runs_at));

@@ -438,7 +438,8 @@ fn clear_what_is_disproved(history: &mut History, event: Event<'_>) {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+
+    use std::rc::Rc;
 
     use super::*;
     use crate::Circumstances;
@@ -450,7 +451,7 @@ mod tests {
     }
 
     fn tell(engine: &mut RetryEngine, attempt: &mut Attempt, event: Event<'_>) -> (Counted, Next) {
-        let consumer = Consumer { description: &Arc::default(), polls: false, is_cancelled: false, only_looks: false };
+        let consumer = Consumer { description: &Rc::default(), polls: false, is_cancelled: false, only_looks: false };
         let decision = engine.decide(attempt, consumer, event, true, NOW, &mut fastrand::Rng::with_seed(1));
         (decision.counted, decision.next)
     }

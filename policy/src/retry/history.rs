@@ -1,7 +1,7 @@
 //! What is known of a message that has failed or is suspected.
 
 use std::cell::OnceCell;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::facts::Facts;
@@ -231,7 +231,7 @@ impl History {
             first_failed_at: self.first_failed_at.map(Time::whole_second),
             failed_at: failure.map(|failure| failure.at.whole_second()),
             reason: failure.map(|failure| failure.reason),
-            consumer: failure.map(|failure| Arc::as_ptr(&failure.consumer)),
+            consumer: failure.map(|failure| Rc::as_ptr(&failure.consumer)),
             pending,
             suspicion: self.suspicion.map(|suspicion| Suspicion { held_millis: 0, ..suspicion }),
             outage: self.outage.map(|mark| OutageMark { at: Time::EPOCH, ended_at: None, ..mark }),
@@ -265,8 +265,8 @@ pub struct Failure {
     pub at: Time,
     pub reason: Reason,
     pub handling_millis: u32,
-    pub consumer: Arc<String>,
-    pub error: Option<Arc<String>>,
+    pub consumer: Rc<String>,
+    pub error: Option<Rc<String>>,
 }
 
 /// What must happen before the app sees the message again.

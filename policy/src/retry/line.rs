@@ -320,7 +320,8 @@ fn pay(engine: &mut RetryEngine, place: Place, now: Time) -> Result<(), Time> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
+
+    use std::rc::Rc;
 
     use super::*;
     use crate::{Attempt, Consumer, Event, Facts, Kind, OutageMark, Retry};
@@ -364,7 +365,7 @@ mod tests {
 
     fn tell(engine: &mut RetryEngine, event: Event<'_>, at: Time) {
         let mut attempt = Attempt { facts: Facts { kind: MAIL, ..Facts::default() }.into(), ..Attempt::default() };
-        let consumer = Consumer { description: &Arc::default(), polls: false, is_cancelled: false, only_looks: false };
+        let consumer = Consumer { description: &Rc::default(), polls: false, is_cancelled: false, only_looks: false };
         let _ = engine.decide(&mut attempt, consumer, event, false, at, &mut fastrand::Rng::with_seed(1));
     }
 

@@ -1,6 +1,6 @@
 //! One kind of message, or one whole queue, whose outages are followed: who waits for it, and what was reported.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::evidence::Evidence;
@@ -42,7 +42,7 @@ pub enum OutageNews {
 
 /// A message that waits for an outage holds one of these, and is counted until it drops it.
 #[derive(Clone, Default)]
-pub(super) struct Waiter(Arc<()>);
+pub(super) struct Waiter(Rc<()>);
 
 #[derive(Default)]
 pub(super) struct Tracked {
@@ -65,7 +65,7 @@ impl Tracked {
     }
 
     pub fn waiting(&self) -> u64 {
-        let clones = Arc::strong_count(&self.waiters.0) - 1;
+        let clones = Rc::strong_count(&self.waiters.0) - 1;
         clones as u64
     }
 

@@ -1,7 +1,7 @@
 //! Each busy queue's acks and rejects in the last two minutes. A queue itself remembers only ten seconds.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_engine::shared::Queue;
 use damper_policy::{Health, Time};
@@ -36,7 +36,7 @@ pub fn rates(health: &Health, now: Time) -> (f64, f64) {
 }
 
 impl Charts {
-    pub fn sample(&mut self, queues: &[Arc<Queue>], now: Time) {
+    pub fn sample(&mut self, queues: &[Rc<Queue>], now: Time) {
         let oldest = last_whole(SECONDS, now).start;
         self.0.retain(|_, chart| {
             chart.drain(..chart.partition_point(|(second, ..)| *second < oldest));

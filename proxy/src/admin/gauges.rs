@@ -1,8 +1,7 @@
 //! The gauges. They are read afresh at each scrape, so that one whose queue has gone cannot go stale.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::rc::Rc;
 
 use damper_engine::shared::Queue;
 use damper_policy::{Condition, Time};
@@ -49,7 +48,7 @@ fn process(sidecar: &dyn Sidecar, queues: usize) {
     let gauges = [
         ("damper_observing", "1 under --observe.", shared.observe.into()),
         ("damper_draining", "1 once damper has been told to stop.", sidecar.is_draining().into()),
-        ("damper_connections", "Open client connections.", shared.connections.load(Relaxed)),
+        ("damper_connections", "Open client connections.", shared.connections.get()),
         ("damper_connections_limit", "limits.connections.", sidecar.connection_limit() as u64),
         ("damper_tracked_queues", "Queues that damper keeps track of.", queues as u64),
         ("damper_buffered_bytes", "Bytes from clients that the broker has not taken yet.", shared.backlog.used()),
@@ -74,7 +73,7 @@ fn broker(broker: &Broker) {
 }
 
 /// Where several queues share their labels, the worst of them counts.
-fn health(labels: &[Label], queues: &[&Arc<Queue>], brokers: &[Broker], now: Time) {
+fn health(labels: &[Label], queues: &[&Rc<Queue>], brokers: &[Broker], now: Time) {
     let mut worst = Condition::Healthy;
     let mut reject_ratio = 0f64;
     let mut paused = false;
@@ -100,7 +99,7 @@ fn health(labels: &[Label], queues: &[&Arc<Queue>], brokers: &[Broker], now: Tim
 }
 
 /// Where several queues share their labels, those of one stand for all, so that the kinds stay few.
-fn outages(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
+fn outages(labels: &[Label], queues: &[&Rc<Queue>], now: Time) {
     for outage in queues.iter().map(|queue| queue.outages()).find(|outages| !outages.is_empty()).unwrap_or_default() {
         let labels =
             [labels, &[Label::new("kind", outage.kind.as_deref().unwrap_or("(all)").replace('\\', "\\\\"))]].concat();
@@ -111,7 +110,7 @@ fn outages(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
     }
 }
 
-fn depths(labels: &[Label], queues: &[&Arc<Queue>], now: Time) {
+fn depths(labels: &[Label], queues: &[&Rc<Queue>], now: Time) {
     let states = || queues.iter().map(|queue| (*queue.depths(), queue.rules()));
     if let Some(waiting) = states().filter_map(|(depths, _)| depths.waiting).reduce(u64::saturating_add) {
         let in_window = states().map(|(depths, _)| depths.in_window).sum::<u64>().min(waiting);

@@ -1,9 +1,9 @@
 //! HTTP for the admin port: one request for each connection, bounded in number, size and time.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::rc::Rc;
 use std::time::Duration;
 
 use hyper::header::{self, HeaderValue};
@@ -22,8 +22,8 @@ const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-pub trait Pages: Send + Sync + 'static {
-    fn page(&self, path: &str, query: &str) -> impl Future<Output = Page> + Send;
+pub trait Pages: 'static {
+    fn page(&self, path: &str, query: &str) -> impl Future<Output = Page>;
 }
 
 pub struct Page {
@@ -58,10 +58,10 @@ impl Page {
 
 struct Visitor {
     task: JoinHandle<()>,
-    has_asked: Arc<AtomicBool>,
+    has_asked: Rc<Cell<bool>>,
 }
 
-pub async fn serve(listener: TcpListener, pages: Arc<impl Pages>) {
+pub async fn serve(listener: TcpListener, pages: Rc<impl Pages>) {
     let mut visitors = VecDeque::<Visitor>::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -71,19 +71,22 @@ pub async fn serve(listener: TcpListener, pages: Arc<impl Pages>) {
         visitors.retain(|visitor| !visitor.task.is_finished());
         // The newcomer may be a probe, so it is never the one refused. The longest silent goes, or else the oldest.
         if visitors.len() >= MAX_CONNECTIONS {
-            let silent = visitors.iter().position(|visitor| !visitor.has_asked.load(Relaxed));
+            let silent = visitors.iter().position(|visitor| !visitor.has_asked.get());
             visitors.remove(silent.unwrap_or(0)).inspect(|visitor| visitor.task.abort());
         }
-        let has_asked = Arc::<AtomicBool>::default();
-        visitors.push_back(Visitor { task: tokio::spawn(answer(socket, pages.clone(), has_asked.clone())), has_asked });
+        let has_asked = Rc::<Cell<bool>>::default();
+        visitors.push_back(Visitor {
+            task: tokio::task::spawn_local(answer(socket, pages.clone(), has_asked.clone())),
+            has_asked,
+        });
         // It gets to read its request before a crowd behind it is let in.
         tokio::task::yield_now().await;
     }
 }
 
-async fn answer(socket: TcpStream, pages: Arc<impl Pages>, has_asked: Arc<AtomicBool>) {
+async fn answer(socket: TcpStream, pages: Rc<impl Pages>, has_asked: Rc<Cell<bool>>) {
     let service = service_fn(|request: Request<_>| {
-        has_asked.store(true, Relaxed);
+        has_asked.set(true);
         let pages = &pages;
         async move {
             let page = match *request.method() {

@@ -10,13 +10,13 @@ mod reachability;
 mod sidecar;
 pub mod status;
 
-use std::sync::Arc;
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_host::clock;
 use hyper::StatusCode;
 use metrics_exporter_prometheus::PrometheusHandle;
-use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
 use self::broker::Broker;
@@ -34,10 +34,10 @@ pub const MAX_PATTERN_BYTES: usize = 255;
 const UPKEEP_EVERY: Duration = Duration::from_secs(2);
 
 struct Admin {
-    sidecar: Arc<dyn Sidecar>,
+    sidecar: Rc<dyn Sidecar>,
     counters: PrometheusHandle,
     reachability: Reachability,
-    charts: Mutex<Charts>,
+    charts: RefCell<Charts>,
 }
 
 /// The exporter calibrates a clock, which can keep the thread busy for 200 ms. So call this before listening.
@@ -45,15 +45,15 @@ pub fn install_counters(observe: bool) -> Result<PrometheusHandle, String> {
     catalogue::install(observe).map_err(|error| format!("cannot start the metrics: {error}"))
 }
 
-pub fn start(listener: TcpListener, counters: PrometheusHandle, sidecar: Arc<dyn Sidecar>) {
-    let admin = Arc::new(Admin {
+pub fn start(listener: TcpListener, counters: PrometheusHandle, sidecar: Rc<dyn Sidecar>) {
+    let admin = Rc::new(Admin {
         reachability: Reachability::new(sidecar.clone()),
         sidecar,
         counters,
-        charts: Mutex::default(),
+        charts: RefCell::default(),
     });
-    tokio::spawn(admin.clone().keep_up());
-    tokio::spawn(http::serve(listener, admin));
+    tokio::task::spawn_local(admin.clone().keep_up());
+    tokio::task::spawn_local(http::serve(listener, admin));
 }
 
 impl Pages for Admin {
@@ -73,8 +73,13 @@ impl Pages for Admin {
                 if pattern.len() > MAX_PATTERN_BYTES {
                     return Page::plain(StatusCode::BAD_REQUEST, "no name is that long; shorten `queue` to 255 bytes");
                 }
-                let status =
-                    Status::new(&*self.sidecar, brokers, &Filter::new(&pattern), &mut self.charts.lock(), clock::now());
+                let status = Status::new(
+                    &*self.sidecar,
+                    brokers,
+                    &Filter::new(&pattern),
+                    &mut self.charts.borrow_mut(),
+                    clock::now(),
+                );
                 Page::found("application/json", serde_json::to_string(&status).expect("its keys are all text"))
             }
             "/" => Page::found("text/html; charset=utf-8", include_str!("page/index.html")),
@@ -101,12 +106,12 @@ impl Admin {
         }
     }
 
-    async fn keep_up(self: Arc<Self>) {
+    async fn keep_up(self: Rc<Self>) {
         loop {
             tokio::time::sleep(UPKEEP_EVERY).await;
             // The exporter keeps every histogram sample until this or a scrape folds it into the buckets.
             self.counters.run_upkeep();
-            self.charts.lock().sample(&self.sidecar.shared().queues(), clock::now());
+            self.charts.borrow_mut().sample(&self.sidecar.shared().queues(), clock::now());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Whether each broker node can be dialled.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::constants;
@@ -28,14 +28,14 @@ struct LastDial {
 
 /// Reachability only when asked, so a sidecar that nobody watches stays silent.
 pub struct Reachability {
-    sidecar: Arc<dyn Sidecar>,
+    sidecar: Rc<dyn Sidecar>,
     /// In the order of the upstreams.
     dials: watch::Sender<Vec<LastDial>>,
 }
 
 impl Reachability {
-    pub fn new(sidecar: Arc<dyn Sidecar>) -> Self {
-        let untried = |node: &Arc<Node>| LastDial {
+    pub fn new(sidecar: Rc<dyn Sidecar>) -> Self {
+        let untried = |node: &Rc<Node>| LastDial {
             ended_at: Time::EPOCH,
             failure: Some(format!("cannot reach the broker: {}: no answer yet", node.address)),
             is_dialling: false,
@@ -67,7 +67,7 @@ impl Reachability {
             for (node, dial) in dials.iter_mut().enumerate() {
                 if !dial.is_dialling && clock::now() - dial.ended_at >= REDIAL_AFTER {
                     dial.is_dialling = true;
-                    tokio::spawn(redial(node, self.sidecar.clone(), self.dials.clone()));
+                    tokio::task::spawn_local(redial(node, self.sidecar.clone(), self.dials.clone()));
                 }
             }
         });
@@ -77,7 +77,7 @@ impl Reachability {
     }
 }
 
-async fn redial(node: usize, sidecar: Arc<dyn Sidecar>, dials: watch::Sender<Vec<LastDial>>) {
+async fn redial(node: usize, sidecar: Rc<dyn Sidecar>, dials: watch::Sender<Vec<LastDial>>) {
     let nodes = &sidecar.shared().nodes;
     let greeting: &[u8] = if clock::now() - nodes[node].heard_at() < HEARD_FOR { &[] } else { PROTOCOL_HEADER };
     let dialled = sidecar.dialer().dial_and_greet(Some(node), greeting).await.and_then(|(stream, reached, answer)| {

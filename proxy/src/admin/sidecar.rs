@@ -3,7 +3,7 @@
 use damper_engine::shared::Shared;
 use damper_host::net::Dialer;
 
-pub trait Sidecar: Send + Sync {
+pub trait Sidecar {
     fn shared(&self) -> &Shared;
     fn connection_limit(&self) -> usize;
     fn is_draining(&self) -> bool;

@@ -1,8 +1,7 @@
 //! The status document, which the page and `damper status` show. Fields may be added within a version.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_engine::shared;
@@ -197,7 +196,7 @@ impl Status {
             at: timestamp(clock::on_wall(now)),
             mode: if shared.observe { "observe" } else { "active" }.to_owned(),
             draining: sidecar.is_draining(),
-            connections: shared.connections.load(Relaxed),
+            connections: shared.connections.get(),
             buffered_bytes: shared.backlog.used(),
             queues: queues.iter().map(|queue| Queue::new(queue, &brokers, charts, now)).collect(),
             brokers,
@@ -209,7 +208,7 @@ impl Status {
 }
 
 /// Returns how many were left out. Queues that are equally bad stay in the order of their names, so rows keep still.
-fn keep_worst(queues: &mut Vec<Arc<shared::Queue>>, now: Time) -> usize {
+fn keep_worst(queues: &mut Vec<Rc<shared::Queue>>, now: Time) -> usize {
     queues.retain(|queue| queue.metrics_if_used().is_some());
     queues.sort_by_cached_key(|queue| {
         let is_paused = queue.is_paused();

@@ -11,6 +11,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use damper_host::config::{Config, Flags, Sources};
 use damper_host::logging;
 use damper_host::net;
+use tokio::runtime::LocalOptions;
 
 use crate::{server, trace};
 
@@ -80,7 +81,9 @@ impl From<String> for Failure {
 
 pub fn run() -> ExitCode {
     let Cli { command, flags } = parse();
-    let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    // Every task runs on this thread, so the engine needs no locks.
+    let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
+    {
         Ok(runtime) => {
             let outcome = runtime.block_on(dispatch(command, flags.into_sources()));
             // A DNS lookup that hangs must not delay the exit.

@@ -4,21 +4,22 @@
 //! as ever, but interrupts no other task. So batches grow just when CPU is short, and need no timer.
 //! Batching by the clock does not pay: a pause of 200 µs saves under 4% of the CPU, and holding acks for 5 ms saves 6%.
 
+use std::cell::RefCell;
+
 use damper_policy::{HeavyTraffic, Time};
-use parking_lot::Mutex;
 
 /// `None` where it is turned off, or the system does not allow it.
-pub struct Batching(Option<Mutex<HeavyTraffic>>);
+pub struct Batching(Option<RefCell<HeavyTraffic>>);
 
 impl Batching {
     /// Call on the relay's thread. It makes its system call at once, so that a sandbox objects now and not under load.
     pub fn new(is_wanted: bool) -> Self {
-        Self((is_wanted && has_default_policy() && set_batching(false)).then(Mutex::default))
+        Self((is_wanted && has_default_policy() && set_batching(false)).then(RefCell::default))
     }
 
     #[inline]
     pub fn count(&self, messages: u32, now: Time) {
-        if let Some(is_on) = self.0.as_ref().and_then(|traffic| traffic.lock().count(messages, now)) {
+        if let Some(is_on) = self.0.as_ref().and_then(|traffic| traffic.borrow_mut().count(messages, now)) {
             let was_set = set_batching(is_on);
             tracing::debug!(is_on, was_set, "batch scheduling");
         }

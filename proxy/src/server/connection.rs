@@ -1,7 +1,7 @@
 //! The task of one client connection: a session on two real sockets.
 
 use std::io;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -36,7 +36,7 @@ pub struct Connection {
     peers: Peers,
     timer: WakeTimer,
     handshake_deadline: Time,
-    mailbox: Arc<Mailbox>,
+    mailbox: Rc<Mailbox>,
 }
 
 struct Peers {
@@ -47,7 +47,7 @@ struct Peers {
     broker: Stream,
     node: usize,
     mover: Option<MoverHandle>,
-    server: Arc<Server>,
+    server: Rc<Server>,
 }
 
 /// What was read before the session began.
@@ -84,8 +84,8 @@ impl Connection {
         let waker = std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let session = Session::new(server.shared.clone(), node, random_seed(id), now);
         session.set_waker(&waker);
-        let mailbox = Arc::new(Mailbox::new(waker));
-        server.sessions.insert(id, mailbox.clone());
+        let mailbox = Rc::new(Mailbox::new(waker));
+        server.sessions.borrow_mut().insert(id, mailbox.clone());
         let mut driver = SessionDriver::new(session);
         driver.trace = ConnectionTrace::begin(id);
         opening.replay(&mut driver, now);
@@ -106,7 +106,7 @@ impl Connection {
     fn take_turn(&mut self, context: &mut Context<'_>) -> Poll<()> {
         for _ in 0..STEPS_A_TURN {
             let now = clock::now();
-            let is_stopping = *self.peers.server.phase.read() == Phase::ClosingClients;
+            let is_stopping = self.peers.server.phase.get() == Phase::ClosingClients;
             let shuts_down = self.has_handshake_timed_out(now) || is_stopping;
             let io = &mut Transport { peers: &mut self.peers, context, now };
             let has_more = self.driver.step(io, self.mailbox.collect(), shuts_down, now);
@@ -114,7 +114,7 @@ impl Connection {
             let server = &self.peers.server;
             server.batching.count(session.take_message_count(), now);
             if is_stopping {
-                self.mailbox.has_unsent_publishes.store(session.has_published(), Relaxed);
+                self.mailbox.has_unsent_publishes.set(session.has_published());
                 server.drain_progress.notify_one();
             }
             if session.is_finished() {
@@ -164,7 +164,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.peers.server.sessions.remove(&self.peers.id);
+        self.peers.server.sessions.borrow_mut().remove(&self.peers.id);
         self.peers.server.drain_progress.notify_one();
     }
 }
@@ -234,7 +234,7 @@ impl Peers {
 
 /// Closing a socket that the client still writes to would reset it, and could lose the last frames sent.
 pub fn linger(mut client: Stream) {
-    tokio::spawn(tokio::time::timeout(CLOSE_TIMEOUT, async move {
+    tokio::task::spawn_local(tokio::time::timeout(CLOSE_TIMEOUT, async move {
         let _ = client.shutdown().await;
         tokio::io::copy(&mut client, &mut tokio::io::sink()).await
     }));

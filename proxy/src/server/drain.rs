@@ -1,6 +1,5 @@
 //! Stopping without losing anything.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::state::{Phase, Server};
@@ -12,9 +11,9 @@ const RECONNECTS_WITHIN: Duration = Duration::from_millis(100);
 
 /// New clients are still taken during the grace period, since a worker may need a connection to finish.
 pub async fn drain(server: &Server, accepting: tokio::task::JoinHandle<()>) -> Result<(), String> {
-    let connections = || server.shared.connections.load(Relaxed);
+    let connections = || server.shared.connections.get();
     let grace = server.config.shutdown_grace;
-    *server.phase.write() = Phase::Grace;
+    server.phase.set(Phase::Grace);
     tracing::info!(connections = connections(), grace = %humantime::format_duration(grace), "draining; a second signal exits at once");
     let until_all_have_left = async {
         while connections() > 0 {
@@ -24,13 +23,15 @@ pub async fn drain(server: &Server, accepting: tokio::task::JoinHandle<()>) -> R
     };
     let _ = tokio::time::timeout(grace, until_all_have_left).await;
     accepting.abort();
-    *server.phase.write() = Phase::ClosingClients;
-    server.sessions.iter().for_each(|mailbox| mailbox.wake());
-    wait_until(server, || server.sessions.is_empty(), FLUSH_TIMEOUT).await;
+    server.phase.set(Phase::ClosingClients);
+    for mailbox in server.sessions.borrow().values() {
+        mailbox.wake();
+    }
+    wait_until(server, || server.sessions.borrow().is_empty(), FLUSH_TIMEOUT).await;
     // Publishes that damper has accepted are worth a longer wait than anything else.
     let has_publishes = || {
         server.movers.have_publishes()
-            || server.sessions.iter().any(|mailbox| mailbox.has_unsent_publishes.load(Relaxed))
+            || server.sessions.borrow().values().any(|mailbox| mailbox.has_unsent_publishes.get())
     };
     wait_until(server, || !has_publishes(), grace).await;
     if has_publishes() {

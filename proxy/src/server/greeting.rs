@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use amq_protocol::protocol::AMQPHardError;
 use damper_codec::{PROTOCOL_HEADER, put};
@@ -19,13 +19,13 @@ use super::state::Server;
 /// Older clients spell 0-9-1 like this, and RabbitMQ takes it.
 const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
 
-pub fn begin(socket: TcpStream, server: &Arc<Server>) {
+pub fn begin(socket: TcpStream, server: &Rc<Server>) {
     let Some(slot) = ConnectionSlot::take(server) else {
         let cause = format!("{} clients are connected; raise limits.connections", server.config.limits.connections);
         return turn_away(socket, "connections", &cause, server);
     };
     metrics::counter!("damper_connections_total").increment(1);
-    tokio::spawn(async move {
+    tokio::task::spawn_local(async move {
         // Boxed, so that a connection does not carry the memory of its opening for life.
         let Some(mut connection) = Box::pin(open(socket, slot)).await else { return };
         connection.run().await;
@@ -59,7 +59,7 @@ async fn open(socket: TcpStream, slot: ConnectionSlot) -> Option<Box<Connection>
         }
     };
     let is_understood = [PROTOCOL_HEADER, OLD_PROTOCOL_HEADER].contains(&&greeting);
-    let dialer = server.reloadable.read().dialer.clone();
+    let dialer = server.reloadable.borrow().dialer.clone();
     let dialled = dialer.dial_and_greet(None, if is_understood { &greeting } else { &[] }).await;
     server.shared.dialled(None, dialled.as_ref().map(|(_, node, _)| *node), damper_host::clock::now());
     let (mut broker, node, answer) = match dialled {
@@ -154,7 +154,7 @@ async fn relay_untouched(
 }
 
 async fn greet(socket: TcpStream, server: &Server) -> Option<(Stream, [u8; 8])> {
-    let acceptor = server.reloadable.read().acceptor.clone();
+    let acceptor = server.reloadable.borrow().acceptor.clone();
     let mut greeting = [0; 8];
     let greeted = async {
         let mut client = acceptor.accept(socket).await?;

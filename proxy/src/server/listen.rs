@@ -1,7 +1,7 @@
 //! The listeners, and the first line of the log, which names them.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_host::config::Config;
@@ -49,7 +49,7 @@ pub fn announce(config: &Config, listener: &TcpListener, admin: &TcpListener) {
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
-pub async fn accept(listener: TcpListener, server: Arc<Server>) {
+pub async fn accept(listener: TcpListener, server: Rc<Server>) {
     // Given up when descriptors run out, so that a client is turned away and not left to hang.
     let mut spare = File::open("/dev/null").ok();
     loop {

@@ -1,46 +1,42 @@
 //! How other tasks reach a session's.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
 use std::task::Waker;
 
 use damper_engine::mover::SessionId;
 use damper_engine::mover::request::Reply;
-use dashmap::DashMap;
-use parking_lot::Mutex;
 
-pub type Mailboxes = DashMap<SessionId, Arc<Mailbox>>;
+pub type Mailboxes = RefCell<HashMap<SessionId, Rc<Mailbox>>>;
 
 pub struct Mailbox {
     waker: Waker,
-    has_replies: AtomicBool,
-    replies: Mutex<Vec<Reply>>,
+    replies: RefCell<Vec<Reply>>,
     /// For the drain: the client has gone, and the broker has not yet taken all that it published.
-    pub has_unsent_publishes: AtomicBool,
+    pub has_unsent_publishes: Cell<bool>,
 }
 
 impl Mailbox {
     pub fn new(waker: Waker) -> Self {
-        Self { waker, has_replies: false.into(), replies: Mutex::default(), has_unsent_publishes: false.into() }
+        Self { waker, replies: RefCell::default(), has_unsent_publishes: Cell::new(false) }
     }
 
     pub fn wake(&self) {
         self.waker.wake_by_ref();
     }
 
+    /// The first reply wakes the session, which then collects all that have come.
     pub fn post(&self, reply: Reply) {
-        self.replies.lock().push(reply);
-        if !self.has_replies.swap(true, Relaxed) {
+        let mut replies = self.replies.borrow_mut();
+        if replies.is_empty() {
             self.wake();
         }
+        replies.push(reply);
     }
 
     #[inline]
     pub fn collect(&self) -> Vec<Reply> {
-        if !self.has_replies.load(Relaxed) {
-            return Vec::new();
-        }
-        self.has_replies.store(false, Relaxed);
-        std::mem::take(&mut self.replies.lock())
+        self.replies.take()
     }
 }

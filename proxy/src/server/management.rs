@@ -1,6 +1,7 @@
 //! Asks the management API a mover's questions, beside its work.
 
 use std::pin::Pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Context;
 
@@ -14,11 +15,11 @@ use damper_host::management::ManagementApi;
 /// A queue's statistics are slow for the broker to gather, and a sidecar needs none.
 const WITHOUT_STATISTICS: &str = "?columns=type,arguments&disable_stats=true";
 
-type Asking = Pin<Box<dyn Future<Output = Result<ApiAnswer, ApiError>> + Send>>;
+type Asking = Pin<Box<dyn Future<Output = Result<ApiAnswer, ApiError>>>>;
 
 /// Making a client may read the system's certificates, so one is kept for as long as what it was made from.
 struct Client {
-    config: Arc<Config>,
+    config: Rc<Config>,
     node: usize,
     login: Login,
     api: Result<ManagementApi, ApiError>,
@@ -33,8 +34,8 @@ pub struct ApiAsker {
 
 impl ApiAsker {
     /// Returns whether the mover has had an answer.
-    pub fn poll(&mut self, mover: &mut Mover, vhost: &str, config: &Arc<Config>, context: &mut Context<'_>) -> bool {
-        if self.client.take_if(|client| !Arc::ptr_eq(&client.config, config)).is_some() {
+    pub fn poll(&mut self, mover: &mut Mover, vhost: &str, config: &Rc<Config>, context: &mut Context<'_>) -> bool {
+        if self.client.take_if(|client| !Rc::ptr_eq(&client.config, config)).is_some() {
             mover.forget_api_failure();
         }
         if self.asking.is_none()
@@ -50,12 +51,7 @@ impl ApiAsker {
         true
     }
 
-    fn api_for(
-        &mut self,
-        question: &ApiQuestion,
-        vhost: &str,
-        config: &Arc<Config>,
-    ) -> Result<ManagementApi, ApiError> {
+    fn api_for(&mut self, question: &ApiQuestion, vhost: &str, config: &Rc<Config>) -> Result<ManagementApi, ApiError> {
         let ApiQuestion { node, login, .. } = question;
         self.client.take_if(|it| it.node != *node || it.login != *login);
         let make = || {

@@ -15,7 +15,7 @@ mod slot;
 mod state;
 mod timer;
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_host::clock;
@@ -39,10 +39,10 @@ pub async fn run(sources: Sources, config: Config) -> Result<(), String> {
     let admin_listener = bind(&config.admin, "admin").await?;
     let listener = bind(&config.listen, "listen").await?;
     announce(&config, &listener, &admin_listener);
-    let server = Arc::new(Server::new(config)?);
+    let server = Rc::new(Server::new(config)?);
     admin::start(admin_listener, counters, server.clone());
-    tokio::spawn(tidy(server.clone()));
-    let accepting = tokio::spawn(accept(listener, server.clone()));
+    tokio::task::spawn_local(tidy(server.clone()));
+    let accepting = tokio::task::spawn_local(accept(listener, server.clone()));
     signals.until_stop(&server, &sources).await;
     tokio::select! {
         outcome = drain(&server, accepting) => outcome,
@@ -56,7 +56,7 @@ fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
-async fn tidy(server: Arc<Server>) {
+async fn tidy(server: Rc<Server>) {
     loop {
         sleep(TIDY_EVERY).await;
         server.shared.follow_wall_clock(clock::now(), clock::wall());

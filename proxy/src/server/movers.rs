@@ -1,8 +1,10 @@
 //! The side connections: one for each broker node, vhost and login, each driven by its own task.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use damper_broker::amqp::login::Login;
@@ -13,8 +15,6 @@ use damper_engine::shared::Shared;
 use damper_host::clock;
 use damper_host::net::Stream;
 use damper_policy::Time;
-use dashmap::DashMap;
-use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::mailbox::Mailboxes;
@@ -25,77 +25,79 @@ use super::timer::WakeTimer;
 /// It holds the secret as well as the user, and a session has one only after the broker has accepted both. So no
 /// client can reach another login's side connection. `None` stands for `[login]`.
 type Key = (usize, String, Option<Login>);
-type Dial = Pin<Box<dyn Future<Output = Result<(Stream, usize), String>> + Send>>;
+type Dial = Pin<Box<dyn Future<Output = Result<(Stream, usize), String>>>>;
 
 pub struct Movers {
-    running: DashMap<Key, Arc<Running>>,
-    shared: Arc<Shared>,
-    reloadable: Arc<RwLock<Reloadable>>,
-    sessions: Arc<Mailboxes>,
-    stepped: Arc<Notify>,
+    running: RefCell<HashMap<Key, Rc<Running>>>,
+    shared: Rc<Shared>,
+    reloadable: Rc<RefCell<Reloadable>>,
+    sessions: Rc<Mailboxes>,
+    stepped: Rc<Notify>,
 }
 
 struct Running {
-    mover: Mutex<Mover>,
+    mover: RefCell<Mover>,
     changed: Notify,
 }
 
 impl Movers {
     pub fn new(
-        shared: Arc<Shared>,
-        reloadable: Arc<RwLock<Reloadable>>,
-        sessions: Arc<Mailboxes>,
-        stepped: Arc<Notify>,
-    ) -> Arc<Self> {
-        Arc::new(Self { running: DashMap::with_shard_amount(4), shared, reloadable, sessions, stepped })
+        shared: Rc<Shared>,
+        reloadable: Rc<RefCell<Reloadable>>,
+        sessions: Rc<Mailboxes>,
+        stepped: Rc<Notify>,
+    ) -> Rc<Self> {
+        Rc::new(Self { running: RefCell::default(), shared, reloadable, sessions, stepped })
     }
 
-    pub fn attach(self: &Arc<Self>, node: usize, vhost: &str, apps_login: &Login) -> MoverHandle {
-        match self.reloadable.read().login.clone() {
+    pub fn attach(self: &Rc<Self>, node: usize, vhost: &str, apps_login: &Login) -> MoverHandle {
+        match self.reloadable.borrow().login.clone() {
             Some(configured) => self.find_or_start((node, vhost.to_owned(), None), configured),
             None => self.attach_as_app(node, vhost, apps_login),
         }
     }
 
     /// An app's own publishes go out with its own permissions, whatever `[login]` says.
-    pub fn attach_as_app(self: &Arc<Self>, node: usize, vhost: &str, login: &Login) -> MoverHandle {
+    pub fn attach_as_app(self: &Rc<Self>, node: usize, vhost: &str, login: &Login) -> MoverHandle {
         self.find_or_start((node, vhost.to_owned(), Some(login.clone())), login.clone())
     }
 
     /// For the next dial of each side connection that uses `[login]`.
     pub fn replace_login(&self, login: &Login) {
-        for running in self.running.iter().filter(|running| running.key().2.is_none()) {
-            running.mover.lock().replace_login(login.clone());
+        for ((_, _, apps_login), running) in self.running.borrow().iter() {
+            if apps_login.is_none() {
+                running.mover.borrow_mut().replace_login(login.clone());
+            }
         }
     }
 
     pub fn shut_down(&self) {
-        for running in &self.running {
-            running.mover.lock().shut_down(clock::now());
+        for running in self.running.borrow().values() {
+            running.mover.borrow_mut().shut_down(clock::now());
             running.changed.notify_one();
         }
     }
 
     pub fn have_publishes(&self) -> bool {
-        self.running.iter().any(|running| running.mover.lock().has_publishes())
+        self.running.borrow().values().any(|running| running.mover.borrow_mut().has_publishes())
     }
 
     pub fn are_idle(&self) -> bool {
-        self.running.iter().all(|running| running.mover.lock().is_idle())
+        self.running.borrow().values().all(|running| running.mover.borrow_mut().is_idle())
     }
 
-    fn find_or_start(self: &Arc<Self>, key: Key, login: Login) -> MoverHandle {
+    fn find_or_start(self: &Rc<Self>, key: Key, login: Login) -> MoverHandle {
         let start = || {
-            let mover = Mutex::new(Mover::new(self.shared.clone(), key.0, &key.1, login, clock::now()));
-            let running = Arc::new(Running { mover, changed: Notify::new() });
-            tokio::spawn(self.clone().drive(running.clone(), key.clone()));
+            let mover = RefCell::new(Mover::new(self.shared.clone(), key.0, &key.1, login, clock::now()));
+            let running = Rc::new(Running { mover, changed: Notify::new() });
+            tokio::task::spawn_local(self.clone().drive(running.clone(), key.clone()));
             running
         };
-        let running = self.running.entry(key.clone()).or_insert_with(start).clone();
+        let running = self.running.borrow_mut().entry(key.clone()).or_insert_with(start).clone();
         MoverHandle { running, has_apps_login: key.2.is_some() }
     }
 
-    async fn drive(self: Arc<Self>, running: Arc<Running>, key: Key) {
+    async fn drive(self: Rc<Self>, running: Rc<Running>, key: Key) {
         let mut driver = MoverDriver::default();
         let mut timer = WakeTimer::default();
         let mut dial = None;
@@ -103,38 +105,38 @@ impl Movers {
         let mut api = ApiAsker::default();
         // Ready after each piece of work.
         let mut step = |context: &mut Context<'_>| {
-            let mover = &mut running.mover.lock();
+            let mover = &mut running.mover.borrow_mut();
             let io = &mut Transport { movers: &self, node: key.0, dial: &mut dial, socket: &mut socket, context };
             let mut has_more = driver.step(mover, io, clock::now());
-            has_more |= api.poll(mover, &key.1, &self.reloadable.read().config, context);
+            has_more |= api.poll(mover, &key.1, &self.reloadable.borrow().config, context);
             self.stepped.notify_one();
             if has_more || !timer.arm(mover.wake_at(), context) { Poll::Ready(()) } else { Poll::Pending }
         };
-        // The map and this task each hold one.
-        let is_unused = |running: &Arc<Running>| Arc::strong_count(running) == 2 && running.mover.lock().is_idle();
-        while self.running.remove_if(&key, |_, running| is_unused(running)).is_none() {
+        // The map and this task each hold one, and any more belong to sessions.
+        while Rc::strong_count(&running) > 2 || !running.mover.borrow().is_idle() {
             tokio::select! {
                 () = running.changed.notified() => {}
                 () = std::future::poll_fn(&mut step) => {}
             }
         }
+        self.running.borrow_mut().remove(&key);
         self.stepped.notify_one();
     }
 }
 
 /// A session's hold on its mover, which lasts at least as long.
 pub struct MoverHandle {
-    running: Arc<Running>,
+    running: Rc<Running>,
     has_apps_login: bool,
 }
 
 impl MoverHandle {
     pub fn signer(&self) -> SharedUserId {
-        self.running.mover.lock().signer()
+        self.running.mover.borrow_mut().signer()
     }
 
     pub fn send(&self, session: SessionId, requests: Vec<Request>, now: Time) {
-        let mut mover = self.running.mover.lock();
+        let mut mover = self.running.mover.borrow_mut();
         for request in requests {
             if self.has_apps_login || !matches!(request, Request::UpdateSecret(_)) {
                 mover.on_request(session, request, now);
@@ -161,7 +163,7 @@ struct Transport<'a, 'b> {
 impl MoverTransport for Transport<'_, '_> {
     fn dial(&mut self) -> Poll<Result<usize, String>> {
         let dial = self.dial.get_or_insert_with(|| {
-            let dialer = self.movers.reloadable.read().dialer.clone();
+            let dialer = self.movers.reloadable.borrow().dialer.clone();
             let node = self.node;
             Box::pin(async move { dialer.dial(Some(node)).await })
         });
@@ -189,6 +191,8 @@ impl MoverTransport for Transport<'_, '_> {
     }
 
     fn send_to_session(&mut self, session: SessionId, reply: Reply) {
-        self.movers.sessions.get(&session).inspect(|mailbox| mailbox.post(reply));
+        if let Some(mailbox) = self.movers.sessions.borrow().get(&session) {
+            mailbox.post(reply);
+        }
     }
 }

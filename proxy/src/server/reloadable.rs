@@ -1,6 +1,6 @@
 //! The certificates and the logins, which a reload replaces for new connections.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::amqp::login::Login;
 use damper_host::config::Config;
@@ -11,7 +11,7 @@ pub struct Reloadable {
     pub acceptor: Acceptor,
     pub login: Option<Login>,
     /// For the management API.
-    pub config: Arc<Config>,
+    pub config: Rc<Config>,
 }
 
 impl Reloadable {
@@ -20,7 +20,7 @@ impl Reloadable {
             dialer: Dialer::new(config)?,
             acceptor: Acceptor::new(config)?,
             login: config.login.clone(),
-            config: Arc::new(config.clone()),
+            config: Rc::new(config.clone()),
         })
     }
 }

@@ -1,12 +1,12 @@
 //! What the server's tasks have in common.
 
-use std::sync::Arc;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use damper_engine::shared::Shared;
 use damper_host::clock;
 use damper_host::config::Config;
 use damper_host::net::Dialer;
-use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use super::batching::Batching;
@@ -26,24 +26,24 @@ pub enum Phase {
 pub struct Server {
     /// As at the start. A reload replaces only the rules in `shared`, and what is in `reloadable`.
     pub config: Config,
-    pub shared: Arc<Shared>,
-    pub phase: RwLock<Phase>,
+    pub shared: Rc<Shared>,
+    pub phase: Cell<Phase>,
     pub batching: Batching,
-    pub reloadable: Arc<RwLock<Reloadable>>,
-    pub sessions: Arc<Mailboxes>,
-    pub movers: Arc<Movers>,
+    pub reloadable: Rc<RefCell<Reloadable>>,
+    pub sessions: Rc<Mailboxes>,
+    pub movers: Rc<Movers>,
     /// Told of whatever the drain may be waiting for.
-    pub drain_progress: Arc<Notify>,
+    pub drain_progress: Rc<Notify>,
 }
 
 impl Server {
     pub fn new(config: Config) -> Result<Self, String> {
-        let shared = Arc::new(Shared::new(&engine_settings(&config)));
-        let reloadable = Arc::new(RwLock::new(Reloadable::new(&config)?));
-        let sessions = Arc::new(Mailboxes::with_shard_amount(4));
-        let drain_progress = Arc::<Notify>::default();
+        let shared = Rc::new(Shared::new(&engine_settings(&config)));
+        let reloadable = Rc::new(RefCell::new(Reloadable::new(&config)?));
+        let sessions = Rc::<Mailboxes>::default();
+        let drain_progress = Rc::<Notify>::default();
         let movers = Movers::new(shared.clone(), reloadable.clone(), sessions.clone(), drain_progress.clone());
-        let phase = RwLock::new(Phase::Serving);
+        let phase = Cell::new(Phase::Serving);
         let batching = Batching::new(config.batch_when_busy);
         Ok(Self { config, shared, phase, batching, reloadable, sessions, movers, drain_progress })
     }
@@ -54,7 +54,7 @@ impl Server {
         if (&config.upstreams, config.observe) != (&started.upstreams, started.observe) {
             return Err("`upstream` and `observe` change only with a restart".to_owned());
         }
-        *self.reloadable.write() = Reloadable::new(&config)?;
+        *self.reloadable.borrow_mut() = Reloadable::new(&config)?;
         config.login.iter().for_each(|login| self.movers.replace_login(login));
         self.shared.replace_rules(std::mem::take(&mut config.rules), clock::now());
         fn fixed(c: &Config) -> impl PartialEq {
@@ -103,10 +103,10 @@ impl admin::Sidecar for Server {
     }
 
     fn is_draining(&self) -> bool {
-        *self.phase.read() != Phase::Serving
+        self.phase.get() != Phase::Serving
     }
 
     fn dialer(&self) -> Dialer {
-        self.reloadable.read().dialer.clone()
+        self.reloadable.borrow().dialer.clone()
     }
 }

@@ -1,7 +1,7 @@
 //! Follows one channel's calls and consumers, so that a method that names no queue is still known by one.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::sync::Arc;
+use std::rc::Rc;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use damper_codec::{Method, Settle, Via, decode_method};
@@ -15,7 +15,7 @@ const MAX_CALLS: usize = 256;
 /// What a map's entry costs beside its text.
 const ENTRY_BYTES: usize = 128;
 
-pub type Name = Arc<str>;
+pub type Name = Rc<str>;
 
 /// What a method is about.
 #[derive(Default)]
@@ -44,7 +44,7 @@ struct Source {
 }
 
 pub struct Channel {
-    memory: Arc<Pool>,
+    memory: Rc<Pool>,
     /// What an empty name stands for.
     last_declared: Name,
     calls: VecDeque<Source>,
@@ -66,7 +66,7 @@ fn name(bytes: &[u8]) -> Name {
 }
 
 impl Channel {
-    pub fn new(memory: &Arc<Pool>) -> Self {
+    pub fn new(memory: &Rc<Pool>) -> Self {
         Self {
             memory: memory.clone(),
             last_declared: Name::default(),

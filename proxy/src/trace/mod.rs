@@ -6,8 +6,9 @@ mod follow;
 mod line;
 mod output;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::rc::Rc;
 
 use damper_codec::{Deframer, Error, Flow, Frame, Header, Kind, Method, method_names};
 use damper_engine::session::{Label, Session};
@@ -27,16 +28,18 @@ const BODY_BYTES_SHOWN: usize = 4096;
 /// For following tags to their queues, over all connections.
 const MEMORY_BYTES: u64 = 8 << 20;
 
-static TRACER: OnceLock<Tracer> = OnceLock::new();
+thread_local! {
+    static TRACER: RefCell<Option<Rc<Tracer>>> = const { RefCell::new(None) };
+}
 
 struct Tracer {
     settings: Trace,
     queue: Option<WildMatch>,
-    memory: Arc<Pool>,
+    memory: Rc<Pool>,
     output: Output,
 }
 
-/// The first call decides, for the life of the process.
+/// Traces every connection that begins on this thread from now on.
 pub fn start(config: &Config) -> Result<(), String> {
     let settings = config.trace.clone();
     if !settings.enabled {
@@ -48,13 +51,13 @@ pub fn start(config: &Config) -> Result<(), String> {
         if config.observe { "observe mode: damper changes nothing" } else { "active: damper takes part in retries" };
     output.print(&Line::note(mode, clock::now()));
     let queue = settings.queue.as_deref().map(WildMatch::new);
-    TRACER.get_or_init(|| Tracer { settings, queue, memory: Pool::new(MEMORY_BYTES), output });
+    TRACER.set(Some(Rc::new(Tracer { settings, queue, memory: Pool::new(MEMORY_BYTES), output })));
     Ok(())
 }
 
 /// Gives the last lines a moment to get out, since the process may be about to exit.
 pub async fn flush() {
-    if let Some(tracer) = TRACER.get() {
+    if let Some(tracer) = TRACER.with_borrow(Clone::clone) {
         tracer.output.flush().await;
     }
 }
@@ -67,7 +70,7 @@ pub struct ConnectionTrace {
 }
 
 struct Listener {
-    tracer: &'static Tracer,
+    tracer: Rc<Tracer>,
     connection: u64,
     channels: HashMap<u16, Channel>,
     /// At most one for each open channel and direction.
@@ -88,7 +91,7 @@ impl ConnectionTrace {
     /// `None` unless tracing is on.
     pub fn begin(connection: u64) -> Option<Box<dyn damper_engine::relay::Trace>> {
         let (channels, messages, labels) = Default::default();
-        let listener = Listener { tracer: TRACER.get()?, connection, channels, messages, labels };
+        let listener = Listener { tracer: TRACER.with_borrow(Clone::clone)?, connection, channels, messages, labels };
         Some(Box::new(Self { deframers: [(); 2].map(|()| Some(Deframer::default())), listener }))
     }
 
@@ -179,7 +182,7 @@ impl Listener {
             _ => self.follow(direction, &method, frame),
         };
         let name = method_names::name(class, number);
-        let Tracer { settings, queue: pattern, output, .. } = self.tracer;
+        let Tracer { settings, queue: pattern, output, .. } = &*self.tracer;
         let queue = subject.queues.iter().find(|queue| pattern.as_ref().is_none_or(|pattern| pattern.matches(queue)));
         let is_wanted = (pattern.is_none() || queue.is_some())
             && (settings.kinds.is_empty() || settings.kinds.iter().any(|kind| method_names::covers(kind, name)));

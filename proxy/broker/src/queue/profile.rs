@@ -1,7 +1,7 @@
 //! What damper's settings and all that is known of a queue add up to: the mode in force, and the names beside it.
 //! A sidecar acts on it, and `damper check` forecasts with it.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::{Mode, QueueRules, Rules};
@@ -19,9 +19,9 @@ const LONGEST_UNACKED: Duration = Duration::from_secs(25 * 60);
 const SHORTEST_UNACKED: Duration = Duration::from_millis(500);
 
 pub struct Profile {
-    pub rules: Arc<QueueRules>,
+    pub rules: Rc<QueueRules>,
     /// `None` where the name leaves no room for damper's suffixes, or is reserved.
-    pub names: Option<Arc<Names>>,
+    pub names: Option<Rc<Names>>,
     pub properties: QueueProperties,
     /// It is the wait queue or the failed queue of another.
     pub is_dampers: bool,
@@ -31,13 +31,13 @@ pub struct Profile {
     pub wait_queue_would_delete: bool,
     facts: QueueFacts,
     /// What the facts come to, kept because matching policies is slow. `None` while the arguments are unknown.
-    settings: Option<Arc<QueueSettings>>,
+    settings: Option<Rc<QueueSettings>>,
 }
 
 impl Profile {
     pub fn new(name: &str, rules: &Rules) -> Self {
         let mut profile = Self {
-            rules: Arc::default(),
+            rules: Rc::default(),
             names: None,
             properties: QueueProperties { temporary: name.starts_with("amq."), ..QueueProperties::default() },
             is_dampers: false,
@@ -55,9 +55,9 @@ impl Profile {
     pub fn apply(&mut self, name: &str, all: &Rules) -> bool {
         let rules = all.for_queue(name);
         self.is_dampers |= all.all().any(|rules| Names::is_dampers(name, &rules.failed));
-        self.names = Names::of(name, &rules.failed).map(Arc::new);
+        self.names = Names::of(name, &rules.failed).map(Rc::new);
         let has_changed = *self.rules != *rules;
-        self.rules = Arc::new(rules.clone());
+        self.rules = Rc::new(rules.clone());
         has_changed
     }
 
@@ -65,13 +65,13 @@ impl Profile {
         &self.facts
     }
 
-    pub fn settings(&self) -> Option<&Arc<QueueSettings>> {
+    pub fn settings(&self) -> Option<&Rc<QueueSettings>> {
         self.settings.as_ref()
     }
 
     pub fn learn_facts(&mut self, change: impl FnOnce(&mut QueueFacts)) {
         change(&mut self.facts);
-        self.settings = self.facts.settings_without_unknown_policies().ok().map(Arc::new);
+        self.settings = self.facts.settings_without_unknown_policies().ok().map(Rc::new);
     }
 
     /// Returns what was known before, unless the declare is no news. Some apps declare before each publish.
@@ -137,7 +137,7 @@ impl Profile {
     }
 
     /// `None` for a queue that parks in the shared failed queue.
-    pub fn own_names(&self) -> Option<&Arc<Names>> {
+    pub fn own_names(&self) -> Option<&Rc<Names>> {
         self.names.as_ref().filter(|_| !self.properties.temporary)
     }
 
@@ -187,7 +187,7 @@ mod tests {
     fn unknown_arguments_hold_unless_the_setting_says_to_wait() {
         for (setting, mode) in [(Mode::Auto, Mode::Hold), (Mode::Wait, Mode::Wait)] {
             let mut profile = profile("q");
-            Arc::make_mut(&mut profile.rules).retry.mode = setting;
+            Rc::make_mut(&mut profile.rules).retry.mode = setting;
             profile.learn_facts(|facts| facts.learn_search(Err(Unknown::Unanswered("no grant".to_owned()))));
             assert_eq!(profile.mode(), mode);
             profile.learn_declare(declared(json!({})));

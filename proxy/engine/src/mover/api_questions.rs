@@ -1,6 +1,7 @@
 //! What a side connection's workers want to know from the management API. They are asked one at a time, and nothing
 //! waits for an answer. The server does the asking.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +48,7 @@ pub struct ApiFailure {
 pub struct ApiQuestions {
     askers: Line,
     /// The worker whose question is under way.
-    asking: Option<Arc<str>>,
+    asking: Option<Rc<str>>,
     /// With the time at which they were read.
     policies: Option<(Arc<Policies>, Time)>,
     failure: Option<ApiFailure>,
@@ -58,8 +59,11 @@ impl ApiQuestions {
         self.askers.join(key);
     }
 
-    pub fn next_asker(&mut self) -> Option<Arc<str>> {
-        self.asking.is_none().then(|| self.askers.take_first())?
+    pub fn next_asker(&mut self) -> Option<Rc<str>> {
+        if self.asking.is_some() {
+            return None;
+        }
+        self.askers.take_first()
     }
 
     pub fn standing_failure(&self, now: Time) -> Option<ApiFailure> {
@@ -72,14 +76,14 @@ impl ApiQuestions {
     }
 
     /// Returns the policies, if they need not be read again.
-    pub fn begin(&mut self, asker: Arc<str>, now: Time) -> Option<Arc<Policies>> {
+    pub fn begin(&mut self, asker: Rc<str>, now: Time) -> Option<Arc<Policies>> {
         self.asking = Some(asker);
         let fresh = self.policies.as_ref().filter(|(_, read_at)| now - *read_at < POLICIES_LAST);
         fresh.map(|(policies, _)| policies.clone())
     }
 
     /// Returns the worker that asked.
-    pub fn finish(&mut self, answer: &mut Result<ApiAnswer, ApiError>, now: Time) -> Option<Arc<str>> {
+    pub fn finish(&mut self, answer: &mut Result<ApiAnswer, ApiError>, now: Time) -> Option<Rc<str>> {
         match answer {
             Ok(answer) => self.keep_policies(&mut answer.policies, now),
             Err(error) => self.keep_failure(error, now),

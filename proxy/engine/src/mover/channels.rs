@@ -5,7 +5,7 @@
 //! refused goes on a control channel, which carries no message.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::amqp::calls;
@@ -25,9 +25,9 @@ const CALL_IS_STUCK_AFTER: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Owner {
     /// For the copies and the window of the worker with this key.
-    Worker(Arc<str>),
+    Worker(Rc<str>),
     /// A control channel, lent to the worker with this key.
-    Caller(Arc<str>),
+    Caller(Rc<str>),
     /// A control channel that is free.
     Nobody,
     DepartedPublisher,
@@ -142,7 +142,7 @@ impl Channels {
     }
 
     /// The worker that has waited longest for a control channel, if it can have one now.
-    pub fn next_caller(&mut self, client: &Client, now: Time) -> Option<Arc<str>> {
+    pub fn next_caller(&mut self, client: &Client, now: Time) -> Option<Rc<str>> {
         if self.callers.is_empty() || !self.has_control_to_lend(client, now) {
             return None;
         }

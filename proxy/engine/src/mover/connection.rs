@@ -1,7 +1,8 @@
 //! The side connection as its users see it: a client, its channels, and how far the broker has got.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::amqp::client::{BrokerInfo, Client};
 use damper_broker::amqp::refusal::{self, Refusal};
@@ -9,7 +10,6 @@ use damper_broker::stored::Envelope;
 use damper_broker::stored::Notice;
 use damper_codec::Header;
 use damper_policy::{QueueType, Time};
-use parking_lot::RwLock;
 
 use super::api_questions::ApiQuestions;
 use super::channels::{Channels, NoControlChannel};
@@ -33,7 +33,7 @@ pub enum State {
 }
 
 pub struct SideConnection {
-    shared: Arc<Shared>,
+    shared: Rc<Shared>,
     /// The index of the upstream.
     node: usize,
     client: Client,
@@ -54,7 +54,7 @@ pub struct SideConnection {
 }
 
 impl SideConnection {
-    pub fn new(shared: Arc<Shared>, node: usize, user: &[u8]) -> Self {
+    pub fn new(shared: Rc<Shared>, node: usize, user: &[u8]) -> Self {
         Self {
             node,
             declare_turns: DeclareTurns::new(shared.clone()),
@@ -65,7 +65,7 @@ impl SideConnection {
             has_refused_quorum_queues: false,
             hears_news: None,
             news: BTreeSet::new(),
-            signer: Arc::new(RwLock::new(user.to_vec())),
+            signer: Rc::new(RefCell::new(user.to_vec())),
             progress: Progress::default(),
             channels: Channels::default(),
             replies: Vec::new(),
@@ -78,7 +78,7 @@ impl SideConnection {
         &self.shared
     }
 
-    pub fn node(&self) -> &Arc<Node> {
+    pub fn node(&self) -> &Rc<Node> {
         &self.shared.nodes[self.node]
     }
 
@@ -229,7 +229,7 @@ impl SideConnection {
     }
 
     /// A worker that was turned away, and can now have the socket or a control channel.
-    pub fn next_to_resume(&mut self, now: Time) -> Option<Arc<str>> {
+    pub fn next_to_resume(&mut self, now: Time) -> Option<Rc<str>> {
         if self.can_resume_publishing() {
             return self.awaiting_socket.take_first();
         }
@@ -252,12 +252,12 @@ impl SideConnection {
     /// Returns whether this is such a refusal.
     pub fn learn_signer(&self, refusal: &Refusal) -> bool {
         let Some(user) = refusal::authenticated_user(&refusal.text) else { return false };
-        *self.signer.write() = user.into();
+        *self.signer.borrow_mut() = user.into();
         true
     }
 
     pub fn read_envelope(&self, header: &Header<'_>) -> Option<Envelope> {
-        Some(Envelope::read(header, &self.signer.read())?.on_steady_clock(self.shared.wall_offset()))
+        Some(Envelope::read(header, &self.signer.borrow())?.on_steady_clock(self.shared.wall_offset()))
     }
 }
 

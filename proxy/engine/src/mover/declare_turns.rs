@@ -1,6 +1,6 @@
 //! Hands the sidecar's turns to create a queue to one side connection's workers, first come first served.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_policy::Time;
 
@@ -11,18 +11,18 @@ use crate::shared::Shared;
 enum Turn {
     #[default]
     NotOurs,
-    OfferedTo(Arc<str>),
+    OfferedTo(Rc<str>),
     InUse,
 }
 
 pub struct DeclareTurns {
-    shared: Arc<Shared>,
+    shared: Rc<Shared>,
     line: Line,
     turn: Turn,
 }
 
 impl DeclareTurns {
-    pub fn new(shared: Arc<Shared>) -> Self {
+    pub fn new(shared: Rc<Shared>) -> Self {
         Self { shared, line: Line::default(), turn: Turn::NotOurs }
     }
 
@@ -35,13 +35,13 @@ impl DeclareTurns {
     }
 
     /// Offers the turn to the first in line, or says when to try again. Call `withdraw_offer` afterwards.
-    pub fn offer(&mut self, now: Time) -> Result<Arc<str>, Time> {
+    pub fn offer(&mut self, now: Time) -> Result<Rc<str>, Time> {
         if self.line.is_empty() || self.turn == Turn::InUse {
             return Err(Time::NEVER);
         }
         // No two sidecars' clocks agree to the microsecond, and a simulated run stays repeatable.
         let random = &mut fastrand::Rng::with_seed((now - Time::EPOCH).as_micros() as u64);
-        self.shared.declare_pace.lock().ask(random, now)?;
+        self.shared.declare_pace.borrow_mut().ask(random, now)?;
         let key = self.line.take_first().ok_or(Time::NEVER)?;
         self.turn = Turn::OfferedTo(key.clone());
         Ok(key)
@@ -55,7 +55,7 @@ impl DeclareTurns {
     pub fn withdraw_offer(&mut self, now: Time) {
         if let Turn::OfferedTo(_) = self.turn {
             self.turn = Turn::NotOurs;
-            self.shared.declare_pace.lock().give_back(now);
+            self.shared.declare_pace.borrow_mut().give_back(now);
         }
     }
 
@@ -69,7 +69,7 @@ impl DeclareTurns {
 
     pub fn end_declare(&mut self, now: Time) {
         if std::mem::take(&mut self.turn) == Turn::InUse {
-            self.shared.declare_pace.lock().finished(now);
+            self.shared.declare_pace.borrow_mut().finished(now);
         }
     }
 }
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
     use crate::mover::fixtures::{at, shared};
 
-    fn await_offer(turns: &mut DeclareTurns, now: Time) -> Result<Arc<str>, Time> {
+    fn await_offer(turns: &mut DeclareTurns, now: Time) -> Result<Rc<str>, Time> {
         turns.offer(now).or_else(|again_at| turns.offer(again_at.min(at(59))))
     }
 

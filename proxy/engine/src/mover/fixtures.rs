@@ -1,6 +1,6 @@
 //! What the tests of the mover's parts have in common.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::amqp::client::{ChannelEvent, Client};
 use damper_broker::amqp::login::Login;
@@ -21,8 +21,8 @@ pub fn at_millis(millis: u64) -> Time {
     Time::from_millis(1_000_000 + millis)
 }
 
-pub fn shared() -> Arc<Shared> {
-    Arc::new(Shared::new(&Settings::default()))
+pub fn shared() -> Rc<Shared> {
+    Rc::new(Shared::new(&Settings::default()))
 }
 
 /// With 8 channels, and frames of 4 KiB.

@@ -79,7 +79,7 @@ impl Lifecycle {
 
     pub fn on_connected(&mut self, node: usize, connection: &mut SideConnection, wake: &mut Wake, now: Time) {
         if !self.login.user().is_empty() {
-            *connection.signer().write() = self.login.user().to_vec();
+            *connection.signer().borrow_mut() = self.login.user().to_vec();
         }
         let name = format!("damper side connection of {}", connection.shared().service);
         connection.on_connected(node, Client::connect(&self.vhost, self.login.clone(), name, MAX_FRAME_BYTES));

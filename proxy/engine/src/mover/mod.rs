@@ -18,7 +18,7 @@ mod timers;
 mod worker;
 mod workers;
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::amqp::client::{ChannelEvent, Event};
 use damper_broker::amqp::login::Login;
@@ -51,7 +51,7 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(shared: Arc<Shared>, node: usize, vhost: &str, login: Login, now: Time) -> Self {
+    pub fn new(shared: Rc<Shared>, node: usize, vhost: &str, login: Login, now: Time) -> Self {
         Self {
             connection: SideConnection::new(shared, node, login.user()),
             lifecycle: Lifecycle::new(vhost, login, now),
@@ -131,7 +131,7 @@ impl Mover {
     }
 
     /// A queue that is temporary, or whose name is too long, has no worker of its own to tell.
-    fn tell_own_worker(&mut self, queue: &Arc<Queue>, now: Time, act: impl FnOnce(&mut QueueWorker)) {
+    fn tell_own_worker(&mut self, queue: &Rc<Queue>, now: Time, act: impl FnOnce(&mut QueueWorker)) {
         if queue.own_names().is_some() {
             let key = self.workers.ensure(queue);
             self.workers.tell(&key, &mut self.connection, now, act);

@@ -93,7 +93,7 @@ impl AlarmProbe {
             self.channel = Channel::Idle;
             self.answer(connection, now);
         }
-        let asks_for_user = !self.has_asked_for_user && connection.is_open() && connection.signer().read().is_empty();
+        let asks_for_user = !self.has_asked_for_user && connection.is_open() && connection.signer().borrow().is_empty();
         let must_wait = matches!(self.channel, Channel::Probing(_)) || *connection.state() == State::Connecting;
         if must_wait || !(self.is_asked || asks_for_user) {
             return;

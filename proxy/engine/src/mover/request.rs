@@ -1,10 +1,10 @@
 //! What a session asks of its mover, and what the mover answers.
 
-use std::sync::{Arc, Weak};
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use damper_broker::stored::Envelope;
-use parking_lot::RwLock;
 
 use crate::shared::{Body, Lease, Queue};
 
@@ -17,19 +17,19 @@ pub type SessionId = u64;
 
 pub enum Request {
     /// The app consumes or polls this queue. Each is followed by one `ConsumerEnded`.
-    ConsumerBegan(Arc<Queue>),
-    ConsumerEnded(Arc<Queue>),
+    ConsumerBegan(Rc<Queue>),
+    ConsumerEnded(Rc<Queue>),
     /// Park the message if its envelope has a diagnosis, and otherwise put it in the wait queue.
     Copy(Box<CopyOrder>),
     /// The broker has purged or deleted this queue for the app.
-    Purge(Arc<Queue>),
-    Delete(Arc<Queue>),
+    Purge(Rc<Queue>),
+    Delete(Rc<Queue>),
     /// The app has deleted this queue, so remove what is beside it and empty.
-    TidyUp(Arc<Queue>),
+    TidyUp(Rc<Queue>),
     /// A failure is held, so ask whether there is a pause.
-    Holding(Arc<Queue>),
+    Holding(Rc<Queue>),
     /// Count its wait queue, and leave the answer in its state.
-    CountWaiting(Arc<Queue>),
+    CountWaiting(Rc<Queue>),
     /// Deliver what a client that has gone had published. Only for a mover that has that client's own login.
     Publish(Vec<BufferedPublishes>),
     /// Find out whether the broker is in an alarm, and tell its `Node`.
@@ -39,8 +39,8 @@ pub enum Request {
 
 pub struct CopyOrder {
     pub ticket: Ticket,
-    pub queue: Arc<Queue>,
-    pub body: Arc<Body>,
+    pub queue: Rc<Queue>,
+    pub body: Rc<Body>,
     pub envelope: Envelope,
     /// The session drops its end when it gives the original back, and the copy is then not made.
     pub awaited: Weak<()>,
@@ -72,4 +72,4 @@ pub enum Reply {
 }
 
 /// The user that a side connection publishes as. The mover may have to learn it from the broker.
-pub type SharedUserId = Arc<RwLock<Vec<u8>>>;
+pub type SharedUserId = Rc<RefCell<Vec<u8>>>;

@@ -1,7 +1,7 @@
 //! A side connection's workers, and which of them is due next, so that work for one costs nothing for the others.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_policy::Time;
 
@@ -12,9 +12,9 @@ use crate::shared::Queue;
 
 #[derive(Default)]
 pub struct Workers {
-    by_key: BTreeMap<Arc<str>, QueueWorker>,
+    by_key: BTreeMap<Rc<str>, QueueWorker>,
     /// Each worker is here once, at the time of its next timer.
-    schedule: BTreeSet<(Time, Arc<str>)>,
+    schedule: BTreeSet<(Time, Rc<str>)>,
     are_stopping: bool,
 }
 
@@ -32,12 +32,12 @@ impl Workers {
     }
 
     /// Returns the key of the worker that copies for this queue.
-    pub fn ensure(&mut self, queue: &Arc<Queue>) -> Arc<str> {
+    pub fn ensure(&mut self, queue: &Rc<Queue>) -> Rc<str> {
         let is_shared = queue.own_names().is_none();
         if let Some((key, _)) = self.by_key.get_key_value(key_of(queue, is_shared)) {
             return key.clone();
         }
-        let key = Arc::<str>::from(key_of(queue, is_shared));
+        let key = Rc::<str>::from(key_of(queue, is_shared));
         let worker = QueueWorker::new(queue.clone(), is_shared);
         self.schedule.insert((worker.wake().at, key.clone()));
         self.by_key.insert(key.clone(), worker);

@@ -28,7 +28,7 @@ pub trait SessionTransport {
 }
 
 /// Is shown what the app sends and receives, and can change none of it.
-pub trait Trace: Send + Sync {
+pub trait Trace {
     /// Comes before the session gets these bytes, while it still has the deliveries that they settle.
     fn came_from_app(&mut self, bytes: &[u8], session: &mut Session, now: Time);
     fn sent_to_app(&mut self, bytes: &[u8], now: Time);

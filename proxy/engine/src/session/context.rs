@@ -1,6 +1,6 @@
 //! The parts that a connection's channels have in common. Only the routers see them all, and lend each part what it needs.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_policy::{DeliveryGate, Time};
 
@@ -40,7 +40,7 @@ pub struct Publishing<'a> {
 }
 
 impl Context {
-    pub fn new(shared: Arc<Shared>, node: usize) -> Self {
+    pub fn new(shared: Rc<Shared>, node: usize) -> Self {
         let info = ConnectionInfo::new(shared, node);
         Self {
             timers: Timers::default(),
@@ -82,7 +82,7 @@ impl Context {
 #[cfg(test)]
 impl Default for Context {
     fn default() -> Self {
-        let mut context = Self::new(Arc::new(Shared::new(&crate::settings::Settings::default())), 0);
+        let mut context = Self::new(Rc::new(Shared::new(&crate::settings::Settings::default())), 0);
         context.timers.advance_to(Time::from_millis(1_000_000));
         context
     }

@@ -1,6 +1,6 @@
 //! A whole delivery read against its queue: the history in its headers, its next envelope, and what the app should see.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::frameworks;
@@ -45,7 +45,7 @@ pub struct DeliveredMessage<'a> {
     message: &'a Message,
     header: Header<'a>,
     queue: &'a Queue,
-    names: Arc<Names>,
+    names: Rc<Names>,
     /// What damper wrote into it when it last copied it for this queue.
     envelope: Option<Envelope>,
     /// It comes straight from damper, not round the app's own dead-lettering and not from a publisher. Only then does
@@ -63,7 +63,7 @@ impl<'a> DeliveredMessage<'a> {
         let delivery = message.delivery();
         let names = queue.names().unwrap_or_else(|| Names::shared().into());
         let wall_offset = info.shared.wall_offset();
-        let signer = info.signer.as_ref().map(|signer| signer.read().clone()).unwrap_or_default();
+        let signer = info.signer.as_ref().map(|signer| signer.borrow().clone()).unwrap_or_default();
         let envelope = Envelope::read(&header, &signer)
             .filter(|envelope| envelope.queue == queue.name)
             .map(|envelope| envelope.on_steady_clock(wall_offset));

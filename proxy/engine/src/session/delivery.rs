@@ -1,7 +1,7 @@
 //! A delivery that the broker counts as unacked, and where it came from.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::stored::is_queue_count;
@@ -19,35 +19,35 @@ pub const POLLING_TAG: &str = "(basic.get)";
 #[derive(Default)]
 pub struct Source {
     /// It is `None` where the queue is not tracked.
-    pub queue: Option<Arc<Queue>>,
+    pub queue: Option<Rc<Queue>>,
     /// This names the consumer in `x-damper-consumer` and in the status.
-    pub description: Arc<String>,
+    pub description: Rc<String>,
     pub no_ack: bool,
     pub exclusive: bool,
     pub polls: bool,
     /// It consumes direct reply-to, whose messages exist only for this channel.
     pub takes_replies: bool,
-    pub cancelled: AtomicBool,
+    pub cancelled: Cell<bool>,
     /// The mover has been told of it.
-    pub attended: AtomicBool,
+    pub attended: Cell<bool>,
     /// It polls, and its connection has never settled a message.
-    pub only_looks: AtomicBool,
+    pub only_looks: Cell<bool>,
 }
 
 impl Source {
     pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Relaxed)
+        self.cancelled.get()
     }
 
     /// Its queue, if that is tracked and the app settles what it gets from there.
-    pub fn acked_queue(&self) -> Option<&Arc<Queue>> {
+    pub fn acked_queue(&self) -> Option<&Rc<Queue>> {
         if self.no_ack { None } else { self.queue.as_ref() }
     }
 
     /// An app that settles a message is at work, and is not only looking.
     #[inline]
     pub fn note_settlement(&self) {
-        self.only_looks.store(false, Relaxed);
+        self.only_looks.set(false);
     }
 
     pub fn consumer(&self) -> Consumer<'_> {
@@ -55,7 +55,7 @@ impl Source {
             description: &self.description,
             polls: self.polls,
             is_cancelled: self.is_cancelled(),
-            only_looks: self.only_looks.load(Relaxed),
+            only_looks: self.only_looks.get(),
         }
     }
 }
@@ -66,12 +66,12 @@ pub enum Content {
     Passive,
     /// There was no room for the message, and this hash tells it when it comes back.
     Fingerprint(u64),
-    Whole(Arc<Body>),
+    Whole(Rc<Body>),
 }
 
 pub struct Delivery {
     pub broker_tag: u64,
-    pub source: Arc<Source>,
+    pub source: Rc<Source>,
     pub attempt: Attempt,
     pub content: Content,
     /// The app's method, if it has requeued this. Otherwise a nack, which does not count toward a delivery limit.
@@ -85,14 +85,14 @@ pub struct Delivery {
 
 /// What the trace calls a delivery. The session only keeps it until the app settles that.
 pub struct Label {
-    pub queue: Option<Arc<str>>,
+    pub queue: Option<Rc<str>>,
     pub id: String,
     pub lease: Lease,
 }
 
 impl Delivery {
     #[inline]
-    pub fn new(broker_tag: u64, source: Arc<Source>, content: Content, now: Time) -> Self {
+    pub fn new(broker_tag: u64, source: Rc<Source>, content: Content, now: Time) -> Self {
         let attempt = Attempt { began_at: now, is_late: source.is_cancelled(), ..Attempt::default() };
         let requeue_with = NackMethod::Nack;
         Self { broker_tag, source, attempt, content, requeue_with, set_aside: None, label: None, noted: None }
@@ -100,7 +100,7 @@ impl Delivery {
 
     /// Its queue, unless the delivery passes through.
     #[inline]
-    pub fn queue(&self) -> Option<&Arc<Queue>> {
+    pub fn queue(&self) -> Option<&Rc<Queue>> {
         match self.content {
             Content::Passive => None,
             Content::Fingerprint(_) | Content::Whole(_) => self.source.queue.as_ref(),
@@ -114,11 +114,11 @@ impl Delivery {
     }
 
     #[inline]
-    pub fn is_from(&self, source: &Arc<Source>) -> bool {
-        Arc::ptr_eq(&self.source, source)
+    pub fn is_from(&self, source: &Rc<Source>) -> bool {
+        Rc::ptr_eq(&self.source, source)
     }
 
-    pub fn body(&self) -> Option<&Arc<Body>> {
+    pub fn body(&self) -> Option<&Rc<Body>> {
         match &self.content {
             Content::Whole(body) => Some(body),
             _ => None,
@@ -217,10 +217,10 @@ impl Withheld for Delivery {
     }
 
     fn is_of_same_queue(&self, other: &Self) -> bool {
-        self.queue().map(Arc::as_ptr) == other.queue().map(Arc::as_ptr)
+        self.queue().map(Rc::as_ptr) == other.queue().map(Rc::as_ptr)
     }
 
-    fn shared_queue(&self) -> Option<Arc<Queue>> {
+    fn shared_queue(&self) -> Option<Rc<Queue>> {
         self.queue().cloned()
     }
 

@@ -1,6 +1,6 @@
 //! What the handshake settles. After it, the parts of a session only read this.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_codec::Table;
 use damper_policy::Time;
@@ -12,8 +12,8 @@ use crate::shared::{Node, Queue, Shared};
 const MAX_NAME_BYTES: usize = 128;
 
 pub struct ConnectionInfo {
-    pub shared: Arc<Shared>,
-    pub node: Arc<Node>,
+    pub shared: Rc<Shared>,
+    pub node: Rc<Node>,
     /// This tells it from the sidecar's other connections.
     pub id: u64,
     pub vhost: String,
@@ -27,7 +27,7 @@ pub struct ConnectionInfo {
 }
 
 impl ConnectionInfo {
-    pub fn new(shared: Arc<Shared>, node: usize) -> Self {
+    pub fn new(shared: Rc<Shared>, node: usize) -> Self {
         Self {
             node: shared.nodes[node].clone(),
             shared,
@@ -41,7 +41,7 @@ impl ConnectionInfo {
     }
 
     /// The queue of this name in the connection's vhost. It is tracked from now on, if it can be.
-    pub fn queue(&self, name: &str, now: Time) -> Option<Arc<Queue>> {
+    pub fn queue(&self, name: &str, now: Time) -> Option<Rc<Queue>> {
         self.shared.queue(&self.vhost, name, now)
     }
 }

@@ -15,7 +15,7 @@ mod tests;
 mod timers;
 mod wire;
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::task::Waker;
 
 use damper_broker::amqp::login::Login;
@@ -42,7 +42,7 @@ pub struct Session {
 
 impl Session {
     /// Starts after the protocol header. `node` is the index of the upstream that was dialled.
-    pub fn new(shared: Arc<Shared>, node: usize, seed: u64, now: Time) -> Self {
+    pub fn new(shared: Rc<Shared>, node: usize, seed: u64, now: Time) -> Self {
         let mut cx = Context::new(shared, node);
         cx.timers.advance_to(now);
         cx.info.id = seed;

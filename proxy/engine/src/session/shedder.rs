@@ -1,6 +1,6 @@
 //! What a connection does about the broker's health: how far the client may get ahead, and when it is refused.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::{BrokerHealth, Destination, SLACK_BYTES, ShedReason, ShedWho, Time, Unconfirmed};
@@ -40,8 +40,8 @@ const PROBE_WAIT_SHARE: u32 = 4;
 
 pub struct Shedder {
     pub health: BrokerHealth,
-    shared: Arc<Shared>,
-    node: Arc<Node>,
+    shared: Rc<Shared>,
+    node: Rc<Node>,
     blocked: Option<Blocked>,
     /// It is held while the connection is stuck, and the status then shows that publishes wait.
     waiting: Option<Lease>,
@@ -90,7 +90,7 @@ struct LastRead {
 }
 
 impl Shedder {
-    pub fn new(shared: Arc<Shared>, node: Arc<Node>) -> Self {
+    pub fn new(shared: Rc<Shared>, node: Rc<Node>) -> Self {
         let health = BrokerHealth::new(node.health.clone(), shared.shed.after.unwrap_or_default());
         Self {
             health,

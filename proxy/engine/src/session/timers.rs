@@ -1,7 +1,7 @@
 //! A session's time, and what it next wakes for. Only the earliest timer is kept: at each wake, every part that
 //! still waits for something sets its own again.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::Time;
@@ -52,7 +52,7 @@ pub struct Timers {
     next: Option<(Time, Timer)>,
     /// Since when the client's next frame has been made to wait.
     paused_at: Option<Time>,
-    listener: Arc<Listener>,
+    listener: Rc<Listener>,
 }
 
 impl Timers {

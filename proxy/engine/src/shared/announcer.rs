@@ -1,16 +1,14 @@
 //! News that one connection has for others, so that none of them has to poll for it.
 
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::rc::{Rc, Weak};
 use std::task::Waker;
-
-use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Listener {
-    has_news: AtomicBool,
-    waker: OnceLock<Waker>,
+    has_news: Cell<bool>,
+    waker: OnceCell<Waker>,
 }
 
 impl Listener {
@@ -20,27 +18,27 @@ impl Listener {
 
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.has_news.load(Relaxed)
+        self.has_news.get()
     }
 
     pub fn clear(&self) {
-        self.has_news.store(false, Relaxed);
+        self.has_news.set(false);
     }
 }
 
 /// Keeps at most one entry for each connection.
 #[derive(Default)]
-pub struct Announcer(Mutex<BTreeMap<usize, Weak<Listener>>>);
+pub struct Announcer(RefCell<BTreeMap<usize, Weak<Listener>>>);
 
 impl Announcer {
     /// For the next announcement only.
-    pub fn subscribe(&self, listener: &Arc<Listener>) {
-        self.0.lock().entry(Arc::as_ptr(listener).addr()).or_insert_with(|| Arc::downgrade(listener));
+    pub fn subscribe(&self, listener: &Rc<Listener>) {
+        self.0.borrow_mut().entry(Rc::as_ptr(listener).addr()).or_insert_with(|| Rc::downgrade(listener));
     }
 
     pub fn announce(&self) {
-        for listener in std::mem::take(&mut *self.0.lock()).values().filter_map(Weak::upgrade) {
-            listener.has_news.store(true, Relaxed);
+        for listener in std::mem::take(&mut *self.0.borrow_mut()).values().filter_map(Weak::upgrade) {
+            listener.has_news.set(true);
             if let Some(waker) = listener.waker.get() {
                 waker.wake_by_ref();
             }
@@ -48,7 +46,7 @@ impl Announcer {
     }
 
     pub fn forget_departed(&self) {
-        self.0.lock().retain(|_, listener| listener.strong_count() > 0);
+        self.0.borrow_mut().retain(|_, listener| listener.strong_count() > 0);
     }
 }
 
@@ -59,7 +57,7 @@ mod tests {
     #[test]
     fn a_subscription_lasts_for_one_announcement() {
         let announcer = Announcer::default();
-        let listener = Arc::default();
+        let listener = Rc::default();
         announcer.subscribe(&listener);
         announcer.announce();
         assert!(listener.has_news());

@@ -1,7 +1,7 @@
 //! Histories of messages that went back to the broker unchanged, found again by fingerprint.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use damper_policy::{History, Time};
@@ -26,18 +26,18 @@ const HISTORY_BYTES: u64 = 176;
 /// Equal messages have a note each, so that they are counted apart.
 pub struct AttemptCache {
     /// By fingerprint and serial number.
-    notes: BTreeMap<(u64, u64), (Time, Arc<History>)>,
+    notes: BTreeMap<(u64, u64), (Time, Rc<History>)>,
     serial: u64,
     /// The newest note's history, which the next may share.
     last: Weak<History>,
-    pool: Arc<Pool>,
+    pool: Rc<Pool>,
     lease: Lease,
-    has_room: Arc<Announcer>,
+    has_room: Rc<Announcer>,
     swept_at: Time,
 }
 
 impl AttemptCache {
-    pub fn new(pool: &Arc<Pool>, has_room: &Arc<Announcer>) -> Self {
+    pub fn new(pool: &Rc<Pool>, has_room: &Rc<Announcer>) -> Self {
         let notes = BTreeMap::new();
         let last = Weak::new();
         let lease = pool.lease(0);
@@ -61,13 +61,13 @@ impl AttemptCache {
         let history = shared.unwrap_or_else(|| history.into());
         self.lease.resize(self.lease.amount() + cost(&history));
         self.serial += 1;
-        self.last = Arc::downgrade(&history);
+        self.last = Rc::downgrade(&history);
         self.notes.insert((fingerprint, self.serial), (now, history));
     }
 
     pub fn take(&mut self, fingerprint: u64) -> Option<Box<History>> {
         let key = *self.notes.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next()?.0;
-        self.remove(key).map(|history| Box::new(Arc::unwrap_or_clone(history)))
+        self.remove(key).map(|history| Box::new(Rc::unwrap_or_clone(history)))
     }
 
     pub fn expire(&mut self, now: Time) {
@@ -95,7 +95,7 @@ impl AttemptCache {
         KEPT_FOR.max(one_run * KEPT_FOR_RUNS)
     }
 
-    fn remove(&mut self, key: (u64, u64)) -> Option<Arc<History>> {
+    fn remove(&mut self, key: (u64, u64)) -> Option<Rc<History>> {
         let (_, history) = self.notes.remove(&key)?;
         self.lease.resize(self.lease.amount() - cost(&history));
         if !self.is_full() {
@@ -106,6 +106,6 @@ impl AttemptCache {
 }
 
 /// The first note to have a history pays for it, and the last to give it up is repaid.
-fn cost(history: &Arc<History>) -> u64 {
-    NOTE_BYTES + if Arc::strong_count(history) == 1 { HISTORY_BYTES } else { 0 }
+fn cost(history: &Rc<History>) -> u64 {
+    NOTE_BYTES + if Rc::strong_count(history) == 1 { HISTORY_BYTES } else { 0 }
 }

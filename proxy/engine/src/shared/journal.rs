@@ -1,12 +1,12 @@
 //! Recent events and the worst messages, for the status.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use damper_codec::{Header, Property};
 use damper_policy::Time;
-use parking_lot::Mutex;
 
 const MAX_EVENTS: usize = 100;
 const MAX_OFFENDERS: usize = 20;
@@ -56,20 +56,20 @@ impl Offender {
 
 #[derive(Default)]
 pub struct Journal {
-    events: Mutex<VecDeque<Event>>,
-    offenders: Mutex<Vec<Offender>>,
+    events: RefCell<VecDeque<Event>>,
+    offenders: RefCell<Vec<Offender>>,
 }
 
 impl Journal {
     pub fn record(&self, subject: &str, text: String, now: Time) {
-        let mut events = self.events.lock();
+        let mut events = self.events.borrow_mut();
         events.truncate(MAX_EVENTS - 1);
         events.push_front(Event { at: now, subject: subject.to_owned(), text });
     }
 
     /// Returns whether it has newly made the list.
     pub fn record_offender(&self, offender: Offender) -> bool {
-        let mut offenders = self.offenders.lock();
+        let mut offenders = self.offenders.borrow_mut();
         let listed = offenders.len();
         // A message that goes on looping has one row.
         offenders.retain(|old| !old.is_same_message(&offender));
@@ -92,12 +92,12 @@ impl Journal {
 
     /// Newest first.
     pub fn events(&self) -> Vec<Event> {
-        self.events.lock().iter().cloned().collect()
+        self.events.borrow_mut().iter().cloned().collect()
     }
 
     /// The worst of each queue first.
     pub fn offenders(&self) -> Vec<Offender> {
-        self.offenders.lock().clone()
+        self.offenders.borrow_mut().clone()
     }
 }
 

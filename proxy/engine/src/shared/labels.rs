@@ -1,27 +1,26 @@
 //! A queue's counters, under a bounded set of labels.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use damper_policy::Reason;
-use dashmap::DashSet;
 use metrics::{Counter, Label, counter};
 
 /// Queues with a label of their own. The rest share one.
 const MAX_LABELLED_QUEUES: usize = 1000;
 
-pub struct Labels(DashSet<(String, String)>);
-
-impl Default for Labels {
-    fn default() -> Self {
-        Self(DashSet::with_capacity(0))
-    }
-}
+/// The vhosts and queues that have a label of their own.
+#[derive(Default)]
+pub struct Labels(RefCell<BTreeSet<(String, String)>>);
 
 impl Labels {
     pub fn metrics_for(&self, vhost: &str, queue: &str, temporary: bool) -> QueueMetrics {
         // Temporary queues have a new name each time, and would soon use up the labels.
         let mut pair = (vhost.to_owned(), if temporary { "(temporary)" } else { queue }.to_owned());
-        if self.0.len() < MAX_LABELLED_QUEUES {
-            self.0.insert(pair.clone());
-        } else if !self.0.contains(&pair) {
+        let mut labelled = self.0.borrow_mut();
+        if labelled.len() < MAX_LABELLED_QUEUES {
+            labelled.insert(pair.clone());
+        } else if !labelled.contains(&pair) {
             pair = ("(other)".to_owned(), "(other)".to_owned());
         }
         // The exporter takes a backslash for an escape that has already been made.

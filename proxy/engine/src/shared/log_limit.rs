@@ -1,16 +1,16 @@
 //! Keeps a storm, or a client that reconnects in a loop, from flooding the log.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use damper_policy::Time;
-use parking_lot::Mutex;
 
 /// Enough lines to show what kind of message fails, and few enough for any log shipper.
 const LINES_A_WINDOW: u64 = 50;
 const WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct LogLimit(Mutex<Window>);
+pub struct LogLimit(RefCell<Window>);
 
 #[derive(Default)]
 struct Window {
@@ -22,7 +22,7 @@ struct Window {
 impl LogLimit {
     /// Whether a line may be logged, and if so how many were suppressed before it.
     pub fn admit(&self, now: Time) -> Option<u64> {
-        let mut window = self.0.lock();
+        let mut window = self.0.borrow_mut();
         if now - window.began_at >= WINDOW {
             window.began_at = now;
             window.lines = 0;

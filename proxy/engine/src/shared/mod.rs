@@ -12,20 +12,19 @@ mod queue;
 pub mod recent_bodies;
 mod trouble;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 pub use announcer::{Announcer, Listener};
 use damper_broker::stored::Names;
 use damper_policy::{DeclarePace, Mode, QueueRules, Rules, Shed, Time, WallOffset};
-use dashmap::DashMap;
 pub use jobs::{ChannelJobs, Jobs};
 pub use journal::{Event, Journal, Offender, message_id};
 pub use labels::QueueMetrics;
 pub use log_limit::LogLimit;
 pub use node::{Blocked, Node};
-use parking_lot::{Mutex, RwLock};
 pub use pool::{Body, Lease, Pool};
 pub use queue::{Depths, Queue, Screening, SetAside, Unsettled};
 pub use trouble::Trouble;
@@ -56,40 +55,41 @@ pub struct Shared {
     pub observe: bool,
     pub shed: Shed,
     /// One for each upstream, in their order.
-    pub nodes: Vec<Arc<Node>>,
+    pub nodes: Vec<Rc<Node>>,
     /// Deliveries kept for copying.
-    pub bodies: Arc<Pool>,
-    pub windows: Arc<Pool>,
+    pub bodies: Rc<Pool>,
+    pub windows: Rc<Pool>,
     /// Bytes from clients that the broker has not taken yet.
-    pub backlog: Arc<Pool>,
+    pub backlog: Rc<Pool>,
     /// Connections that outlive their client until an alarm ends, to make its acks.
-    pub departed_with_acks: Arc<Pool>,
+    pub departed_with_acks: Rc<Pool>,
     pub recent_bodies: RecentBodies,
-    pub jobs: Arc<Jobs>,
-    pub journal: Arc<Journal>,
+    pub jobs: Rc<Jobs>,
+    pub journal: Rc<Journal>,
     pub message_lines: LogLimit,
     pub connection_lines: LogLimit,
-    pub connections: AtomicU64,
+    pub connections: Cell<u64>,
     /// An attempt cache has room again.
-    pub cache_has_room: Arc<Announcer>,
-    pub declare_pace: Mutex<DeclarePace>,
-    attempt_caches: Arc<Pool>,
+    pub cache_has_room: Rc<Announcer>,
+    pub declare_pace: RefCell<DeclarePace>,
+    attempt_caches: Rc<Pool>,
     process: Process,
-    rules: RwLock<Rules>,
-    queues: DashMap<(String, String), Arc<Queue>>,
+    rules: RefCell<Rules>,
+    /// By vhost and name.
+    queues: RefCell<BTreeMap<(String, String), Rc<Queue>>>,
     /// The map holds `MAX_QUEUES`, and that has been logged.
-    full: AtomicBool,
+    full: Cell<bool>,
 }
 
 impl Shared {
     pub fn new(settings: &Settings) -> Self {
-        let journal = Arc::<Journal>::default();
-        let node = |upstream: &String| Arc::new(Node::new(upstream.clone(), journal.clone()));
+        let journal = Rc::<Journal>::default();
+        let node = |upstream: &String| Rc::new(Node::new(upstream.clone(), journal.clone()));
         let recent_bodies = RecentBodies::default();
         recent_bodies.set_notes_all(settings.rules.all().any(|rules| rules.retry.caps_republishes()));
         Self {
             recent_bodies,
-            jobs: Arc::default(),
+            jobs: Rc::default(),
             service: settings.service.clone(),
             observe: settings.observe,
             shed: settings.shed,
@@ -99,35 +99,36 @@ impl Shared {
             backlog: Pool::new(settings.shed.buffer_bytes),
             departed_with_acks: Pool::new(MAX_DEPARTED_WITH_ACKS),
             process: Process {
-                labels: Arc::default(),
+                labels: Rc::default(),
                 journal: journal.clone(),
-                wall_offset: Arc::default(),
-                warnings: Arc::default(),
+                wall_offset: Rc::default(),
+                warnings: Rc::default(),
             },
             journal,
             message_lines: LogLimit::default(),
             connection_lines: LogLimit::default(),
-            connections: AtomicU64::new(0),
-            cache_has_room: Arc::default(),
-            declare_pace: Mutex::default(),
+            connections: Cell::new(0),
+            cache_has_room: Rc::default(),
+            declare_pace: RefCell::default(),
             attempt_caches: Pool::new(ATTEMPT_CACHE_BYTES),
-            rules: RwLock::new(settings.rules.clone()),
-            queues: DashMap::with_shard_amount(4),
-            full: AtomicBool::new(false),
+            rules: RefCell::new(settings.rules.clone()),
+            queues: RefCell::default(),
+            full: Cell::new(false),
         }
     }
 
     /// Starts tracking the queue if need be. `None` past `MAX_QUEUES`.
-    pub fn queue(&self, vhost: &str, name: &str, now: Time) -> Option<Arc<Queue>> {
+    pub fn queue(&self, vhost: &str, name: &str, now: Time) -> Option<Rc<Queue>> {
         if let Some(queue) = self.known_queue(vhost, name) {
             return Some(queue);
         }
-        if self.queues.len() >= MAX_QUEUES && !self.full.load(Relaxed) {
-            self.queues.retain(|_, queue| Arc::strong_count(queue) > 1);
+        let mut queues = self.queues.borrow_mut();
+        if queues.len() >= MAX_QUEUES && !self.full.get() {
+            queues.retain(|_, queue| Rc::strong_count(queue) > 1);
         }
-        if self.queues.len() >= MAX_QUEUES {
+        if queues.len() >= MAX_QUEUES {
             metrics::counter!("damper_limit_reached_total", "limit" => "queues").increment(1);
-            if !self.full.swap(true, Relaxed) {
+            if !self.full.replace(true) {
                 tracing::warn!(
                     vhost,
                     queue = name,
@@ -137,49 +138,48 @@ impl Shared {
             return None;
         }
         let cache = AttemptCache::new(&self.attempt_caches, &self.cache_has_room);
-        let queue = || Arc::new(Queue::new((vhost, name), &self.rules.read(), cache, self.process.clone(), now));
-        Some(self.queues.entry((vhost.to_owned(), name.to_owned())).or_insert_with(queue).clone())
+        let queue = Rc::new(Queue::new((vhost, name), &self.rules.borrow(), cache, self.process.clone(), now));
+        queues.insert((vhost.to_owned(), name.to_owned()), queue.clone());
+        Some(queue)
     }
 
-    pub fn known_queue(&self, vhost: &str, name: &str) -> Option<Arc<Queue>> {
-        self.queues.get(&(vhost.to_owned(), name.to_owned())).map(|queue| queue.clone())
+    pub fn known_queue(&self, vhost: &str, name: &str) -> Option<Rc<Queue>> {
+        self.queues.borrow().get(&(vhost.to_owned(), name.to_owned())).cloned()
     }
 
     pub fn default_rules(&self) -> QueueRules {
-        self.rules.read().defaults.clone()
+        self.rules.borrow().defaults.clone()
     }
 
     /// The names of the queue whose failed queue this would be, by any rule.
     pub fn possible_owner_of(&self, name: &str) -> Option<Names> {
-        self.rules.read().all().find_map(|rules| Names::of_possible_owner(name, &rules.failed))
+        self.rules.borrow().all().find_map(|rules| Names::of_possible_owner(name, &rules.failed))
     }
 
     /// The mode that the settings give a queue of this name.
     pub fn mode_of(&self, name: &str) -> Mode {
-        self.rules.read().for_queue(name).retry.mode
+        self.rules.borrow().for_queue(name).retry.mode
     }
 
     /// Sorted by vhost and name.
-    pub fn queues(&self) -> Vec<Arc<Queue>> {
-        let mut queues: Vec<_> = self.queues.iter().map(|queue| queue.clone()).collect();
-        queues.sort_by(|a, b| (&a.vhost, &a.name).cmp(&(&b.vhost, &b.name)));
-        queues
+    pub fn queues(&self) -> Vec<Rc<Queue>> {
+        self.queues.borrow().values().cloned().collect()
     }
 
     pub fn replace_rules(&self, rules: Rules, now: Time) {
         self.recent_bodies.set_notes_all(rules.all().any(|rules| rules.retry.caps_republishes()));
-        *self.rules.write() = rules;
+        *self.rules.borrow_mut() = rules;
         for queue in self.queues() {
-            queue.apply(&self.rules.read(), now);
+            queue.apply(&self.rules.borrow(), now);
         }
     }
 
     pub fn wall_offset(&self) -> WallOffset {
-        *self.process.wall_offset.read()
+        *self.process.wall_offset.borrow()
     }
 
     pub fn follow_wall_clock(&self, now: Time, wall: Time) {
-        let mut offset = self.process.wall_offset.write();
+        let mut offset = self.process.wall_offset.borrow_mut();
         *offset = offset.updated(now, wall);
     }
 
@@ -220,23 +220,28 @@ impl Shared {
 
     /// Forgets the queues that nothing has used for a while, and lets the other parts expire what is old. Call once a second.
     pub fn tidy(&self, now: Time) {
-        let crowded = self.queues.len() > MAX_QUEUES / 2;
-        let is_temporary = |queue: &Queue| queue.properties().temporary;
-        let many_temporary = self.queues.iter().filter(|queue| is_temporary(queue)).count() > CROWD_OF_TEMPORARY_QUEUES;
-        let lasts = |queue: &Queue| {
-            if crowded || (many_temporary && is_temporary(queue)) {
-                IDLE_QUEUE_LASTS_WHEN_CROWDED
-            } else {
-                IDLE_QUEUE_LASTS
-            }
-        };
         self.recent_bodies.tidy(now);
-        self.full.fetch_and(self.queues.len() >= MAX_QUEUES, Relaxed);
-        self.queues.retain(|_, queue| queue.review(Arc::strong_count(queue) > 1, lasts(queue), now));
+        self.review_queues(now);
         for node in &self.nodes {
             node.review(now);
         }
         // A queue that is dropped frees its cache without a word.
         self.cache_has_room.announce();
+    }
+
+    fn review_queues(&self, now: Time) {
+        let mut queues = self.queues.borrow_mut();
+        if queues.len() < MAX_QUEUES {
+            self.full.set(false);
+        }
+        let is_crowded = queues.len() > MAX_QUEUES / 2;
+        let temporary_queues = queues.values().filter(|queue| queue.properties().temporary).count();
+        queues.retain(|_, queue| {
+            let is_one_of_a_crowd =
+                is_crowded || (temporary_queues > CROWD_OF_TEMPORARY_QUEUES && queue.properties().temporary);
+            let lasts = if is_one_of_a_crowd { IDLE_QUEUE_LASTS_WHEN_CROWDED } else { IDLE_QUEUE_LASTS };
+            let is_in_use = Rc::strong_count(queue) > 1;
+            queue.review(is_in_use, lasts, now)
+        });
     }
 }

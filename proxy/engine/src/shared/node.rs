@@ -1,11 +1,10 @@
 //! One broker node: its health, and the log of its alarms and of shedding.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::{AlarmId, NodeHealth, ShedReason, Time};
-use parking_lot::Mutex;
 
 use super::announcer::Announcer;
 use super::journal::Journal;
@@ -18,24 +17,24 @@ const NO_ALARM_KNOWN_FOR: Duration = Duration::from_secs(30);
 
 pub struct Node {
     pub address: String,
-    pub health: Arc<NodeHealth>,
+    pub health: Rc<NodeHealth>,
     pub alarm_began: Announcer,
     pub alarm_ended: Announcer,
     /// The last refusal and the count so far.
-    shedding: Mutex<Option<(Time, u64)>>,
+    shedding: RefCell<Option<(Time, u64)>>,
     /// The channels and connections whose publishes are overdue, and wait in place of a refusal.
-    waiting: Arc<Pool>,
+    waiting: Rc<Pool>,
     /// When an alarm would last have shown, in milliseconds.
-    published_at: AtomicU64,
-    heard_at: AtomicU64,
-    was_in_alarm: AtomicBool,
-    is_unreachable: AtomicBool,
-    journal: Arc<Journal>,
+    published_at: Cell<u64>,
+    heard_at: Cell<u64>,
+    was_in_alarm: Cell<bool>,
+    is_unreachable: Cell<bool>,
+    journal: Rc<Journal>,
 }
 
 /// Stands for a connection that the broker has blocked.
 pub struct Blocked {
-    node: Arc<Node>,
+    node: Rc<Node>,
     alarm: AlarmId,
 }
 
@@ -54,38 +53,38 @@ impl Drop for Blocked {
 }
 
 impl Node {
-    pub(super) fn new(address: String, journal: Arc<Journal>) -> Self {
+    pub(super) fn new(address: String, journal: Rc<Journal>) -> Self {
         Self {
             address,
-            health: Arc::default(),
+            health: Rc::default(),
             alarm_began: Announcer::default(),
             alarm_ended: Announcer::default(),
-            shedding: Mutex::default(),
+            shedding: RefCell::default(),
             waiting: Pool::new(u64::MAX),
-            published_at: AtomicU64::default(),
-            heard_at: AtomicU64::default(),
-            was_in_alarm: AtomicBool::default(),
-            is_unreachable: AtomicBool::default(),
+            published_at: Cell::default(),
+            heard_at: Cell::default(),
+            was_in_alarm: Cell::default(),
+            is_unreachable: Cell::default(),
             journal,
         }
     }
 
     #[inline]
     pub fn note_publish(&self, now: Time) {
-        self.published_at.store(now.as_millis(), Relaxed);
+        self.published_at.set(now.as_millis());
     }
 
     /// It has spoken AMQP.
     pub fn note_heard(&self, now: Time) {
-        self.heard_at.store(now.as_millis(), Relaxed);
+        self.heard_at.set(now.as_millis());
     }
 
     pub fn heard_at(&self) -> Time {
-        Time::from_millis(self.heard_at.load(Relaxed))
+        Time::from_millis(self.heard_at.get())
     }
 
     pub fn published_at(&self) -> Time {
-        Time::from_millis(self.published_at.load(Relaxed))
+        Time::from_millis(self.published_at.get())
     }
 
     /// Whether damper would know of an alarm if there were one.
@@ -95,7 +94,7 @@ impl Node {
 
     /// Returns whether that is a change.
     pub(super) fn set_reachable(&self, is_reachable: bool, now: Time) -> bool {
-        let was_reachable = !self.is_unreachable.swap(!is_reachable, Relaxed);
+        let was_reachable = !self.is_unreachable.replace(!is_reachable);
         let is_change = was_reachable != is_reachable;
         if !is_reachable {
             self.note_heard(Time::EPOCH);
@@ -113,9 +112,9 @@ impl Node {
     }
 
     /// The broker has sent `connection.blocked`. The alarm lasts for as long as what is returned.
-    pub fn blocked(self: &Arc<Self>, reason: &[u8], now: Time) -> Blocked {
+    pub fn blocked(self: &Rc<Self>, reason: &[u8], now: Time) -> Blocked {
         let reason = &*String::from_utf8_lossy(reason);
-        if !self.was_in_alarm.swap(true, Relaxed) {
+        if !self.was_in_alarm.replace(true) {
             tracing::warn!(broker = self.address, reason, "the broker is in an alarm");
             self.journal.record(&self.address, format!("alarm: {reason}"), now);
         }
@@ -134,7 +133,7 @@ impl Node {
 
     fn record_end_of_alarm(&self, now: Time) {
         self.note_publish(now);
-        if !self.in_alarm() && self.was_in_alarm.swap(false, Relaxed) {
+        if !self.in_alarm() && self.was_in_alarm.replace(false) {
             tracing::info!(broker = self.address, "the alarm has ended");
             self.journal.record(&self.address, "alarm ended".to_owned(), now);
         }
@@ -157,7 +156,7 @@ impl Node {
 
     /// Publishes refused since shedding began, while it lasts.
     pub fn shed(&self) -> Option<u64> {
-        self.shedding.lock().map(|(_, refused)| refused)
+        self.shedding.borrow_mut().map(|(_, refused)| refused)
     }
 
     /// Counts a refusal, or under `observe` one that damper would have made.
@@ -165,7 +164,7 @@ impl Node {
         let name = if observe { "damper_would_shed_total" } else { "damper_shed_total" };
         metrics::counter!(name, "reason" => refusal.name()).increment(1);
         let so_far = self.shed().unwrap_or(0);
-        *self.shedding.lock() = Some((now, so_far + 1));
+        *self.shedding.borrow_mut() = Some((now, so_far + 1));
         if so_far == 0 {
             let text = if observe { "would shed publishes" } else { "shedding started" };
             tracing::warn!(broker = self.address, reason = refusal.name(), "{text}: the broker is not keeping up");
@@ -178,7 +177,7 @@ impl Node {
         self.alarm_began.forget_departed();
         self.alarm_ended.forget_departed();
         let troubled = self.in_alarm() || self.health.tightest_limit().1;
-        if let Some((_, refused)) = self.shedding.lock().take_if(|(last, _)| !troubled && now - *last >= CALM) {
+        if let Some((_, refused)) = self.shedding.borrow_mut().take_if(|(last, _)| !troubled && now - *last >= CALM) {
             tracing::info!(broker = self.address, refused, "shedding ended");
             self.journal.record(&self.address, format!("shedding ended after {refused} refusals"), now);
         }

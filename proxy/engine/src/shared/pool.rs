@@ -1,7 +1,7 @@
 //! Process-wide budgets. What is taken from one goes back when its lease is dropped.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::cell::Cell;
+use std::rc::Rc;
 
 use damper_codec::Message;
 
@@ -14,17 +14,17 @@ pub struct Body {
 
 #[derive(Debug)]
 pub struct Pool {
-    used: AtomicU64,
+    used: Cell<u64>,
     pub limit: u64,
 }
 
 impl Pool {
-    pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { used: AtomicU64::new(0), limit })
+    pub fn new(limit: u64) -> Rc<Self> {
+        Rc::new(Self { used: Cell::new(0), limit })
     }
 
     pub fn used(&self) -> u64 {
-        self.used.load(Relaxed)
+        self.used.get()
     }
 
     pub fn is_spent(&self) -> bool {
@@ -32,20 +32,20 @@ impl Pool {
     }
 
     /// Takes `amount` if the total then stays within `ceiling`.
-    pub fn lease_within(self: &Arc<Self>, amount: u64, ceiling: u64) -> Option<Lease> {
+    pub fn lease_within(self: &Rc<Self>, amount: u64, ceiling: u64) -> Option<Lease> {
         (self.used().saturating_add(amount) <= ceiling).then(|| self.lease(amount))
     }
 
     /// Takes `amount` even past the limit. The caller then stops reading until it has given some back.
-    pub fn lease(self: &Arc<Self>, amount: u64) -> Lease {
-        self.used.fetch_add(amount, Relaxed);
+    pub fn lease(self: &Rc<Self>, amount: u64) -> Lease {
+        self.used.update(|used| used + amount);
         Lease { pool: self.clone(), amount }
     }
 }
 
 #[derive(Debug)]
 pub struct Lease {
-    pool: Arc<Pool>,
+    pool: Rc<Pool>,
     amount: u64,
 }
 
@@ -55,10 +55,8 @@ impl Lease {
     }
 
     pub fn resize(&mut self, amount: u64) {
-        if amount != self.amount {
-            self.pool.used.fetch_add(amount.wrapping_sub(self.amount), Relaxed);
-            self.amount = amount;
-        }
+        self.pool.used.update(|used| used - self.amount + amount);
+        self.amount = amount;
     }
 }
 

@@ -4,13 +4,12 @@
 //! the first deliveries of each second are noted, and those whose body has gone round before. A loop repeats, so it is
 //! among them soon.
 
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use damper_policy::{Kind, Time};
-use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::queue::Queue;
@@ -54,7 +53,7 @@ pub fn address_hash(vhost: &str, exchange: &[u8], routing_key: &[u8]) -> u64 {
 
 /// Kept with a delivery that has been noted, for as long as the app holds it.
 #[derive(Clone, Default)]
-pub struct Noted(Arc<OnceLock<Time>>);
+pub struct Noted(Rc<OnceCell<Time>>);
 
 impl Noted {
     pub fn settled(&self, now: Time) {
@@ -69,14 +68,14 @@ impl Noted {
     fn is_recent(&self, now: Time) -> bool {
         match self.0.get() {
             Some(settled_at) => now - *settled_at <= JUST_ACKED,
-            None => Arc::strong_count(&self.0) > 1,
+            None => Rc::strong_count(&self.0) > 1,
         }
     }
 }
 
 /// One delivery.
 pub struct Note {
-    pub queue: Arc<Queue>,
+    pub queue: Rc<Queue>,
     /// Those by which a publish reaches its queue again.
     pub addresses: [u64; 2],
     pub sender: Sender,
@@ -150,44 +149,49 @@ struct State {
 
 pub struct RecentBodies {
     /// Flags for each size and start that is in `state`.
-    filter: Box<[AtomicU8]>,
-    samples_left: AtomicU32,
-    is_active: AtomicBool,
-    has_loops: AtomicBool,
-    notes_all: AtomicBool,
-    state: Mutex<State>,
+    filter: Box<[Cell<u8>]>,
+    samples_left: Cell<u32>,
+    is_active: Cell<bool>,
+    has_loops: Cell<bool>,
+    notes_all: Cell<bool>,
+    state: RefCell<State>,
 }
 
 impl Default for RecentBodies {
     fn default() -> Self {
         Self {
-            filter: (0..FILTER_SLOTS).map(|_| AtomicU8::new(0)).collect(),
+            filter: (0..FILTER_SLOTS).map(|_| Cell::new(0)).collect(),
             samples_left: SAMPLES_A_SECOND.into(),
             is_active: false.into(),
             has_loops: false.into(),
             notes_all: false.into(),
-            state: Mutex::default(),
+            state: RefCell::default(),
         }
     }
 }
 
 impl RecentBodies {
     pub(super) fn set_notes_all(&self, notes_all: bool) {
-        self.notes_all.store(notes_all, Relaxed);
+        self.notes_all.set(notes_all);
     }
 
     /// False in a sidecar whose app only publishes.
     #[inline]
     pub fn is_active(&self) -> bool {
-        self.is_active.load(Relaxed)
+        self.is_active.get()
     }
 
     /// Whether to note the delivery whose body has this `start` hash.
     #[inline]
     pub fn wants_note(&self, start: impl FnOnce() -> u64) -> bool {
-        self.notes_all.load(Relaxed)
-            || (self.has_loops.load(Relaxed) && self.has(start(), IS_LOOPING))
-            || self.samples_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+        self.notes_all.get() || (self.has_loops.get() && self.has(start(), IS_LOOPING)) || self.take_sample()
+    }
+
+    #[inline]
+    fn take_sample(&self) -> bool {
+        let left = self.samples_left.get();
+        self.samples_left.set(left.saturating_sub(1));
+        left > 0
     }
 
     #[inline]
@@ -206,28 +210,28 @@ impl RecentBodies {
 
     #[inline]
     fn has(&self, key: u64, flag: u8) -> bool {
-        self.filter[key as usize % FILTER_SLOTS].load(Relaxed) & flag != 0
+        self.filter[key as usize % FILTER_SLOTS].get() & flag != 0
     }
 
     /// Marks the body in the filter, so that a publish of it is looked at.
     fn flag(&self, body: BodyHash, seen: &Seen) {
-        let set = |key: u64, flags| self.filter[key as usize % FILTER_SLOTS].fetch_or(flags, Relaxed);
+        let set = |key: u64, flags: u8| self.filter[key as usize % FILTER_SLOTS].update(|old| old | flags);
         if !seen.is_common {
             let is_capped = seen.notes.iter().any(|note| note.is_capped);
             set(body.size, HAS_SIZE | if is_capped { HAS_CAPPED_SIZE } else { 0 });
             set(body.start, HAS_START | if seen.rounds > 0 { IS_LOOPING } else { 0 });
-            self.has_loops.fetch_or(seen.rounds > 0, Relaxed);
+            self.has_loops.update(|has_loops| has_loops || seen.rounds > 0);
         }
     }
 
     /// Notes a delivery, and which queue its address leads to.
     pub fn add(&self, body: BodyHash, note: Note, now: Time) {
-        let state = &mut *self.state.lock();
-        self.is_active.store(true, Relaxed);
+        let state = &mut *self.state.borrow_mut();
+        self.is_active.set(true);
         if state.queues_by_address.len() >= MAX_ADDRESSES && !state.queues_by_address.contains_key(&note.addresses[0]) {
             state.queues_by_address.pop_first();
         }
-        state.queues_by_address.insert(note.addresses[0], Arc::downgrade(&note.queue));
+        state.queues_by_address.insert(note.addresses[0], Rc::downgrade(&note.queue));
         if state.notes >= MAX_NOTES {
             return metrics::counter!("damper_limit_reached_total", "limit" => "bodies").increment(1);
         }
@@ -241,13 +245,13 @@ impl RecentBodies {
         }
     }
 
-    pub fn queue_at(&self, address: u64) -> Option<Arc<Queue>> {
-        self.state.lock().queues_by_address.get(&address)?.upgrade()
+    pub fn queue_at(&self, address: u64) -> Option<Rc<Queue>> {
+        self.state.borrow_mut().queues_by_address.get(&address)?.upgrade()
     }
 
     /// The delivery that this publish sends round again, and how often its body has gone round.
     pub fn published(&self, body: BodyHash, address: u64, sender: Sender, now: Time) -> Option<(Note, u32)> {
-        let state = &mut *self.state.lock();
+        let state = &mut *self.state.borrow_mut();
         let seen = state.bodies.get_mut(&body)?;
         state.notes -= seen.drop_old_notes(now);
         let Some(original) = seen.original_of(address, sender) else {
@@ -262,22 +266,22 @@ impl RecentBodies {
         state.notes -= 1;
         self.flag(body, seen);
         // Until now, the same body from another queue may have gone unnoted.
-        let has_noted_all = self.notes_all.load(Relaxed) || (!state.has_missed && self.samples_left.load(Relaxed) > 0);
+        let has_noted_all = self.notes_all.get() || (!state.has_missed && self.samples_left.get() > 0);
         let is_sure = seen.rounds > 1 || has_noted_all;
         (is_sure && !seen.is_common).then_some((note, seen.rounds))
     }
 
     /// Drops old notes, and builds the filter anew from the rest. Call once a second.
     pub(super) fn tidy(&self, now: Time) {
-        let state = &mut *self.state.lock();
-        state.has_missed = self.samples_left.swap(SAMPLES_A_SECOND, Relaxed) == 0;
+        let state = &mut *self.state.borrow_mut();
+        state.has_missed = self.samples_left.replace(SAMPLES_A_SECOND) == 0;
         // A weak pointer keeps the memory of a queue that has gone, and the place of one that has not.
         state.queues_by_address.retain(|_, queue| queue.strong_count() > 0);
         if state.bodies.is_empty() {
             return;
         }
-        self.filter.iter().for_each(|slot| slot.store(0, Relaxed));
-        self.has_loops.store(false, Relaxed);
+        self.filter.iter().for_each(|slot| slot.set(0));
+        self.has_loops.set(false);
         state.notes = 0;
         state.bodies.retain(|body, seen| {
             seen.notes.retain(|note| note.noted.is_recent(now));
@@ -301,7 +305,7 @@ mod tests {
     const BODY: BodyHash = BodyHash { size: 1, start: 2, whole: 3 };
     const APP: Sender = Sender { connection: 1, id_hash: Some(1), type_hash: None };
 
-    fn note(queue: &Arc<Queue>, address: u64) -> Note {
+    fn note(queue: &Rc<Queue>, address: u64) -> Note {
         Note {
             queue: queue.clone(),
             addresses: [address; 2],
@@ -365,6 +369,6 @@ mod tests {
 
         drop((shared, queue));
         recent.tidy(now);
-        assert!(recent.state.lock().queues_by_address.is_empty());
+        assert!(recent.state.borrow_mut().queues_by_address.is_empty());
     }
 }

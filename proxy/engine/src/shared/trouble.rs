@@ -1,10 +1,10 @@
 //! The ways in which damper's own path can fail, each with its fix.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use damper_policy::Time;
-use parking_lot::Mutex;
 
 /// A trouble that comes and goes is one incident.
 const WARN_AGAIN_AFTER: Duration = Duration::from_secs(600);
@@ -159,12 +159,12 @@ impl Troubles {
 
 /// When each trouble was last logged for any queue.
 #[derive(Default)]
-pub struct Warnings(Mutex<BTreeMap<Trouble, Time>>);
+pub struct Warnings(RefCell<BTreeMap<Trouble, Time>>);
 
 impl Warnings {
     /// A broker that restarts is one incident, however many queues it has. The status shows each.
     pub fn admit(&self, trouble: Trouble, now: Time) -> bool {
-        let mut warned_at = self.0.lock();
+        let mut warned_at = self.0.borrow_mut();
         let is_echo = warned_at.get(&trouble).is_some_and(|at| now - *at < ONE_INCIDENT_WITHIN);
         if !is_echo && trouble.is_broker_wide() {
             warned_at.insert(trouble, now);

@@ -12,7 +12,7 @@ mod relay;
 mod settings;
 mod side;
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
@@ -48,7 +48,7 @@ enum Step {
 }
 
 struct World {
-    shared: Arc<Shared>,
+    shared: Rc<Shared>,
     relays: [Relay; 2],
     side: Side,
     sessions: u64,
@@ -104,7 +104,7 @@ fn pick<T: Copy>(choices: &[T], choice: u8) -> T {
 
 libfuzzer_sys::fuzz_target!(|script: Script| {
     let Script { settings, steps } = script;
-    let shared = Arc::new(Shared::new(&settings.config()));
+    let shared = Rc::new(Shared::new(&settings.config()));
     let relays = [0, 1].map(|id| Relay::new(&shared, id, &settings, START));
     let mut world = World { side: Side::new(&shared, START), shared, relays, sessions: 1, now: START };
     world.settle();

@@ -1,7 +1,7 @@
 //! One session, between a scripted client and a scripted broker.
 
+use std::rc::Rc;
 use std::io;
-use std::sync::Arc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
@@ -44,7 +44,7 @@ pub struct Peers {
 }
 
 impl Relay {
-    pub fn new(shared: &Arc<Shared>, id: u64, settings: &Settings, now: Time) -> Self {
+    pub fn new(shared: &Rc<Shared>, id: u64, settings: &Settings, now: Time) -> Self {
         let (client, broker) = (Client::new(settings), Broker::new(0));
         let peers = Peers { id, client, broker, is_gone: [false; 2], is_open: false, attended: 0 };
         let driver = SessionDriver::new(Session::new(shared.clone(), 0, id, now));
@@ -97,7 +97,7 @@ struct Transport<'a> {
 impl SessionTransport for Transport<'_> {
     fn read(&mut self, peer: Peer, take: impl FnOnce(&[u8])) -> Poll<Result<(), String>> {
         let Peers { client, broker, is_gone, .. } = self.peers;
-        match if peer == Peer::Client { client.pipe.read() } else { broker.pipe.read() } {
+        match if peer == Peer::Client { client.pipe.borrow() } else { broker.pipe.borrow() } {
             Some(bytes) => take(&bytes),
             None if is_gone[peer as usize] => return Poll::Ready(Err("the peer closed the socket".to_owned())),
             None => return Poll::Pending,

@@ -1,7 +1,7 @@
 //! The mover, against a scripted broker.
 
+use std::rc::Rc;
 use std::io;
-use std::sync::Arc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
@@ -33,7 +33,7 @@ pub struct Side {
 }
 
 impl Side {
-    pub fn new(shared: &Arc<Shared>, now: Time) -> Self {
+    pub fn new(shared: &Rc<Shared>, now: Time) -> Self {
         let mover = Mover::new(shared.clone(), 0, "/", Login::plain(b"app", b"secret"), now);
         let broker = Broker::new(PROTOCOL_HEADER.len());
         Self { mover, broker, driver: MoverDriver::default(), is_cut: false, refuses_dials: false }
@@ -78,7 +78,7 @@ impl MoverTransport for Transport<'_> {
         if self.is_cut {
             return Poll::Ready(Err("the peer closed the socket".to_owned()));
         }
-        self.broker.pipe.read().map_or(Poll::Pending, |bytes| Poll::Ready(Ok(take(&bytes))))
+        self.broker.pipe.borrow().map_or(Poll::Pending, |bytes| Poll::Ready(Ok(take(&bytes))))
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

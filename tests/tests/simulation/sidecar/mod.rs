@@ -4,7 +4,7 @@
 mod relay;
 mod side;
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_codec::PROTOCOL_HEADER;
 use damper_engine::Settings;
@@ -31,7 +31,7 @@ pub struct Sidecar {
     pub is_stopping: bool,
     relays: Vec<Relay>,
     side: Option<Side>,
-    shared: Arc<Shared>,
+    shared: Rc<Shared>,
     last_id: SessionId,
     network: Network,
     forges_confirms: bool,
@@ -53,7 +53,7 @@ impl Sidecar {
             is_stopping: false,
             relays: Vec::new(),
             side: None,
-            shared: Arc::new(Shared::new(&settings)),
+            shared: Rc::new(Shared::new(&settings)),
             last_id: 0,
             network: scenario.network,
             forges_confirms: scenario.forges_confirms,

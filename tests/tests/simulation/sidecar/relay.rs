@@ -1,7 +1,7 @@
 //! One session on two simulated sockets.
 
 use std::io;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::task::Poll;
 
 use damper_broker::amqp::login::Login;
@@ -71,7 +71,7 @@ impl Relay {
 /// What a session reaches of its sidecar.
 pub struct Process<'a> {
     pub side: &'a mut Option<Side>,
-    pub shared: &'a Arc<Shared>,
+    pub shared: &'a Rc<Shared>,
     pub forges_confirms: bool,
 }
 

@@ -433,7 +433,7 @@ fn write_copy(job: &Job, route: Route, out: &mut PublishChannel<'_>) -> Result<(
     let names = &out.plan.names;
     let message = &job.body.message;
     let now = out.now;
-    let signer = out.connection.signer().read().clone();
+    let signer = out.connection.signer().borrow().clone();
     let routing_key = if job.is_renewal() { message.delivery().routing_key } else { &job.envelope.routing_key };
     let frame_max = out.connection.client().tune().frame_max as usize;
     let write = |header: Header<'_>| {
@@ -519,9 +519,9 @@ mod tests {
         for (messages, stored) in [(9, "stored in Failed"), (10, "stored in Wait")] {
             let mut copier = Copier::default();
             let mut bench = Bench::new();
-            let session = std::sync::Arc::new(());
+            let session = std::rc::Rc::new(());
             bench.routes.failed_bounds = Some(Bounds { messages: 10, bytes: u64::MAX });
-            let mut job = awaited_by(std::sync::Arc::downgrade(&session));
+            let mut job = awaited_by(std::rc::Rc::downgrade(&session));
             job.envelope.diagnosis = Some(damper_policy::Diagnosis::Outage);
             copier.add(job, at(0));
             assert!(copier.send_queued(None, &mut bench.outlet(at(0))).is_none());

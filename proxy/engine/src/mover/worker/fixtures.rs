@@ -1,6 +1,6 @@
 //! What the tests of a worker's parts have in common.
 
-use std::sync::{Arc, Weak};
+use std::rc::{Rc, Weak};
 
 use damper_broker::samples::delivery;
 use damper_broker::stored::{Envelope, Route};
@@ -75,7 +75,7 @@ pub fn envelope() -> Envelope {
 
 pub fn job(origin: Origin) -> Job {
     let shared = shared();
-    let body = Arc::new(Body { message: message(1, false, Header::default()), lease: shared.bodies.lease(0) });
+    let body = Rc::new(Body { message: message(1, false, Header::default()), lease: shared.bodies.lease(0) });
     Job { origin, queue: shared.queue("/", "q", at(0)).unwrap(), body, envelope: envelope(), tries: 1 }
 }
 

@@ -1,6 +1,6 @@
 //! A message that a worker is to copy, and where its original is.
 
-use std::sync::{Arc, Weak};
+use std::rc::{Rc, Weak};
 
 use damper_broker::stored::{DELIVERY_COUNT, Envelope, Route};
 use damper_codec::Message;
@@ -23,8 +23,8 @@ pub enum Origin {
 
 pub struct Job {
     pub origin: Origin,
-    pub queue: Arc<Queue>,
-    pub body: Arc<Body>,
+    pub queue: Rc<Queue>,
+    pub body: Rc<Body>,
     pub envelope: Envelope,
     /// How often its copy has been published.
     pub tries: u32,

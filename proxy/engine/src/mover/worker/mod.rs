@@ -31,7 +31,7 @@ mod topology;
 mod wait_queue_fitness;
 mod window;
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
@@ -89,7 +89,7 @@ enum PlanState {
 }
 
 impl QueueWorker {
-    pub fn new(queue: Arc<Queue>, is_shared: bool) -> Self {
+    pub fn new(queue: Rc<Queue>, is_shared: bool) -> Self {
         if !is_shared {
             queue.worker_began();
         }
@@ -754,7 +754,7 @@ impl QueueWorker {
             Step::Headroom if self.topology.believes_count(count.is_doubtful) => {
                 self.plan.queue.headroom().counted(count.ready, now)
             }
-            Step::Bind(_) => connection.shared().declare_pace.lock().saw_binding_take(now - answered.asked_at),
+            Step::Bind(_) => connection.shared().declare_pace.borrow_mut().saw_binding_take(now - answered.asked_at),
             // The failed queue has no more messages.
             Step::Get => self.end_search(connection),
             step if step.counts_wait_queue() => {

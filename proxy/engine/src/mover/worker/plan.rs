@@ -1,6 +1,6 @@
 //! The queue that a worker serves, and the settings that its work depends on.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::stored::{Names, Route};
@@ -10,21 +10,21 @@ use crate::shared::Queue;
 
 pub struct Plan {
     /// For the shared failed queue, the queue that last parked there.
-    pub queue: Arc<Queue>,
+    pub queue: Rc<Queue>,
     pub is_shared: bool,
     pub mode: Mode,
-    pub rules: Arc<QueueRules>,
-    pub names: Arc<Names>,
+    pub rules: Rc<QueueRules>,
+    pub names: Rc<Names>,
     /// That of the queue.
     pub message_ttl: Option<Duration>,
 }
 
 impl Plan {
-    pub fn of(queue: Arc<Queue>, is_shared: bool) -> Self {
+    pub fn of(queue: Rc<Queue>, is_shared: bool) -> Self {
         let (mode, rules, names) = match queue.own_names() {
-            _ if is_shared => (Mode::Hold, Arc::default(), Arc::new(Names::shared())),
+            _ if is_shared => (Mode::Hold, Rc::default(), Rc::new(Names::shared())),
             Some(names) => (queue.mode(), queue.rules(), names),
-            None => (Mode::Off, queue.rules(), Arc::new(Names::shared())),
+            None => (Mode::Off, queue.rules(), Rc::new(Names::shared())),
         };
         let message_ttl = queue.message_ttl().filter(|_| !is_shared);
         Self { queue, is_shared, mode, rules, names, message_ttl }

@@ -4,7 +4,7 @@
 //! miss those messages, so a search holds the lock that commands wait for. Where a policy may limit that, a message
 //! that has gone back before is replaced by a fresh copy instead, and so are all after it, to keep their order.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::stored::{Envelope, Route};
@@ -300,7 +300,7 @@ impl Replayer {
         envelope.reset(now);
         envelope.auto_replayed = true;
         let lease = connection.shared().windows.lease(message.frames().len() as u64);
-        let body = Arc::new(Body { message, lease });
+        let body = Rc::new(Body { message, lease });
         let job = Job { origin: Origin::Replay(tag), queue: plan.queue.clone(), body, envelope, tries: 0 };
         if !is_replayed {
             return self.keep_parked(tag, job);
@@ -370,7 +370,7 @@ mod tests {
     fn replaying() -> (Replayer, Bench) {
         let mut replayer = Replayer::default();
         let mut bench = Bench::new();
-        Arc::make_mut(&mut bench.plan.rules).failed.auto_replay = true;
+        Rc::make_mut(&mut bench.plan.rules).failed.auto_replay = true;
         replayer.on_count(4, &bench.plan);
         assert_eq!(replayer.advance(IDLE, &mut bench.outlet(at(0))), Search::NotDue, "nothing has succeeded yet");
         bench.plan.queue.pretend(damper_policy::Event::Acked, at(1));

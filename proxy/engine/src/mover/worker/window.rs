@@ -4,7 +4,7 @@
 //! new consumer; the worker gets one by reopening its channel, which hands the window back in order.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::stored::{Envelope, Route};
@@ -196,7 +196,7 @@ impl WaitWindow {
         // Past a delivery limit, a wait queue that does not dead-letter would delete the entry.
         let must_renew = !dead_letters && was_requeued_before(&message);
         let origin = Origin::Window(tag, plan.queue.set_aside());
-        let body = Arc::new(Body { message, lease: shared.windows.lease(cost) });
+        let body = Rc::new(Body { message, lease: shared.windows.lease(cost) });
         let job = Job { origin, queue: plan.queue.clone(), body, envelope, tries: 0 };
         if must_renew {
             self.renewals.push_back(job)

@@ -1,8 +1,8 @@
 //! A channel's consumers and the queues that it polls.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_codec::Consume;
@@ -81,21 +81,21 @@ pub enum Consumed {
 
 impl Subscription {
     /// Makes the source that this consumer's deliveries will share.
-    fn begin(&self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
+    fn begin(&self, tag: &[u8], cx: &mut Consuming<'_>) -> Rc<Source> {
         let service = &cx.info.shared.service;
         let connection = &cx.info.client.connection_name;
         let tag = String::from_utf8_lossy(tag);
-        let source = Arc::new(Source {
+        let source = Rc::new(Source {
             // A stream keeps its messages whatever the app does with them.
             queue: if self.reads_stream { None } else { cx.info.queue(&self.queue, cx.timers.now()) },
-            description: Arc::new(format!("service={service} connection={connection} tag={tag}")),
+            description: Rc::new(format!("service={service} connection={connection} tag={tag}")),
             no_ack: self.no_ack,
             exclusive: self.exclusive,
             polls: self.polls,
             takes_replies: self.queue == DIRECT_REPLY_TO,
-            cancelled: AtomicBool::new(false),
-            attended: AtomicBool::new(false),
-            only_looks: AtomicBool::new(self.polls && !cx.gate.has_seen_settlement()),
+            cancelled: Cell::new(false),
+            attended: Cell::new(false),
+            only_looks: Cell::new(self.polls && !cx.gate.has_seen_settlement()),
         });
         if let Some(queue) = source.acked_queue() {
             queue.add_exclusive_consumers(i32::from(self.exclusive));
@@ -111,10 +111,10 @@ impl Subscription {
 /// read the queue, since the mover may have more rights than the app.
 fn attend(source: &Source, cx: &mut Consuming<'_>) {
     let Some(queue) = source.acked_queue() else { return };
-    if source.is_cancelled() || source.attended.load(Relaxed) {
+    if source.is_cancelled() || source.attended.get() {
         return;
     }
-    source.attended.store(true, Relaxed);
+    source.attended.set(true);
     if !source.polls {
         queue.note_consumer();
     }
@@ -130,22 +130,22 @@ fn retire(source: &Source, cx: &mut Consuming<'_>) {
     if source.is_cancelled() {
         return;
     }
-    source.cancelled.store(true, Relaxed);
+    source.cancelled.set(true);
     let Some(queue) = source.acked_queue() else { return };
     queue.add_exclusive_consumers(-i32::from(source.exclusive));
-    if source.attended.load(Relaxed) {
+    if source.attended.get() {
         cx.mover.request(Request::ConsumerEnded(queue.clone()));
     }
 }
 
 pub struct Consumers {
-    by_tag: HashMap<Vec<u8>, Arc<Source>, FixedState>,
+    by_tag: HashMap<Vec<u8>, Rc<Source>, FixedState>,
     /// With `nowait`, a generated tag first appears in a delivery.
-    unnamed: Option<Arc<Source>>,
+    unnamed: Option<Rc<Source>>,
     /// From RabbitMQ 4.3 the broker's cancel may be only a notice, and deliveries may follow it.
     cancelled_by_broker: BTreeMap<Vec<u8>, Subscription>,
     /// The key is the queue's name, and whether the app polls it without acks.
-    polled: BTreeMap<(String, bool), Arc<Source>>,
+    polled: BTreeMap<(String, bool), Rc<Source>>,
     /// When the last consume with `nowait` was sent, until it is taken to be allowed.
     last_nowait_at: Option<Time>,
 }
@@ -165,7 +165,7 @@ impl Consumers {
 
     /// The consumer that a delivery is for.
     #[inline]
-    pub fn source(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
+    pub fn source(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Rc<Source> {
         match self.by_tag.get(tag) {
             Some(source) => source.clone(),
             None => self.source_of_unknown_tag(tag, cx),
@@ -173,28 +173,28 @@ impl Consumers {
     }
 
     #[cold]
-    fn source_of_unknown_tag(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Arc<Source> {
+    fn source_of_unknown_tag(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Rc<Source> {
         let source = if let Some(suspended) = self.cancelled_by_broker.remove(tag) {
             suspended.begin(tag, cx)
         } else if let Some(unnamed) = self.unnamed.take() {
             unnamed
         } else {
             // A source with no queue lets its deliveries pass through.
-            return Arc::default();
+            return Rc::default();
         };
         self.by_tag.insert(tag.to_vec(), source.clone());
         source
     }
 
-    pub fn get(&self, tag: &[u8]) -> Option<Arc<Source>> {
+    pub fn get(&self, tag: &[u8]) -> Option<Rc<Source>> {
         self.by_tag.get(tag).cloned()
     }
 
-    fn all(&self) -> impl Iterator<Item = &Arc<Source>> {
+    fn all(&self) -> impl Iterator<Item = &Rc<Source>> {
         self.by_tag.values().chain(&self.unnamed).chain(self.polled.values())
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
+    pub fn queues(&self) -> impl Iterator<Item = &Rc<Queue>> {
         self.all().filter_map(|source| source.queue.as_ref())
     }
 
@@ -276,7 +276,7 @@ impl Consumers {
 
     /// The source that stands for all of this channel's polls of that queue.
     #[cold]
-    pub fn polled(&mut self, get: &Get, cx: &mut Consuming<'_>) -> Arc<Source> {
+    pub fn polled(&mut self, get: &Get, cx: &mut Consuming<'_>) -> Rc<Source> {
         let subscription = &get.subscription;
         if self.polled.len() > MAX_POLLED
             && let Some((_, first)) = self.polled.pop_first()
@@ -288,7 +288,7 @@ impl Consumers {
     }
 
     /// The client is cancelling it. Deliveries may still be on their way.
-    pub fn cancel(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Arc<Source>> {
+    pub fn cancel(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Rc<Source>> {
         self.cancelled_by_broker.remove(tag);
         let source = self.get(tag)?;
         retire(&source, cx);
@@ -318,7 +318,7 @@ impl Consumers {
     }
 
     /// The broker says that it is gone.
-    pub fn remove(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Arc<Source>> {
+    pub fn remove(&mut self, tag: &[u8], cx: &mut Consuming<'_>) -> Option<Rc<Source>> {
         let source = self.by_tag.remove(tag)?;
         retire(&source, cx);
         Some(source)
@@ -335,7 +335,7 @@ mod tests {
         let mut consumers = Consumers::new(0);
         let mut cx = Context::default();
         let [first, again] = [(); 2].map(|()| consumers.polled(&Get::new("q".into(), false), &mut cx.consuming()));
-        assert!(Arc::ptr_eq(&first, &again) && consumers.on_the_broker().is_empty());
+        assert!(Rc::ptr_eq(&first, &again) && consumers.on_the_broker().is_empty());
         consumers.retire_all(&mut cx.consuming());
         consumers.retire_all(&mut cx.consuming());
         assert!(first.is_cancelled());

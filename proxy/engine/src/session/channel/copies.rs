@@ -1,7 +1,7 @@
 //! The deliveries that the mover is copying. Each original stays unacked until the mover has answered.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::Time;
@@ -29,7 +29,7 @@ pub struct Copying {
     pub asked_at: Time,
     deadline: Time,
     /// The mover has a weak reference, which tells it whether anybody still waits for the copy.
-    _awaited: Arc<()>,
+    _awaited: Rc<()>,
 }
 
 impl Copying {
@@ -59,8 +59,8 @@ impl Copies {
         &mut self,
         channel: u16,
         original: Delivery,
-        queue: Arc<Queue>,
-        body: Arc<Body>,
+        queue: Rc<Queue>,
+        body: Rc<Body>,
         cx: &mut Consuming<'_>,
     ) {
         let now = cx.timers.now();
@@ -70,8 +70,8 @@ impl Copies {
         let deadline = now + COPY_TIMEOUT.min(queue.longest_unacked());
 
         let ticket = cx.mover.ticket(channel);
-        let awaited = Arc::new(());
-        let order = CopyOrder { ticket, queue, body, envelope, awaited: Arc::downgrade(&awaited) };
+        let awaited = Rc::new(());
+        let order = CopyOrder { ticket, queue, body, envelope, awaited: Rc::downgrade(&awaited) };
         cx.mover.request(Request::Copy(Box::new(order)));
 
         let copying = Copying { original, asked_at: now, deadline, _awaited: awaited };

@@ -1,6 +1,6 @@
 //! What a close says about the way in which a consumer ended.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::constants;
@@ -27,5 +27,5 @@ pub fn closed_by_broker(close: Close<'_>, oldest: impl FnOnce() -> Duration) -> 
 }
 
 fn crash(close: Close<'_>) -> Death {
-    Death::Crash(Some(Arc::new(close.to_string())))
+    Death::Crash(Some(Rc::new(close.to_string())))
 }

@@ -1,6 +1,6 @@
 //! What the app's declares say of the queues that damper tracks.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::queue::QueueKind;
 use damper_broker::queue::{Declared, Knowledge};
@@ -24,7 +24,7 @@ pub struct Declares {
 
 /// A declare with `nowait`. It is believed at once, and stands only if the broker goes on to answer a later call.
 struct Presumption {
-    queue: Arc<Queue>,
+    queue: Rc<Queue>,
     before: Knowledge,
     /// The calls that were made before it and have no answer yet.
     calls_ahead: usize,
@@ -91,7 +91,7 @@ impl Declares {
 }
 
 /// Returns the queue and what was known of it before, if it is tracked and the declare is news.
-fn learn(name: &str, declared: Declared, cx: &Consuming<'_>) -> Option<(Arc<Queue>, Knowledge)> {
+fn learn(name: &str, declared: Declared, cx: &Consuming<'_>) -> Option<(Rc<Queue>, Knowledge)> {
     if name.starts_with("amq.") {
         return None;
     }

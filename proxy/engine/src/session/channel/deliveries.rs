@@ -8,7 +8,7 @@
 //!
 //! On a transacted channel, what leaves `InHand` waits in the `Transaction` until the commit. A rollback puts it back.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::amqp::calls;
@@ -217,14 +217,14 @@ impl Deliveries {
     // When a consumer ends
 
     /// The client is cancelling this consumer.
-    pub fn hand_back(&mut self, source: &Arc<Source>, cx: &mut Consuming<'_>) {
+    pub fn hand_back(&mut self, source: &Rc<Source>, cx: &mut Consuming<'_>) {
         let oldest_in_hand = self.in_hand.of_consumer(source).next().map(|oldest| oldest.broker_tag);
         self.failures.hand_back(source, oldest_in_hand, cx);
         self.requeue_waiting(source, cx);
     }
 
     /// A consumer has ended, so those of its deliveries that wait their turn never get it.
-    pub fn requeue_waiting(&mut self, source: &Arc<Source>, cx: &mut Consuming<'_>) {
+    pub fn requeue_waiting(&mut self, source: &Rc<Source>, cx: &mut Consuming<'_>) {
         for delivery in cx.gate.withdraw(self.channel, |delivery| delivery.is_from(source)) {
             self.failures.requeue(delivery, cx.timers.now());
         }
@@ -266,7 +266,7 @@ impl Deliveries {
 
     /// The broker has cancelled a consumer. From RabbitMQ 4.3 that is how a quorum queue times deliveries out. It has
     /// then requeued them, and the consumer resumes once their tags are settled. Returns whether it is sure to be that.
-    pub fn on_cancelled_by_broker(&mut self, source: &Arc<Source>, cx: &mut Consuming<'_>) -> bool {
+    pub fn on_cancelled_by_broker(&mut self, source: &Rc<Source>, cx: &mut Consuming<'_>) -> bool {
         let now = cx.timers.now();
         let Some(queue) = &source.queue else { return false };
         let is_certain = cx.info.broker_counts_acquisitions && queue.kind() != Some(QueueKind::Classic);

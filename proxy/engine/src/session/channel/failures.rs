@@ -8,7 +8,7 @@
 //!
 //! On a queue in hold mode, a failure goes to the gate without a copy.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_codec::Outcome;
 use damper_policy::{Counted, Event, Grace, GraceStep, Next, Pending, Requeue, Time, Withheld};
@@ -59,7 +59,7 @@ impl PendingFailures {
     }
 
     /// Whether acks are still to come that this consumer's cancel should follow.
-    pub fn has_acks_for_cancel(&self, source: &Arc<Source>) -> bool {
+    pub fn has_acks_for_cancel(&self, source: &Rc<Source>) -> bool {
         may_be_kept_back(source) && self.copies.originals().any(|original| original.is_from(source))
     }
 
@@ -152,7 +152,7 @@ impl PendingFailures {
     }
 
     /// The client is cancelling this consumer. `oldest_in_hand` is the broker's tag of the oldest delivery that it holds.
-    pub fn hand_back(&mut self, source: &Arc<Source>, oldest_in_hand: Option<u64>, cx: &mut Consuming<'_>) {
+    pub fn hand_back(&mut self, source: &Rc<Source>, oldest_in_hand: Option<u64>, cx: &mut Consuming<'_>) {
         for (requeue, event) in self.grace.on_cancel(|delivery| delivery.is_from(source), oldest_in_hand) {
             self.conclude(requeue, event, cx);
         }

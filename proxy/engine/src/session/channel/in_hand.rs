@@ -1,6 +1,6 @@
 //! The deliveries that the app holds on one channel, and what its way of settling them shows.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_codec::{Outcome, Settle};
@@ -60,7 +60,7 @@ impl InHand {
     }
 
     /// This consumer's deliveries, oldest first.
-    pub fn of_consumer<'a>(&'a self, source: &'a Arc<Source>) -> impl Iterator<Item = &'a Delivery> {
+    pub fn of_consumer<'a>(&'a self, source: &'a Rc<Source>) -> impl Iterator<Item = &'a Delivery> {
         self.tags.iter().filter(|delivery| delivery.is_from(source))
     }
 
@@ -125,14 +125,14 @@ impl InHand {
     }
 
     /// Says whether the broker's cancel of this consumer is a timeout.
-    pub fn on_broker_cancel(&mut self, source: &Arc<Source>, oldest_unacked_at: Time, now: Time) -> BrokerCancel {
+    pub fn on_broker_cancel(&mut self, source: &Rc<Source>, oldest_unacked_at: Time, now: Time) -> BrokerCancel {
         // A delivery that has timed out is left behind as a tag that passes through.
         let holds_a_timed_out = self.of_consumer(source).any(Delivery::passes_through);
         self.blame.on_broker_cancel(holds_a_timed_out, oldest_unacked_at, now)
     }
 
     /// The broker's tag of the delivery that has caused this consumer's timeout.
-    pub fn culprit_of_timeout(&self, source: &Arc<Source>, timeout: Duration, now: Time) -> Option<u64> {
+    pub fn culprit_of_timeout(&self, source: &Rc<Source>, timeout: Duration, now: Time) -> Option<u64> {
         self.culprit_among(self.of_consumer(source), timeout, now)
     }
 
@@ -154,7 +154,7 @@ impl InHand {
     /// The app may yet settle any of their tags, so those stay, and pass through.
     pub fn take_timed_out(
         &mut self,
-        source: &Arc<Source>,
+        source: &Rc<Source>,
         timeout: Duration,
         culprit: Option<u64>,
         now: Time,

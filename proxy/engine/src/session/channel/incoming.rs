@@ -6,7 +6,7 @@
 //! ```
 
 use std::cell::OnceCell;
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::frameworks::facts::MessageHead;
 use damper_codec::{Frame, Header, Message, Method, Table, put};
@@ -55,7 +55,7 @@ pub enum Sink {
     },
     /// Forwards nothing until the message is whole.
     Whole {
-        source: Arc<Source>,
+        source: Rc<Source>,
         body: Body,
         get: Option<Box<Get>>,
     },
@@ -70,7 +70,7 @@ pub enum Keeping {
 
 /// Whom a delivery is for.
 pub struct Origin {
-    pub source: Arc<Source>,
+    pub source: Rc<Source>,
     /// The `basic.get` that it answers, if there is one.
     pub get: Option<Get>,
 }
@@ -285,7 +285,7 @@ impl Keeping {
     pub fn finish(self) -> Content {
         match self {
             Self::Nothing => Content::Passive,
-            Self::Whole(body) => Content::Whole(Arc::new(body)),
+            Self::Whole(body) => Content::Whole(Rc::new(body)),
             Self::Fingerprint(fingerprinter) => Content::Fingerprint(fingerprinter.finish()),
         }
     }

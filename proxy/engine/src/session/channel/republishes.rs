@@ -8,7 +8,7 @@
 //!                          └─ its framework counts in the body ─────────────────────▶ Counter ─┘
 //! ```
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::frameworks::facts::MessageHead;
 use damper_broker::frameworks::{self, Framework};
@@ -330,7 +330,7 @@ fn missing_after(frame: Frame<'_>, missing: u64) -> Option<u64> {
 }
 
 /// The queue that a publish to this address reaches, if the app consumes from it and its republishes are watched.
-fn watched_queue_at(exchange: &[u8], routing_key: &[u8], info: &ConnectionInfo) -> Option<Arc<Queue>> {
+fn watched_queue_at(exchange: &[u8], routing_key: &[u8], info: &ConnectionInfo) -> Option<Rc<Queue>> {
     let by_name = match str::from_utf8(routing_key) {
         Ok(name) if exchange.is_empty() => info.shared.known_queue(&info.vhost, name),
         _ => None,

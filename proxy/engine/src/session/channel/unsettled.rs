@@ -1,7 +1,7 @@
 //! Tells each queue, now and then, of the oldest message that the app holds on this channel.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::Time;
@@ -57,7 +57,7 @@ fn look<'a>(in_hand: impl Iterator<Item = &'a Delivery>, now: Time) -> Option<Ti
     let mut told = BTreeSet::new();
     for delivery in in_hand.take(MOST_TO_LOOK_AT) {
         let Some(queue) = delivery.queue() else { continue };
-        if told.contains(&Arc::as_ptr(queue)) {
+        if told.contains(&Rc::as_ptr(queue)) {
             continue;
         }
         let next_look_at = now + interval(queue);
@@ -68,7 +68,7 @@ fn look<'a>(in_hand: impl Iterator<Item = &'a Delivery>, now: Time) -> Option<Ti
         delivery.load_facts();
         let since = delivery.attempt.running_since();
         if since <= now {
-            told.insert(Arc::as_ptr(queue));
+            told.insert(Rc::as_ptr(queue));
             queue.note_unsettled(since, || describe(delivery, since, known_until), known_until, now);
         }
     }

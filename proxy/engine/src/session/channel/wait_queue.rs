@@ -1,7 +1,7 @@
 //! To the app, the messages that wait for a retry are still in its queue. So its purge or delete must reach them too, and
 //! its delete with `if-empty` must fail while there are any.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, channel};
@@ -156,7 +156,7 @@ pub fn on_deleted(name: &str, conditional: bool, cx: &mut Consuming<'_>) {
     }
 }
 
-fn find_with_own_queues(name: &str, cx: &Consuming<'_>) -> Option<Arc<Queue>> {
+fn find_with_own_queues(name: &str, cx: &Consuming<'_>) -> Option<Rc<Queue>> {
     cx.info.queue(name, cx.timers.now()).filter(|queue| has_own_queues(queue))
 }
 

@@ -10,7 +10,7 @@ mod retrying;
 mod shedding;
 mod timeouts;
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, connection};
@@ -27,7 +27,7 @@ const NOTHING: [&str; 0] = [];
 
 struct Script {
     session: Session,
-    shared: Arc<Shared>,
+    shared: Rc<Shared>,
     now: Time,
     to_client: Vec<u8>,
     to_broker: Vec<u8>,
@@ -43,15 +43,15 @@ impl Script {
     fn new(configure: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = Settings::default();
         configure(&mut settings);
-        Self::on(Arc::new(Shared::new(&settings)), Time::from_millis(1_800_000_000_000))
+        Self::on(Rc::new(Shared::new(&settings)), Time::from_millis(1_800_000_000_000))
     }
 
-    fn on(shared: Arc<Shared>, now: Time) -> Self {
+    fn on(shared: Rc<Shared>, now: Time) -> Self {
         Self::of_client(&[], shared, now)
     }
 
     /// With these client properties.
-    fn of_client(properties: &[(&str, &str)], shared: Arc<Shared>, now: Time) -> Self {
+    fn of_client(properties: &[(&str, &str)], shared: Rc<Shared>, now: Time) -> Self {
         let session = Session::new(shared.clone(), 0, 1, now);
         let mut script = Self {
             session,

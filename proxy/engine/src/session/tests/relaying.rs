@@ -64,7 +64,7 @@ fn a_silent_client_gets_no_stand_in_heartbeats() {
 #[test]
 fn a_client_cannot_raise_the_frame_limit_before_the_broker_accepts_it() {
     let now = Time::EPOCH;
-    let mut session = Session::new(Arc::new(Shared::new(&Settings::default())), 0, 1, now);
+    let mut session = Session::new(Rc::new(Shared::new(&Settings::default())), 0, 1, now);
     let tune_ok = connection::TuneOk { channel_max: 10, frame_max: u32::MAX, heartbeat: 0 };
     session.on_client_bytes(&call(0, AMQPClass::Connection(connection::AMQPMethod::TuneOk(tune_ok))), now);
     session.on_client_bytes(&[3, 0, 1, 0x70, 0, 0, 0], now);

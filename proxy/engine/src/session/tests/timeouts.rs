@@ -92,7 +92,7 @@ fn a_copy_that_has_timed_out_in_another_sidecar_is_counted_unseen() {
         },
     );
     for (later, attempts) in [(60_000, None), (HALF_AN_HOUR, Some(2))] {
-        let shared = Arc::new(Shared::new(&Settings::default()));
+        let shared = Rc::new(Shared::new(&Settings::default()));
         let mut other = Script::on(shared, first.now + Duration::from_millis(later)).consuming();
         other.broker(&retry);
         assert_eq!(other.copies.first().map(|copy| copy.envelope.attempts), attempts);

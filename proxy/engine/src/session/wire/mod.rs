@@ -5,7 +5,7 @@ mod closing_channels;
 mod heartbeats;
 mod owed_publishes;
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use damper_broker::amqp::outbox::Outbox;
 use damper_codec::{Frame, put};
@@ -39,7 +39,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn new(buffer: &Arc<Pool>) -> Self {
+    pub fn new(buffer: &Rc<Pool>) -> Self {
         Self {
             to_client: Outbox::default(),
             to_broker: BrokerOutbox::default(),

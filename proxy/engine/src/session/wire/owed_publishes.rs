@@ -1,7 +1,7 @@
 //! Takes the publishes of a client that has gone out of its connection's bytes, for another connection to deliver.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_codec::{Frame, Header, Kind, Method, Property};
@@ -107,7 +107,7 @@ impl OwedPublishes {
     ///
     /// A parcel holds one call, or one channel's run of publishes to one exchange. What ended with the client's
     /// connection can make the broker refuse one, and that must cost no other.
-    pub fn pack(&mut self, segments: Vec<Vec<u8>>, pool: &Arc<Pool>) -> Vec<BufferedPublishes> {
+    pub fn pack(&mut self, segments: Vec<Vec<u8>>, pool: &Rc<Pool>) -> Vec<BufferedPublishes> {
         let methods = segments.iter().flat_map(|bytes| Frame::all(bytes)).filter_map(Frame::method);
         let publishes = methods.filter(|method| matches!(method, Method::Publish { .. })).count();
         let mut packer = Packer::default();
@@ -224,7 +224,7 @@ impl Draft {
     }
 
     /// A message that is not whole is left out. Returns `None` if nothing remains.
-    fn into_parcel(self, pool: &Arc<Pool>) -> Option<BufferedPublishes> {
+    fn into_parcel(self, pool: &Rc<Pool>) -> Option<BufferedPublishes> {
         let Self { mut frames, whole_bytes, publishes, wants_replies, .. } = self;
         if whole_bytes == 0 {
             return None;

@@ -1,7 +1,6 @@
 //! One queue's metrics, and the two counts that every healthy message adds to.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::cell::{Cell, OnceCell};
 
 use crate::shared::labels::QueueMetrics;
 
@@ -9,21 +8,21 @@ use crate::shared::labels::QueueMetrics;
 pub(super) struct Counters {
     /// These two count since the last flush. The exporter's own counters are each three pointers away, which is too far
     /// to go for each message.
-    deliveries: AtomicU64,
-    acks: AtomicU64,
+    deliveries: Cell<u64>,
+    acks: Cell<u64>,
     /// A queue takes up a set of labels only once it has something to count.
-    metrics: OnceLock<QueueMetrics>,
+    metrics: OnceCell<QueueMetrics>,
 }
 
 impl Counters {
     #[inline]
     pub fn count_delivery(&self) {
-        self.deliveries.fetch_add(1, Relaxed);
+        self.deliveries.update(|count| count + 1);
     }
 
     #[inline]
     pub fn count_ack(&self) {
-        self.acks.fetch_add(1, Relaxed);
+        self.acks.update(|count| count + 1);
     }
 
     /// Only the first call runs `register`.
@@ -37,8 +36,8 @@ impl Counters {
 
     /// Hands the counts on to the exporter.
     pub fn flush(&self, register: impl FnOnce() -> QueueMetrics) {
-        let deliveries = self.deliveries.swap(0, Relaxed);
-        let acks = self.acks.swap(0, Relaxed);
+        let deliveries = self.deliveries.replace(0);
+        let acks = self.acks.replace(0);
         if deliveries + acks > 0 {
             let metrics = self.metrics(register);
             metrics.deliveries.increment(deliveries);

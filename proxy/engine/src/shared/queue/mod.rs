@@ -17,7 +17,8 @@ mod progress;
 mod reporter;
 mod usage;
 
-use std::sync::Arc;
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_broker::frameworks::facts::MessageHead;
@@ -30,7 +31,6 @@ use damper_policy::{
     Condition, Consumer, Event, Facts, Headroom, Kind, Mode, Outage, OutageNews, QueueRules, RetryEngine, Rules, Time,
     WallOffset,
 };
-use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use self::counters::Counters;
 pub use self::depths::Depths;
@@ -57,27 +57,27 @@ pub struct Queue {
     pub name: String,
     /// Announces each count of the wait queue.
     pub counted: Announcer,
-    profile: Mutex<Profile>,
-    retries: Mutex<RetryEngine>,
-    attempt_cache: Mutex<AttemptCache>,
-    depths: Mutex<Depths>,
-    headroom: Mutex<Headroom>,
-    progress: Mutex<Progress>,
-    pause_checked_at: Mutex<Time>,
+    profile: RefCell<Profile>,
+    retries: RefCell<RetryEngine>,
+    attempt_cache: RefCell<AttemptCache>,
+    depths: RefCell<Depths>,
+    headroom: RefCell<Headroom>,
+    progress: RefCell<Progress>,
+    pause_checked_at: RefCell<Time>,
     usage: Usage,
     counters: Counters,
     reporter: Reporter,
-    labels: Arc<Labels>,
-    wall_offset: Arc<RwLock<WallOffset>>,
+    labels: Rc<Labels>,
+    wall_offset: Rc<RefCell<WallOffset>>,
 }
 
 /// What all queues have in common.
 #[derive(Clone)]
 pub(super) struct Process {
-    pub labels: Arc<Labels>,
-    pub journal: Arc<Journal>,
-    pub wall_offset: Arc<RwLock<WallOffset>>,
-    pub warnings: Arc<Warnings>,
+    pub labels: Rc<Labels>,
+    pub journal: Rc<Journal>,
+    pub wall_offset: Rc<RefCell<WallOffset>>,
+    pub warnings: Rc<Warnings>,
 }
 
 /// What each delivery needs to know of its queue.
@@ -87,8 +87,8 @@ pub struct Screening {
     pub caps_republishes: bool,
 }
 
-impl AsRef<Mutex<RetryEngine>> for Queue {
-    fn as_ref(&self) -> &Mutex<RetryEngine> {
+impl AsRef<RefCell<RetryEngine>> for Queue {
+    fn as_ref(&self) -> &RefCell<RetryEngine> {
         &self.retries
     }
 }
@@ -111,10 +111,10 @@ impl Queue {
             profile: profile.into(),
             retries: retries.into(),
             attempt_cache: attempt_cache.into(),
-            depths: Mutex::default(),
-            headroom: Mutex::default(),
-            progress: Mutex::default(),
-            pause_checked_at: Mutex::default(),
+            depths: RefCell::default(),
+            headroom: RefCell::default(),
+            progress: RefCell::default(),
+            pause_checked_at: RefCell::default(),
             usage: Usage::new(now),
             counters: Counters::default(),
             reporter: Reporter::new(vhost, name, process.journal, process.warnings),
@@ -137,7 +137,7 @@ impl Queue {
     fn review_condition(&self, now: Time) {
         let settled_at = self.retries().settled_at();
         let stalled_after = self.rules().retry.stalled_after;
-        let is_stalled = self.progress.lock().review(settled_at, stalled_after, now);
+        let is_stalled = self.progress.borrow_mut().review(settled_at, stalled_after, now);
         let (new_condition, outage_news) = self.retries().review(is_stalled, now);
         for news in outage_news {
             self.report_outage(news, now);
@@ -158,49 +158,49 @@ impl Queue {
 
 /// What the queue is.
 impl Queue {
-    pub fn rules(&self) -> Arc<QueueRules> {
-        self.profile.lock().rules.clone()
+    pub fn rules(&self) -> Rc<QueueRules> {
+        self.profile.borrow_mut().rules.clone()
     }
 
     /// `None` where the name leaves no room for damper's suffixes, or is reserved.
-    pub fn names(&self) -> Option<Arc<Names>> {
-        self.profile.lock().names.clone()
+    pub fn names(&self) -> Option<Rc<Names>> {
+        self.profile.borrow_mut().names.clone()
     }
 
     /// `None` for a queue that parks in the shared failed queue.
-    pub fn own_names(&self) -> Option<Arc<Names>> {
-        self.profile.lock().own_names().cloned()
+    pub fn own_names(&self) -> Option<Rc<Names>> {
+        self.profile.borrow_mut().own_names().cloned()
     }
 
     pub fn properties(&self) -> QueueProperties {
-        self.profile.lock().properties
+        self.profile.borrow_mut().properties
     }
 
     /// What the broker has shown of it.
     pub fn known_facts(&self) -> QueueFacts {
-        self.profile.lock().facts().clone()
+        self.profile.borrow_mut().facts().clone()
     }
 
     /// Why its arguments are unknown, if they are.
     pub fn unknown_arguments(&self) -> Option<Unknown> {
-        self.profile.lock().facts().arguments.as_ref().err().cloned()
+        self.profile.borrow_mut().facts().arguments.as_ref().err().cloned()
     }
 
     /// Why its policies are unknown, if damper has asked for them in vain.
     pub fn unknown_policies(&self) -> Option<String> {
-        match &self.profile.lock().facts().policies {
+        match &self.profile.borrow_mut().facts().policies {
             Err(Unknown::Unanswered(why)) => Some(why.clone()),
             Ok(_) | Err(Unknown::NotAsked) => None,
         }
     }
 
     pub fn kind(&self) -> Option<QueueKind> {
-        self.profile.lock().facts().kind.as_ref().ok().copied()
+        self.profile.borrow_mut().facts().kind.as_ref().ok().copied()
     }
 
     /// `None` while its arguments are unknown. Policies count where they are known.
-    pub fn settings(&self) -> Option<Arc<QueueSettings>> {
-        self.profile.lock().settings().cloned()
+    pub fn settings(&self) -> Option<Rc<QueueSettings>> {
+        self.profile.borrow_mut().settings().cloned()
     }
 
     pub fn message_ttl(&self) -> Option<Duration> {
@@ -208,7 +208,7 @@ impl Queue {
     }
 
     pub fn reason_to_hold(&self) -> Option<HoldReason> {
-        self.profile.lock().reason_to_hold()
+        self.profile.borrow_mut().reason_to_hold()
     }
 
     /// Whether failures are held for the sake of the queue's order, or may be.
@@ -224,7 +224,7 @@ impl Queue {
 
     /// How long damper may keep a delivery unacked without running into the broker's consumer timeout.
     pub fn longest_unacked(&self) -> Duration {
-        self.profile.lock().longest_unacked()
+        self.profile.borrow_mut().longest_unacked()
     }
 
     /// A held message does not expire, and must not keep its place in the prefetch while those behind it do.
@@ -278,7 +278,7 @@ impl Queue {
 
     /// Every change goes through here, so that the mode in force and the length limit follow the profile.
     fn change_profile<T>(&self, change: impl FnOnce(&mut Profile) -> T) -> T {
-        let mut profile = self.profile.lock();
+        let mut profile = self.profile.borrow_mut();
         let result = change(&mut profile);
         self.retries().set_mode(profile.mode());
         self.headroom().set_limit(profile.settings().and_then(|settings| settings.length_limit()));
@@ -290,12 +290,12 @@ impl Queue {
 impl Queue {
     /// While this is held, ask the queue nothing else.
     #[inline]
-    pub fn retries(&self) -> MutexGuard<'_, RetryEngine> {
-        self.retries.lock()
+    pub fn retries(&self) -> RefMut<'_, RetryEngine> {
+        self.retries.borrow_mut()
     }
 
-    pub fn attempt_cache(&self) -> MutexGuard<'_, AttemptCache> {
-        self.attempt_cache.lock()
+    pub fn attempt_cache(&self) -> RefMut<'_, AttemptCache> {
+        self.attempt_cache.borrow_mut()
     }
 
     /// The mode in force.
@@ -331,7 +331,7 @@ impl Queue {
     }
 
     pub fn facts(&self, head: &MessageHead<'_>, engine: &RetryEngine) -> Facts {
-        head.facts(&engine.rules().kind, || *self.wall_offset.read())
+        head.facts(&engine.rules().kind, || *self.wall_offset.borrow())
     }
 
     /// Gives a kind its name for the log and the status, unless it has one.
@@ -375,7 +375,7 @@ impl Queue {
 
     /// Nobody asks about a pause while nothing fails. Returns whether a worker must ask now, before the first retry.
     pub fn await_pause_check(&self, now: Time) -> bool {
-        let mut checked_at = self.pause_checked_at.lock();
+        let mut checked_at = self.pause_checked_at.borrow_mut();
         if !self.usage.has_worker() || now - *checked_at < PAUSE_KNOWN_FOR {
             return false;
         }
@@ -385,13 +385,13 @@ impl Queue {
     }
 
     pub fn pause_was_checked(&self, now: Time) {
-        *self.pause_checked_at.lock() = now;
+        *self.pause_checked_at.borrow_mut() = now;
         self.retries().pacer().set_pause_unknown_until(Time::EPOCH);
     }
 
     /// For tests: counts the outcome of a message that has no history.
     pub fn pretend(&self, event: Event<'_>, now: Time) {
-        let consumer = Consumer { description: &Arc::default(), polls: false, is_cancelled: false, only_looks: false };
+        let consumer = Consumer { description: &Rc::default(), polls: false, is_cancelled: false, only_looks: false };
         let mut random = fastrand::Rng::with_seed(0);
         let _ = self.retries().decide(&mut Default::default(), consumer, event, false, now, &mut random);
     }
@@ -399,13 +399,13 @@ impl Queue {
 
 /// How many of its messages wait.
 impl Queue {
-    pub fn depths(&self) -> MutexGuard<'_, Depths> {
-        self.depths.lock()
+    pub fn depths(&self) -> RefMut<'_, Depths> {
+        self.depths.borrow_mut()
     }
 
     /// While this is held, ask the queue nothing else.
-    pub fn headroom(&self) -> MutexGuard<'_, Headroom> {
-        self.headroom.lock()
+    pub fn headroom(&self) -> RefMut<'_, Headroom> {
+        self.headroom.borrow_mut()
     }
 
     pub fn set_aside(&self) -> SetAside {
@@ -435,7 +435,7 @@ impl Queue {
     pub fn review_length_limit(&self, unconfirmed_copies: u64) {
         let waiting = self.depths().waiting_in_all_sidecars(unconfirmed_copies);
         let is_near = self.headroom().is_near_limit(waiting);
-        let was_near = self.profile.lock().is_near_length_limit;
+        let was_near = self.profile.borrow_mut().is_near_length_limit;
         if is_near != was_near {
             self.change_profile(|profile| profile.is_near_length_limit = is_near);
         }
@@ -474,28 +474,28 @@ impl Queue {
     }
 
     pub fn note_holding(&self, until: Time) {
-        self.progress.lock().note_holding(until);
+        self.progress.borrow_mut().note_holding(until);
     }
 
     pub fn note_unsettled(&self, since: Time, describe: impl FnOnce() -> Unsettled, known_until: Time, now: Time) {
-        self.progress.lock().note_unsettled(since, describe, known_until, now);
+        self.progress.borrow_mut().note_unsettled(since, describe, known_until, now);
     }
 
     pub fn oldest_unsettled(&self, now: Time) -> Option<Unsettled> {
-        self.progress.lock().oldest_unsettled(now).cloned()
+        self.progress.borrow_mut().oldest_unsettled(now).cloned()
     }
 
     /// Whether ready messages could lie in the queue unnoticed. A consumer that holds none would get them by itself.
     pub fn may_be_stuck(&self, now: Time) -> bool {
         let is_only_polled = !self.usage.has_had_consumer();
-        let app_holds_any = self.progress.lock().is_holding(now);
+        let app_holds_any = self.progress.borrow_mut().is_holding(now);
         let is_stalled = self.retries().health().condition() == Condition::Stalled;
         is_only_polled || app_holds_any || self.has_any_set_aside() || is_stalled
     }
 
     /// `untouched_since` is `Some` where the queue has ready messages that only this sidecar's app could have taken.
     pub fn counted_ready(&self, untouched_since: Option<Time>, now: Time) {
-        self.progress.lock().counted_ready(untouched_since, now);
+        self.progress.borrow_mut().counted_ready(untouched_since, now);
     }
 }
 
@@ -551,7 +551,7 @@ impl Queue {
                 if let Some(shown) = self.outages().iter().find(|shown| shown.kind == outage.kind) {
                     outage.waiting = shown.waiting;
                 }
-                self.reporter.outage_began(outage, *self.wall_offset.read(), now);
+                self.reporter.outage_began(outage, *self.wall_offset.borrow(), now);
             }
             OutageNews::Ended(kind) => self.reporter.outage_ended(kind.as_deref(), now),
         }

@@ -3,7 +3,7 @@
 //! Each channel reports what it holds from time to time, and says until when its report is good. So a channel that
 //! closes has nothing to take back.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use damper_policy::{Stall, Time};
@@ -15,7 +15,7 @@ pub struct Unsettled {
     /// Empty where the message has none, or its body was not kept.
     pub id: String,
     pub routing_key: String,
-    pub consumer: Arc<String>,
+    pub consumer: Rc<String>,
     /// Its channel reports it again by then.
     pub known_until: Time,
 }
@@ -79,13 +79,8 @@ mod tests {
     /// Each report is good for five seconds.
     fn report(progress: &mut Progress, since: Time, now: Time) {
         let known_until = now + Duration::from_secs(5);
-        let describe = || Unsettled {
-            since,
-            id: String::new(),
-            routing_key: String::new(),
-            consumer: Arc::default(),
-            known_until,
-        };
+        let describe =
+            || Unsettled { since, id: String::new(), routing_key: String::new(), consumer: Rc::default(), known_until };
         progress.note_unsettled(since, describe, known_until, now);
     }
 

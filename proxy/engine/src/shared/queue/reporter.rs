@@ -1,11 +1,10 @@
 //! What an operator is told about one queue. Each event goes to the log, and to the journal that the status shows.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use damper_broker::queue::HoldReason;
 use damper_policy::{Condition, Outage, Time, WallOffset, timestamp};
-use parking_lot::Mutex;
 
 use super::progress::Unsettled;
 use crate::shared::journal::Journal;
@@ -14,19 +13,19 @@ use crate::shared::trouble::{Trouble, Troubles, Warnings};
 pub(super) struct Reporter {
     vhost: String,
     queue: String,
-    troubles: Mutex<Troubles>,
-    has_warned_of_holding: AtomicBool,
-    journal: Arc<Journal>,
-    warnings: Arc<Warnings>,
+    troubles: RefCell<Troubles>,
+    has_warned_of_holding: Cell<bool>,
+    journal: Rc<Journal>,
+    warnings: Rc<Warnings>,
 }
 
 impl Reporter {
-    pub fn new(vhost: &str, queue: &str, journal: Arc<Journal>, warnings: Arc<Warnings>) -> Self {
+    pub fn new(vhost: &str, queue: &str, journal: Rc<Journal>, warnings: Rc<Warnings>) -> Self {
         Self {
             vhost: vhost.to_owned(),
             queue: queue.to_owned(),
-            troubles: Mutex::default(),
-            has_warned_of_holding: AtomicBool::new(false),
+            troubles: RefCell::default(),
+            has_warned_of_holding: Cell::new(false),
             journal,
             warnings,
         }
@@ -38,12 +37,12 @@ impl Reporter {
     }
 
     pub fn troubles(&self) -> Vec<Trouble> {
-        self.troubles.lock().active().collect()
+        self.troubles.borrow_mut().active().collect()
     }
 
     /// Returns false if the queue had that trouble already.
     pub fn begin_trouble(&self, trouble: Trouble, detail: &str, now: Time) -> bool {
-        let Some(deserves_warning) = self.troubles.lock().begin(trouble, now) else { return false };
+        let Some(deserves_warning) = self.troubles.borrow_mut().begin(trouble, now) else { return false };
         if deserves_warning && self.warnings.admit(trouble, now) {
             let cause = trouble.name();
             tracing::warn!(vhost = self.vhost, queue = self.queue, cause, detail, "{}", trouble.advice());
@@ -53,21 +52,21 @@ impl Reporter {
     }
 
     pub fn end_trouble(&self, trouble: Trouble) {
-        self.troubles.lock().end(trouble);
+        self.troubles.borrow_mut().end(trouble);
     }
 
     pub fn end_all_troubles(&self) {
-        self.troubles.lock().end_all();
+        self.troubles.borrow_mut().end_all();
     }
 
     /// Warns once when failures begin to be held for a reason that an operator can remove. The other reasons lie in the
     /// queue's nature.
     pub fn review_holding(&self, reason: Option<HoldReason>, now: Time) {
         let Some(reason @ (HoldReason::UnknownArguments(_) | HoldReason::WaitQueueWouldDelete)) = reason else {
-            self.has_warned_of_holding.store(false, Relaxed);
+            self.has_warned_of_holding.set(false);
             return;
         };
-        let had_warned = self.has_warned_of_holding.swap(true, Relaxed);
+        let had_warned = self.has_warned_of_holding.replace(true);
         if !had_warned {
             let text = format!("failures are held, because {reason}");
             tracing::warn!(vhost = self.vhost, queue = self.queue, "{text}");
