@@ -80,6 +80,9 @@ pub fn consume(queue: &str, tag: &str, arguments: FieldTable) -> AMQPClass {
     }))
 }
 
+/// An older RabbitMQ may accept `ask_queue_type`, and so start a consumer.
+pub const FIRST_TO_REFUSE_TYPE_PROBE: (u32, u32) = (3, 10);
+
 /// AMQP cannot ask a queue's type, but RabbitMQ names it when it refuses a stream's argument. On a stream, or on another
 /// broker, this would start a consumer.
 pub fn ask_queue_type(queue: &str) -> AMQPClass {

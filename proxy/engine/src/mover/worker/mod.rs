@@ -35,6 +35,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
+use damper_broker::amqp::calls;
 use damper_broker::amqp::client::ChannelEvent;
 use damper_broker::amqp::refusal::{self, ACCESS_REFUSED, Refusal};
 use damper_broker::queue::QueueKind;
@@ -427,7 +428,7 @@ impl QueueWorker {
             is_in_use: self.app.is_consuming() || next_job.is_some(),
             hears_news: connection.hears_news() == Some(true),
             queue_type: connection.queue_type(self.plan.rules.retry.queue_type),
-            may_ask_type: is_rabbitmq && connection.broker().version >= (3, 9),
+            may_ask_type: is_rabbitmq && connection.broker().version >= calls::FIRST_TO_REFUSE_TYPE_PROBE,
             may_ask_arguments: is_rabbitmq,
             may_create: connection.declare_turns().is_offered_to(self.plan.key()),
             is_busy: next_job.is_some() || !self.window.is_empty() || is_failing || queue.has_any_set_aside(),

@@ -55,7 +55,7 @@ impl Client {
 
     fn kind_by_consume(&mut self, queue: &str) -> Result<Option<QueueKind>> {
         // An older broker may start the consumer, whose leaving would delete an auto-delete queue.
-        if self.version < (3, 10) || self.is_other_product {
+        if self.version < calls::FIRST_TO_REFUSE_TYPE_PROBE || self.is_other_product {
             return Ok(None);
         }
         let Err(refusal) = self.attempt(&calls::ask_queue_type(queue))? else {
