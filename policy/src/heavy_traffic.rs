@@ -59,7 +59,8 @@ mod tests {
 
     /// The milliseconds of 2.5 s in which traffic counts as heavy. `rate` gives the messages in each.
     fn millis_counted_as_heavy(rate: impl Fn(u64, bool) -> u32) -> usize {
-        let (mut traffic, mut is_on) = (HeavyTraffic::default(), false);
+        let mut traffic = HeavyTraffic::default();
+        let mut is_on = false;
         let mut tick = |millis| {
             is_on = traffic.count(rate(millis, is_on), Time::from_millis(millis)).unwrap_or(is_on);
             is_on

@@ -57,7 +57,8 @@ pub fn crash(client: &Client) {
     let healthy = sorted(bodies("ok", 20));
     let (vhost, damper) = scene(client, &first("crash", &healthy));
     let mut app = client.start(&damper.endpoint, &["work"]);
-    let (mut deaths, mut done) = (0, Vec::new());
+    let mut deaths = 0;
+    let mut done = Vec::new();
     eventually("the culprit is parked and the others are handled", || {
         if app.ended().is_some() {
             deaths += 1;

@@ -20,9 +20,11 @@ pub fn hang(client: &Client) {
     broker.ctl(&["eval", "application:set_env(rabbit, channel_tick_interval, 200)."]);
     let vhost = broker.vhost();
     vhost.policy("timeout", "^orders$", json!({ "consumer-timeout": 3000 }));
-    let (damper, healthy) = (vhost.damper(QUICK), bodies("ok", 5));
+    let damper = vhost.damper(QUICK);
+    let healthy = bodies("ok", 5);
     client.send(&damper.endpoint, &[vec!["hang".to_owned()], healthy.clone()].concat());
-    let (mut app, mut got) = (client.start(&damper.endpoint, &["work"]), Vec::new());
+    let mut app = client.start(&damper.endpoint, &["work"]);
+    let mut got = Vec::new();
     eventually_within(Duration::from_secs(180), "it is parked, and the others are handled", || {
         // As a supervisor would.
         if app.ended().is_some() {
@@ -39,7 +41,8 @@ pub fn hang(client: &Client) {
 }
 
 pub fn endless_retries(client: &Client) {
-    let (vhost, folder) = (Vhost::fresh(), tempfile::tempdir().unwrap());
+    let vhost = Vhost::fresh();
+    let folder = tempfile::tempdir().unwrap();
     let damper = vhost.damper("");
     let tasks: Vec<_> = bodies("task", 4).iter().map(|name| folder.path().join(name).display().to_string()).collect();
     client.send(&damper.endpoint, &tasks);

@@ -13,7 +13,8 @@ type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
-    let (url, queue) = (env::var("AMQP_URL")?, env::var("QUEUE")?);
+    let url = env::var("AMQP_URL")?;
+    let queue = env::var("QUEUE")?;
     let arguments: Vec<_> = env::args().skip(1).collect();
     let (command, rest) = arguments.split_first().ok_or("name a command")?;
     let connection = Connection::connect(&url, ConnectionProperties::default()).await?;
@@ -34,7 +35,8 @@ async fn open(connection: &Connection, confirms: bool) -> lapin::Result<Channel>
 }
 
 async fn publish(channel: &Channel, queue: &str, body: &str) -> lapin::Result<Confirmation> {
-    let (options, properties) = (BasicPublishOptions::default(), BasicProperties::default());
+    let options = BasicPublishOptions::default();
+    let properties = BasicProperties::default();
     channel.basic_publish("".into(), queue.into(), options, body.as_bytes(), properties).await?.await
 }
 

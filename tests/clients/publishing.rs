@@ -38,7 +38,8 @@ pub fn alarm_delays_confirms(client: &Client) {
 }
 
 pub fn retries_through_an_alarm(client: &Client) {
-    let (broker, folder) = (broker(), tempfile::tempdir().unwrap());
+    let broker = broker();
+    let folder = tempfile::tempdir().unwrap();
     let vhost = broker.vhost();
     let damper = vhost.damper("");
     let tasks = ["a", "b", "c"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
@@ -82,7 +83,8 @@ fn assert_recovers_in_order(app: &App, vhost: &Vhost) {
     eventually("the app publishes again", || app.said("sent").len() > before + 50);
 
     let numbers = |texts: Vec<String>| texts.iter().map(|text| leading_number(text)).collect::<Vec<_>>();
-    let (accepted, mut stored) = (numbers(app.said("sent")), Vec::new());
+    let accepted = numbers(app.said("sent"));
+    let mut stored = Vec::new();
     eventually("the last accepted message is stored", || {
         stored.extend(numbers(vhost.drain(QUEUE).into_iter().map(|message| message.body).collect()));
         stored.last() >= accepted.last()

@@ -6,7 +6,8 @@ use crate::browser::Browser;
 
 #[test]
 fn the_page_follows_an_incident_and_shows_names_as_text() {
-    let (vhost, queue) = (Vhost::fresh(), "<img src=x onerror=alert(1)>");
+    let vhost = Vhost::fresh();
+    let queue = "<img src=x onerror=alert(1)>";
     let mut damper = vhost.damper(QUICK);
     let url = format!("http://{}/", damper.admin.address());
     let mut browser = Browser::open(&url);
@@ -38,7 +39,8 @@ fn the_page_follows_an_incident_and_shows_names_as_text() {
 #[test]
 fn any_of_300_queues_can_be_found_and_read_on_a_phone() {
     let vhost = Vhost::fresh();
-    let (damper, long) = (vhost.damper("observe = true"), format!("z{}", "_a-very-long-name".repeat(12)));
+    let damper = vhost.damper("observe = true");
+    let long = format!("z{}", "_a-very-long-name".repeat(12));
     let mut worker = Raw::connect(&damper.endpoint);
     for queue in bodies("queue", 299).iter().chain([&long]) {
         worker.call(Args::method(50, 10).u16(0).short(queue).u8(0b10).u32(0));

@@ -15,7 +15,8 @@ struct Prometheus {
 
 impl Prometheus {
     fn scraping(target: &str) -> Self {
-        let (port, folder) = (Port::reserve(), TempDir::new().unwrap());
+        let port = Port::reserve();
+        let folder = TempDir::new().unwrap();
         let config = json!({
             "global": { "scrape_interval": "1s", "evaluation_interval": "1s" },
             "rule_files": [RULES],
@@ -82,7 +83,8 @@ fn every_query_of_the_dashboard_and_every_metric_of_the_rules_has_data() {
         prometheus.await_data(&format!("ALERTS{{alertname='{alert}', alertstate='firing'}}"));
     }
 
-    let (page, file) = (damper.get("/metrics").1, prometheus.folder.path().join("metrics"));
+    let page = damper.get("/metrics").1;
+    let file = prometheus.folder.path().join("metrics");
     fs::write(&file, &page).unwrap();
     run(Command::new("promtool").args(["check", "metrics"]).stdin(File::open(file).unwrap())).success();
     for name in page.lines().filter(|line| line.starts_with("# TYPE")).flat_map(metric_names) {

@@ -20,8 +20,8 @@ impl Console {
     pub fn start(login: &Endpoint, arguments: &[&str]) -> Self {
         let mut command = damper_command();
         command.args(["console", "--listen", "127.0.0.1:0"]).args(arguments).env("AMQP_URL", login.url());
-        let (mut process, mut link) =
-            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut link = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut link).unwrap();
         let parts = link.trim().strip_prefix("http://").and_then(|rest| rest.split_once("/#token="));
         let (address, token) = parts.expect("the console printed no link");
@@ -30,7 +30,8 @@ impl Console {
 
     /// `head` is the request's first line and its headers. Returns the status, and the whole answer.
     pub fn request(&self, head: &str, body: &str) -> (u16, String) {
-        let (mut socket, mut answer) = (TcpStream::connect(&self.address).unwrap(), String::new());
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        let mut answer = String::new();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         write!(socket, "{head}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         socket.read_to_string(&mut answer).unwrap();

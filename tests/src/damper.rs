@@ -104,7 +104,9 @@ impl Damper {
     }
 
     pub fn launch(login: &Endpoint, launch: Launch) -> Self {
-        let (listen, admin, folder) = (Port::reserve(), Port::reserve(), TempDir::new().unwrap());
+        let listen = Port::reserve();
+        let admin = Port::reserve();
+        let folder = TempDir::new().unwrap();
         let mut damper = Self { endpoint: login.via(listen.number), listen, admin, launch, folder, process: None };
         damper.write_config(&damper.launch.config);
         damper.restart();

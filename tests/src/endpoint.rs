@@ -24,7 +24,8 @@ impl Endpoint {
         let uri = url.trim().parse::<AMQPUri>().ok().filter(|uri| uri.scheme == AMQPScheme::AMQP);
         let AMQPUri { authority, vhost, .. } =
             uri.ok_or("TEST_AMQP_URL must look like amqp://user:password@host:5672/vhost, without TLS")?;
-        let (user, password) = (authority.userinfo.username, authority.userinfo.password);
+        let user = authority.userinfo.username;
+        let password = authority.userinfo.password;
         let vhost = if vhost.is_empty() { "/".to_owned() } else { vhost };
         Ok(Self { host: authority.host, port: authority.port, vhost, user, password })
     }

@@ -27,8 +27,8 @@ struct Site {
 
 impl Site {
     fn open() -> Arc<Self> {
-        let (folder, mapper) =
-            (tempfile::Builder::new().prefix("damper-broker-").tempdir().unwrap().keep(), Port::reserve());
+        let folder = tempfile::Builder::new().prefix("damper-broker-").tempdir().unwrap().keep();
+        let mapper = Port::reserve();
         let mut command = script("site", &folder);
         let mut keeper =
             command.arg(mapper.number.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -163,7 +163,8 @@ impl PrivateBroker {
     }
 
     fn node(site: Arc<Site>, name: &str) -> Self {
-        let (folder, ports) = (site.folder.join(name), [(); 3].map(|()| Port::reserve()));
+        let folder = site.folder.join(name);
+        let ports = [(); 3].map(|()| Port::reserve());
         fs::create_dir(&folder).unwrap();
         let [host, vhost, user, password] = ["127.0.0.1", "/", "guest", "guest"].map(str::to_owned);
         let endpoint = Endpoint { host, port: ports[0].number, vhost, user, password };

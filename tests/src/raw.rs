@@ -226,7 +226,8 @@ impl Raw {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             _ => self.ended = true,
         }
-        let (mut input, mut taken) = (std::mem::take(&mut self.input), 0);
+        let mut input = std::mem::take(&mut self.input);
+        let mut taken = 0;
         while let Some(frame) = Frame::parse(&input[taken..], usize::MAX).expect("the peer sent a bad frame") {
             taken += frame.bytes.len();
             self.accept(frame);
@@ -236,7 +237,8 @@ impl Raw {
     }
 
     fn accept(&mut self, frame: Frame<'_>) {
-        let (channel, content) = (frame.channel, self.content.entry(frame.channel).or_default());
+        let channel = frame.channel;
+        let content = self.content.entry(frame.channel).or_default();
         let has_content = || {
             matches!(
                 Method::parse(frame.payload),

@@ -51,7 +51,8 @@ impl Vhost {
     /// A new user with these permission patterns. Its endpoint goes straight to the broker.
     pub fn user(&self, configure: &str, write: &str, read: &str) -> Endpoint {
         let mut users = self.users.lock().unwrap();
-        let (user, password) = (format!("{}-{}", self.name(), users.len()), format!("pw-{:x}", fastrand::u128(..)));
+        let user = format!("{}-{}", self.name(), users.len());
+        let password = format!("pw-{:x}", fastrand::u128(..));
         self.broker.api("PUT", &format!("users/{user}"), json!({ "password": password, "tags": "" }));
         users.push(user.clone());
         let login = Endpoint { user, password, ..self.direct.clone() };
@@ -122,7 +123,8 @@ impl Drop for Vhost {
         self.client.take();
         let users = self.users.get_mut().map(std::mem::take).unwrap_or_default();
         let paths = users.iter().map(|user| format!("users/{user}")).chain([format!("vhosts/{}", self.name())]);
-        let (paths, broker) = (Vec::from_iter(paths), self.broker.clone());
+        let paths = Vec::from_iter(paths);
+        let broker = self.broker.clone();
         let delete_after = move |delay| {
             thread::sleep(delay);
             for path in paths {

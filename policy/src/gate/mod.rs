@@ -386,7 +386,9 @@ mod tests {
 
     #[test]
     fn a_hold_ends_when_it_is_due_or_before_the_consumer_timeout() {
-        let (mut gate, at, engine) = (DeliveryGate::default(), Time::from_millis, engine());
+        let mut gate = DeliveryGate::default();
+        let at = Time::from_millis;
+        let engine = engine();
         for (serial, due_at, wake_at) in [(1, 500_000, 60_000), (2, 1000, 1000)] {
             let pending = Pending::Retry { due_at: at(due_at) };
             assert_eq!(

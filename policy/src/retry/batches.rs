@@ -111,7 +111,9 @@ mod tests {
 
     /// The app got all of them at once, and settles one after each gap. `x` fails.
     fn size_after(outcomes: &str, gap_millis: u64) -> Option<u32> {
-        let (mut strokes, mut batches, at) = (Strokes::default(), Batches::default(), Time::from_millis(1000));
+        let mut strokes = Strokes::default();
+        let mut batches = Batches::default();
+        let at = Time::from_millis(1000);
         for (index, outcome) in (1..).zip(outcomes.chars()) {
             let next_delivered_at = (index < outcomes.len() as u64).then_some(at);
             let settlement = Settlement { is_failure: outcome == 'x', count: 1, delivered_at: at, next_delivered_at };

@@ -222,7 +222,9 @@ mod tests {
                 let outage_rate = if succeeds { 1.0 } else { rate };
                 let mut budget =
                     Budget::new(&Retry { rate: Some(ceiling), outage_rate, ..Retry::default() }, Time::EPOCH);
-                let (mut now, mut batch_at, mut granted) = (Time::EPOCH, Time::EPOCH, 0.0);
+                let mut now = Time::EPOCH;
+                let mut batch_at = Time::EPOCH;
+                let mut granted = 0.0;
                 while now < Time::from_millis(100_000) {
                     if succeeds {
                         budget.earn(now);

@@ -467,7 +467,8 @@ mod tests {
 
     #[test]
     fn a_requeue_waits_and_is_parked_at_the_cap() {
-        let (mut engine, mut attempt) = (engine(Mode::Wait), Attempt::default());
+        let mut engine = engine(Mode::Wait);
+        let mut attempt = Attempt::default();
         let failed = (Counted::Failure(Reason::RequeueLoop), Next::SetAside);
         assert_eq!(tell(&mut engine, &mut attempt, Event::Requeued), failed);
         assert!(matches!(attempt.pending(), Some(Pending::Retry { due_at }) if due_at > NOW));
@@ -504,7 +505,8 @@ mod tests {
 
     #[test]
     fn a_death_charges_only_a_lone_suspect() {
-        let (mut engine, mut attempt) = (engine(Mode::Wait), Attempt::default());
+        let mut engine = engine(Mode::Wait);
+        let mut attempt = Attempt::default();
         let mut die = |death, is_alone| {
             tell(
                 &mut engine,
@@ -520,7 +522,8 @@ mod tests {
 
     #[test]
     fn a_death_that_got_no_thorough_trial_is_charged_once_the_culprit_is_known() {
-        let (mut engine, mut attempt) = (RetryEngine::new(&Retry::default(), NOW), Attempt::default());
+        let mut engine = RetryEngine::new(&Retry::default(), NOW);
+        let mut attempt = Attempt::default();
         let steps = [false, false, true, true].map(|is_alone| {
             let death = &Death::Crash(None);
             tell(
@@ -578,7 +581,8 @@ mod tests {
 
     #[test]
     fn a_return_from_the_apps_loop_waits_behind_retries_that_are_due() {
-        let (mut engine, history) = (engine(Mode::Wait), History::default());
+        let mut engine = engine(Mode::Wait);
+        let history = History::default();
         let arrival = Arrival::DeadLettered { for_the_first_time: true, is_unpaid: true };
         assert_eq!(engine.pending_on_arrival(&history, 2, arrival, NOW), None);
         let later = NOW + Duration::from_secs(5);

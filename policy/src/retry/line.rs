@@ -339,7 +339,8 @@ mod tests {
     }
 
     fn in_slow_outage(failures: &[u32], handling: Duration) -> (RetryLine<u64>, RetryEngine) {
-        let (mut line, mut engine) = (RetryLine::default(), RetryEngine::new(&Retry::default(), START));
+        let mut line = RetryLine::default();
+        let mut engine = RetryEngine::new(&Retry::default(), START);
         let outage = Some(OutageMark { of_kind: true, of_queue: false, at: START, ended_at: None });
         for (serial, &failures) in (0..).zip(failures) {
             line.push(WaitingRetry { failures, outage, handling, ..waiting(serial, MAIL) }, serial, &mut engine, START);
@@ -348,7 +349,8 @@ mod tests {
     }
 
     fn waiting(serial: u64, kind: Kind) -> WaitingRetry {
-        let (facts, expires_at) = (Facts { kind, ..Facts::default() }, Time::NEVER);
+        let facts = Facts { kind, ..Facts::default() };
+        let expires_at = Time::NEVER;
         WaitingRetry {
             serial,
             facts,
@@ -371,7 +373,8 @@ mod tests {
 
     /// All that goes in these seconds.
     fn released(line: &mut RetryLine<u64>, engine: &mut RetryEngine, from: u64, to: u64) -> Vec<u64> {
-        let (mut now, mut released) = (second(from), Vec::new());
+        let mut now = second(from);
+        let mut released = Vec::new();
         while now < second(to) {
             match line.take(engine, 1.0, now) {
                 Ok((_, serial)) => released.push(serial),

@@ -376,9 +376,11 @@ mod tests {
 
     #[test]
     fn a_mark_carries_an_outage_and_its_end_to_another_sidecar() {
-        let (mut here, mut there) = (Outages::default(), Outages::default());
+        let mut here = Outages::default();
+        let mut there = Outages::default();
         begin_mail_outage(&mut here);
-        let (mark, later) = (here.present_mark(MAIL).unwrap(), Time::from_millis(2000));
+        let mark = here.present_mark(MAIL).unwrap();
+        let later = Time::from_millis(2000);
         there.learn(MAIL, mark, NOW, false, later);
         assert_eq!(there.present_mark(MAIL), Some(mark));
         here.succeeded(Some(MAIL), later);

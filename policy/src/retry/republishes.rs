@@ -95,7 +95,9 @@ mod tests {
 
     /// Each step takes two seconds: `a` is an ack, `p` a republish and `.` nothing.
     fn successes(steps: &str) -> usize {
-        let (mut republishes, kind, mut successes) = (Republishes::default(), Kind::new(1), 0);
+        let mut republishes = Republishes::default();
+        let kind = Kind::new(1);
+        let mut successes = 0;
         for (number, step) in (1..).zip(steps.split(' ')) {
             let now = Time::from_millis(number * 2000);
             for act in step.chars() {

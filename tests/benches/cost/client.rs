@@ -39,7 +39,8 @@ impl Client {
 
     /// Sends what `write` makes, and waits for one method in answer.
     pub async fn call(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        let (mut out, mut is_answered) = (Vec::new(), false);
+        let mut out = Vec::new();
+        let mut is_answered = false;
         write(&mut out);
         send(&mut self.socket, &out).await;
         while !is_answered {

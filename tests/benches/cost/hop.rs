@@ -47,7 +47,8 @@ impl Hop {
 
     /// `settings` are damper's variables, and `profiler` is a command to run the proxy under.
     pub fn launch(via: Via, upstream: &Upstream, settings: &[(&str, &str)], profiler: &[String]) -> Self {
-        let ([listen, admin], folder) = ([Port::reserve(), Port::reserve()], TempDir::new().unwrap());
+        let [listen, admin] = [Port::reserve(), Port::reserve()];
+        let folder = TempDir::new().unwrap();
         let mut command = Command::new("env");
         command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
         command.args(profiler).stdin(Stdio::null());

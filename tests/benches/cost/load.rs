@@ -107,14 +107,18 @@ impl Load {
                 Extent::Count(count) | Extent::Failures { count, .. } => count,
             };
             let [healthy_sent, healthy, failures] = Default::default();
-            let (epoch, left_to_send, latencies) = (Instant::now(), count.into(), RefCell::default());
+            let epoch = Instant::now();
+            let left_to_send = count.into();
+            let latencies = RefCell::default();
             let tally = Rc::new(Tally { epoch, left_to_send, healthy_sent, healthy, failures, latencies });
             let mut pairs = Vec::new();
             for number in 0..self.pairs {
                 pairs.push(self.connect(number, &hop.entrance).await);
             }
             sleep(self.head_start).await;
-            let (mut publishers, mut consumers, end) = (JoinSet::new(), JoinSet::new(), watch::Sender::new(()));
+            let mut publishers = JoinSet::new();
+            let mut consumers = JoinSet::new();
+            let end = watch::Sender::new(());
             for (publisher, consumer, queues) in pairs {
                 let window = Rc::new(Semaphore::new(self.window));
                 publishers.spawn_local(self.publish(publisher, queues, window.clone(), tally.clone()));
@@ -137,7 +141,8 @@ impl Load {
     }
 
     async fn connect(self, pair: usize, to: &Upstream) -> (Client, Client, Vec<String>) {
-        let (mut publisher, mut consumer) = (Client::open(to).await, Client::open(to).await);
+        let mut publisher = Client::open(to).await;
+        let mut consumer = Client::open(to).await;
         if self.confirms {
             publisher.call(|out| put_method!(out, CHANNEL, Confirm(confirm::Select {}))).await;
         }
@@ -162,14 +167,19 @@ impl Load {
             sleep(WARM_UP).await;
             tally.latencies.take();
         }
-        let (began, cpu, healthy, failures) = (Instant::now(), hop.cpu(), tally.healthy.get(), tally.failures.get());
+        let began = Instant::now();
+        let cpu = hop.cpu();
+        let healthy = tally.healthy.get();
+        let failures = tally.failures.get();
         match self.extent {
             Extent::Time(length) => sleep(length).await,
             Extent::Count(count) => reach(&tally.healthy, count).await,
             Extent::Failures { count, attempts } => reach(&tally.failures, count * attempts).await,
         }
-        let (took, cpu) = (began.elapsed(), hop.cpu() - cpu);
-        let (healthy, failures) = (tally.healthy.get() - healthy, tally.failures.get() - failures);
+        let took = began.elapsed();
+        let cpu = hop.cpu() - cpu;
+        let healthy = tally.healthy.get() - healthy;
+        let failures = tally.failures.get() - failures;
         let mut latencies = tally.latencies.take();
         latencies.sort();
         Run { healthy, failures, took, cpu, latencies }
@@ -190,7 +200,8 @@ impl Load {
     }
 
     async fn publish(self, client: Client, queues: Vec<String>, window: Rc<Semaphore>, tally: Rc<Tally>) {
-        let (Client { socket, mut frames }, mut out) = (client, Vec::new());
+        let Client { socket, mut frames } = client;
+        let mut out = Vec::new();
         let (mut reader, mut writer) = tokio::io::split(socket);
         let messages: Vec<_> = queues.iter().map(|queue| self.message(queue)).collect();
         let mut messages = messages.iter().cycle().zip(1_u64..);
@@ -226,13 +237,18 @@ impl Load {
     }
 
     async fn consume(self, mut client: Client, window: Rc<Semaphore>, tally: Rc<Tally>, mut end: watch::Receiver<()>) {
-        let (mut unacked, mut out) = (VecDeque::new(), Vec::new());
-        let (mut tag, mut missing, mut stamp) = (0, 0, None::<[u8; STAMP_BYTES]>);
+        let mut unacked = VecDeque::new();
+        let mut out = Vec::new();
+        let mut tag = 0;
+        let mut missing = 0;
+        let mut stamp = None::<[u8; STAMP_BYTES]>;
         loop {
             let mut healthy = 0;
             let take = |frame: Frame<'_>| {
                 if let Some(Method::Delivery(delivery)) = method_in(frame) {
-                    (tag, missing, stamp) = (delivery.tag, self.size, None);
+                    tag = delivery.tag;
+                    missing = self.size;
+                    stamp = None;
                 }
                 if frame.kind != Kind::Body {
                     return;
@@ -271,10 +287,12 @@ impl Load {
 
 /// Waits for as long as the count keeps rising.
 async fn reach(count: &Cell<u64>, goal: u64) {
-    let (mut last, mut rose_at) = (0, Instant::now());
+    let mut last = 0;
+    let mut rose_at = Instant::now();
     while count.get() < goal {
         if count.get() > last {
-            (last, rose_at) = (count.get(), Instant::now());
+            last = count.get();
+            rose_at = Instant::now();
         }
         assert!(rose_at.elapsed() < PATIENCE, "only {last} of {goal} deliveries arrived");
         sleep(Duration::from_millis(2)).await;

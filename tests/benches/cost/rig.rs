@@ -49,7 +49,8 @@ pub struct Rabbit {
 
 impl Rabbit {
     fn start() -> Self {
-        let (tls, tls_port) = (Rc::new(Tls::new()), Port::reserve());
+        let tls = Rc::new(Tls::new());
+        let tls_port = Port::reserve();
         Self { broker: PrivateBroker::with_config(&tls.broker_settings(tls_port.number)), tls, tls_port }
     }
 

@@ -27,9 +27,11 @@ impl StandIn {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let port = socket.local_addr().unwrap().port();
-        let ((stop, stopped), (is_listening, listens)) = (oneshot::channel(), oneshot::channel());
+        let (stop, stopped) = oneshot::channel();
+        let (is_listening, listens) = oneshot::channel();
         let accept = || async move {
-            let (listener, consumers) = (socket.listen(1024).unwrap(), Consumers::default());
+            let listener = socket.listen(1024).unwrap();
+            let consumers = Consumers::default();
             is_listening.send(()).unwrap();
             loop {
                 tokio::task::spawn_local(serve(listener.accept().await.unwrap().0, consumers.clone()));
@@ -113,7 +115,8 @@ async fn serve(mut socket: TcpStream, consumers: Consumers) -> Option<()> {
         }
     };
     let read = async {
-        let (mut frames, mut confirmed) = (Deframer::default(), 0);
+        let mut frames = Deframer::default();
+        let mut confirmed = 0;
         while wire::read(&mut reader, &mut frames, |frame| connection.take(frame)).await {
             if let Some((channel, tag)) = connection.confirming.filter(|(_, tag)| *tag > confirmed) {
                 outlet.put(|out| put::settle(out, channel, Settle { tag, multiple: true, outcome: Outcome::Ack }));
@@ -152,7 +155,8 @@ impl Connection {
         self.receiver = self.consumers.borrow().get(routing_key).cloned();
         let Some(to) = &self.receiver else { return };
         to.outlet.last_tag.update(|tag| tag + 1);
-        let (via, tag) = (Via::Consumer(&to.tag), to.outlet.last_tag.get());
+        let via = Via::Consumer(&to.tag);
+        let tag = to.outlet.last_tag.get();
         let delivery = Delivery { via, tag, redelivered: false, exchange, routing_key };
         to.outlet.put(|out| put::delivery(out, to.channel, &delivery));
     }

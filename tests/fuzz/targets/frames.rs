@@ -30,8 +30,10 @@ fn in_one_pass(mut stream: &[u8], size_limit: usize) -> (Vec<Vec<u8>>, Result<()
 }
 
 fn in_chunks(input: &Input<'_>) -> (Vec<Vec<u8>>, Result<(), Error>) {
-    let (mut deframer, mut frames, mut pauses, mut rest) =
-        (Deframer::default(), Vec::new(), input.pauses, input.stream);
+    let mut deframer = Deframer::default();
+    let mut frames = Vec::new();
+    let mut pauses = input.pauses;
+    let mut rest = input.stream;
     let mut sizes = input.chunk_sizes.into_iter().map(usize::from).chain([300]).cycle();
     while !rest.is_empty() || deframer.is_paused() {
         let chunk;

@@ -146,7 +146,8 @@ fn check_envelope(envelope: &Envelope, original: Header<'_>) {
 
 fn check_histories(table: Table<'_>) {
     let mut arrays = table.fields().map(|field| field.value).filter(|value| value.kind == b'A');
-    let (newer, older) = (arrays.next(), arrays.next());
+    let newer = arrays.next();
+    let older = arrays.next();
     let merged = deaths::merge(newer, older, "w", "p", b"events");
     let merged = deaths::as_value(&merged);
     assert!(merged.is_none_or(|merged| merged.array().unwrap().values().all(|entry| entry.table().is_some())));

@@ -51,7 +51,8 @@ fn a_slow_replay_shows_its_progress_and_can_be_cancelled() {
 
 #[test]
 fn a_message_is_found_mended_exported_and_replayed_once() {
-    let (vhost, downloads) = (fresh_queues(), tempfile::tempdir().unwrap());
+    let vhost = fresh_queues();
+    let downloads = tempfile::tempdir().unwrap();
     park(&vhost, "poison", (0..60).map(|order| format!(r#"{{"order":{order},"amount":"1,5"}}"#)));
     let console = console(&vhost, &[]);
     let mut browser = open_q(&console);
@@ -101,9 +102,11 @@ fn a_purge_needs_the_queues_name_and_spares_what_came_later() {
 
 #[test]
 fn retries_are_paused_resumed_and_made_due() {
-    let (vhost, is_fixed) = (Vhost::fresh(), Arc::<AtomicBool>::default());
+    let vhost = Vhost::fresh();
+    let is_fixed = Arc::<AtomicBool>::default();
     vhost.declare("q");
-    let (sidecar, fix) = (vhost.damper("[retry]\nbackoff = \"10m\""), is_fixed.clone());
+    let sidecar = vhost.damper("[retry]\nbackoff = \"10m\"");
+    let fix = is_fixed.clone();
     let app =
         App::start(&sidecar.endpoint, "q", 10, move |_| if fix.load(Relaxed) { Answer::Ack } else { Answer::Requeue });
     vhost.publish("q", bodies("m", 5));

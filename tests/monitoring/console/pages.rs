@@ -73,7 +73,8 @@ fn a_message_is_reached_by_keyboard_and_its_link_opens_in_another_console() {
     ]);
     browser.follow(&["click Hex", "see 000000  7b 22 69 64", "click Text", r#"see {"id":1"#]);
 
-    let (link, second) = (browser.look()["url"].as_str().unwrap().to_owned(), console(&vhost, &[]));
+    let link = browser.look()["url"].as_str().unwrap().to_owned();
+    let second = console(&vhost, &[]);
     assert!(!link.contains(&first.token));
     browser.follow(&[&format!("goto {}", link.replace(&first.address, &second.address)), "see needs its link"]);
     browser.follow(&[&format!("goto {}", second.link), "see 12345678901234567890", "see History"]);
@@ -81,7 +82,8 @@ fn a_message_is_reached_by_keyboard_and_its_link_opens_in_another_console() {
 
 #[test]
 fn each_page_fits_a_phone_in_light_and_dark() {
-    let (vhost, long) = (fresh_queues(), "a-very-long-name_".repeat(12));
+    let vhost = fresh_queues();
+    let long = "a-very-long-name_".repeat(12);
     vhost.declare(&long);
     park(&vhost, "poison", [&long]);
     let console = console(&vhost, &[]);

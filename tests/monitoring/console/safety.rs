@@ -95,8 +95,10 @@ fn a_delivery_limit_stops_a_reading_until_it_is_lifted_which_read_only_cannot() 
 
 #[test]
 fn bodies_headers_and_names_stay_text_and_the_password_stays_behind() {
-    let (vhost, hostile) = (Vhost::fresh(), "<img src=x onerror=alert(1)>\u{202e}&?#/");
-    let (queue, login) = (format!("{hostile}.dlq"), vhost.user(".*", ".*", ".*"));
+    let vhost = Vhost::fresh();
+    let hostile = "<img src=x onerror=alert(1)>\u{202e}&?#/";
+    let queue = format!("{hostile}.dlq");
+    let login = vhost.user(".*", ".*", ".*");
     vhost.tag(&login, "management");
     [hostile, &queue].iter().for_each(|name| vhost.declare(name));
     let headers =

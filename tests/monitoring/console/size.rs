@@ -13,7 +13,8 @@ fn read_and_search(count: usize) {
     let console = console(&vhost, &[]);
     let mut browser = Browser::open(&console.link);
     browser.await_text("in trouble");
-    let (start, mut first) = (Instant::now(), String::new());
+    let start = Instant::now();
+    let mut first = String::new();
     browser.act("click q");
     eventually("the first ones show", || {
         first = browser.look()["text"].as_str().unwrap().to_owned();

@@ -10,7 +10,8 @@ use lapin::BasicProperties;
 use serde_json::{Value, json};
 
 fn ask(damper: &Damper, request: &str) -> String {
-    let (mut socket, mut answer) = (TcpStream::connect(damper.admin.address()).unwrap(), String::new());
+    let mut socket = TcpStream::connect(damper.admin.address()).unwrap();
+    let mut answer = String::new();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     // An oversized request is cut off.
     let _ = socket.write_all(format!("{request}\r\nHost: damper\r\n\r\n").as_bytes());
@@ -40,7 +41,8 @@ fn the_port_is_read_only_and_a_silent_crowd_starves_no_probe() {
 
 #[test]
 fn readiness_follows_the_broker_and_liveness_does_not() {
-    let (vhost, port) = (Vhost::fresh(), Port::reserve());
+    let vhost = Vhost::fresh();
+    let port = Port::reserve();
     let mut damper = Damper::start(&vhost.direct.via(port.number), "");
     assert_eq!((damper.get("/healthz").0, damper.get("/readyz").0), (200, 503));
     assert!(damper.run(&["ready"]).failure().contains(&port.address()));
@@ -67,7 +69,8 @@ fn readiness_follows_the_broker_and_liveness_does_not() {
 
 #[test]
 fn one_good_upstream_is_enough() {
-    let (vhost, dead) = (Vhost::fresh(), Port::reserve());
+    let vhost = Vhost::fresh();
+    let dead = Port::reserve();
     let upstreams = vec![vhost.direct.via(dead.number).upstream(), vhost.direct.upstream()];
     let damper = Damper::launch(&vhost.direct, Launch { upstreams, ..Launch::default() });
     eventually_eq("readiness", 200, || damper.get("/readyz").0);
@@ -77,7 +80,8 @@ fn one_good_upstream_is_enough() {
 
 #[test]
 fn the_status_and_the_gauges_show_a_storm() {
-    let (vhost, hostile) = (Vhost::fresh(), "z\u{1b}[2J\u{9b}");
+    let vhost = Vhost::fresh();
+    let hostile = "z\u{1b}[2J\u{9b}";
     let damper = vhost.damper(QUICK);
     let _apps = ["calm", hostile].map(|queue| {
         vhost.declare(queue);
@@ -90,7 +94,8 @@ fn the_status_and_the_gauges_show_a_storm() {
     eventually("a change of state", || status(&damper)["events"][0]["subject"] == hostile);
 
     let seen = status(&damper);
-    let (worst, message) = (&seen["queues"][0], &seen["messages"][0]);
+    let worst = &seen["queues"][0];
+    let message = &seen["messages"][0];
     assert_eq!(
         json!([seen["version"], seen["mode"], worst["name"], worst["mode"]]),
         json!([1, "active", hostile, "wait"])

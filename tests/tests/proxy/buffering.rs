@@ -30,7 +30,8 @@ fn a_full_buffer_closes_the_channel_and_all_that_was_taken_arrives_in_order() {
         let mut answer = raw.call(Args::method(20, 10).short(""));
         if answer.close().is_none() {
             raw.publish("q", numbered(sent, 8));
-            (sent, answer) = (sent + 1, raw.receive());
+            sent += 1;
+            answer = raw.receive();
         }
         accept_refusal(&mut raw, &answer, "buffer is full");
     }

@@ -52,7 +52,8 @@ fn the_wait_queue_comes_with_the_first_retry_and_the_failed_queue_with_the_first
 #[test]
 fn a_sidecar_that_saw_no_failure_finishes_what_another_left() {
     let (vhost, first) = scene(&retry(3, "4s"));
-    let (second, mut failing) = (vhost.damper(&retry(3, "4s")), consumer(&first.endpoint, 1));
+    let second = vhost.damper(&retry(3, "4s"));
+    let mut failing = consumer(&first.endpoint, 1);
     vhost.publish("q", ["job"]);
     let tag = failing.delivery().tag();
     let app = App::start(&second.endpoint, "q", 1, |_| Answer::Ack);

@@ -104,7 +104,8 @@ fn no_kill_loses_a_message() {
     // The queue's own limit would drop what many crashes hand back, with or without damper.
     vhost.declare_with("quorum", json!({ "x-queue-type": "quorum", "x-delivery-limit": 1_000_000 }));
     let mut sidecars = [(); 2].map(|()| vhost.damper(&format!("{}crash_window = \"1s\"", retry(4, "100ms"))));
-    let (ends, must_die) = (Ends::default(), Arc::<AtomicBool>::default());
+    let ends = Ends::default();
+    let must_die = Arc::<AtomicBool>::default();
     // A broker that is killed while it declares a quorum queue can leave that queue without a leader for good.
     QUEUES.iter().for_each(|queue| crate::incident::declare_dampers_queues(&vhost, queue));
     let apps: Vec<_> = (sidecars.iter().flat_map(|damper| QUEUES.map(|queue| (damper, queue))))
@@ -116,7 +117,8 @@ fn no_kill_loses_a_message() {
     });
     std::thread::sleep(Duration::from_secs(2));
 
-    let (mut killed, mut deck) = (BTreeMap::<Victim, u64>::new(), Vec::new());
+    let mut killed = BTreeMap::<Victim, u64>::new();
+    let mut deck = Vec::new();
     for round in 0..kills {
         if deck.is_empty() {
             deck = [[Victim::Damper; 3].as_slice(), &[Victim::App; 2], &[Victim::Broker]].concat();
@@ -142,7 +144,8 @@ fn no_kill_loses_a_message() {
     }
 
     let count = |ends_met: fn(usize) -> usize| ends.lock().unwrap().values().copied().map(ends_met).sum::<usize>();
-    let (mut missing, mut last_progress) = (usize::MAX, std::time::Instant::now());
+    let mut missing = usize::MAX;
+    let mut last_progress = std::time::Instant::now();
     eventually_within(Duration::from_secs(600), "the storm ends", || {
         let parked = QUEUES.iter().flat_map(|queue| vhost.drain(&format!("{queue}.failed")));
         parked.for_each(|message| record_end(&ends, &message.body));
@@ -154,7 +157,8 @@ fn no_kill_loses_a_message() {
         last_progress.elapsed() > if missing == 0 { Duration::from_secs(2) } else { damper_tests::PATIENCE }
     });
     drop(apps);
-    let (published, duplicated) = (count(|_| 1), count(|met| met.saturating_sub(1)));
+    let published = count(|_| 1);
+    let duplicated = count(|met| met.saturating_sub(1));
     println!("kills {killed:?}; published {published}, lost {missing}, duplicated {duplicated}");
     let ends = ends.lock().unwrap();
     let lost: Vec<_> = ends.iter().filter(|(_, met)| **met == 0).map(|(body, _)| body).take(50).collect();

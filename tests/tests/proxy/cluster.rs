@@ -17,7 +17,8 @@ fn killing_the_leader_in_a_storm_loses_nothing() {
     // Queues are led by the node that they are declared on, so the first leads the app's and damper's.
     let on_first = vhost.direct.via(nodes[0].endpoint.port);
     Client::new(&on_first).declare_with("orders", json!({ "x-queue-type": "quorum" }));
-    let (poison, healthy) = (bodies("poison", POISON), bodies("healthy", HEALTHY));
+    let poison = bodies("poison", POISON);
+    let healthy = bodies("healthy", HEALTHY);
     let mixed = poison.iter().zip(healthy.chunks(HEALTHY / POISON)).flat_map(|(bad, good)| good.iter().chain([bad]));
     vhost.publish("orders", mixed);
 

@@ -24,7 +24,9 @@ fn publish_with_poison(vhost: &Vhost) {
 fn survive(die: impl Fn(Raw)) -> Received {
     let (vhost, damper) = scene(QUICK);
     publish_with_poison(&vhost);
-    let (mut done, mut deaths, mut worker) = (Vec::new(), 0, consumer(&damper.endpoint, 10));
+    let mut done = Vec::new();
+    let mut deaths = 0;
+    let mut worker = consumer(&damper.endpoint, 10);
     eventually("the poison is parked and the rest is done", || {
         while let Some(delivery) = worker.try_receive(Duration::from_millis(20)) {
             if delivery.body() == "poison" {
@@ -200,7 +202,8 @@ fn a_consumer_that_acks_in_batches_is_not_starved() {
     drop(first);
     eventually_eq("messages in q", 30, || vhost.depth("q"));
 
-    let (mut second, mut done) = (consumer(&damper.endpoint, 10), BTreeMap::new());
+    let mut second = consumer(&damper.endpoint, 10);
+    let mut done = BTreeMap::new();
     for _ in 0..3 {
         done.extend((0..10).map(|_| second.delivery()).map(|delivery| (delivery.tag(), delivery.body())));
         second.settle(*done.keys().last().unwrap(), true, Outcome::Ack);

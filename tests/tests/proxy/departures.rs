@@ -87,7 +87,8 @@ fn its_publishes_keep_its_own_login_and_a_bad_one_costs_no_other_clients() {
     let broker = disruptable_broker();
     let vhost = broker.vhost();
     ["q", "jobs"].iter().for_each(|queue| vhost.declare(queue));
-    let (app, side) = (vhost.user("", "^amq\\.default$", ".*"), &vhost.direct);
+    let app = vhost.user("", "^amq\\.default$", ".*");
+    let side = &vhost.direct;
     let damper = vhost.damper(&format!("[login]\nuser = \"{}\"\npassword = \"{}\"", side.user, side.password));
     vhost.bind("jobs", "amq.fanout", "");
     broker.alarm(true);

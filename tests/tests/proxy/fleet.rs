@@ -32,7 +32,8 @@ fn idle_cost(broker: &PrivateBroker) -> (f64, f64) {
 #[test]
 #[ignore = "takes two minutes"]
 fn of_500_queues_at_rest_and_failing_at_once() {
-    let (broker, queues) = (PrivateBroker::start(), bodies("q", QUEUES));
+    let broker = PrivateBroker::start();
+    let queues = bodies("q", QUEUES);
     let vhost = broker.vhost();
     queues.iter().for_each(|queue| vhost.declare(queue));
     let direct = consume_all(&vhost.direct, &queues);
@@ -43,7 +44,8 @@ fn of_500_queues_at_rest_and_failing_at_once() {
     println!("through damper: {:.1?}", idle_cost(&broker));
     assert_eq!(vhost.queues().len(), QUEUES);
 
-    let (mut publisher, start) = (Raw::connect(&vhost.direct), Instant::now());
+    let mut publisher = Raw::connect(&vhost.direct);
+    let start = Instant::now();
     for body in ["poison", "healthy", "healthy"] {
         queues.iter().for_each(|queue| publisher.publish(queue, body));
         for _ in 0..QUEUES {

@@ -78,7 +78,8 @@ fn it_is_chosen_for_an_exclusive_consumer() {
 fn temporary_queues_hold_and_share_one_failed_queue() {
     let vhost = Vhost::fresh();
     let damper = vhost.damper(QUICK);
-    let (exclusive, durable_auto_delete) = (0b100, 0b1010);
+    let exclusive = 0b100;
+    let durable_auto_delete = 0b1010;
     for (name, flags) in [("", exclusive), ("mine", exclusive), ("fleeting", durable_auto_delete)] {
         let mut worker = Raw::connect(&damper.endpoint);
         let declared = worker.expect(Args::method(50, 10).u16(0).short(name).u8(flags).long([]));
@@ -148,7 +149,9 @@ fn a_recover_neither_cuts_the_delay_short_nor_forgets_the_count() {
     let (vhost, damper) = scene(&hold(2, "1s"));
     vhost.publish("q", ["poison", "other"]);
     let mut worker = consumer(&damper.endpoint, 0);
-    let (poison, _other, failed_at) = (worker.delivery(), worker.delivery(), Instant::now());
+    let poison = worker.delivery();
+    let _other = worker.delivery();
+    let failed_at = Instant::now();
     worker.requeue(poison.tag());
     worker.expect(Args::method(60, 110).u8(1));
     for _ in 0..2 {

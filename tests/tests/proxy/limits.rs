@@ -53,7 +53,8 @@ fn a_handshake_that_stops_at_any_step_is_ended_and_an_idle_connection_is_not() {
 fn an_oversized_frame_is_refused_before_it_is_read() {
     let vhost = Vhost::fresh();
     let damper = vhost.damper("");
-    let (mut before_login, mut after_login) = (Raw::dial(&damper.endpoint), Raw::connect(&damper.endpoint));
+    let mut before_login = Raw::dial(&damper.endpoint);
+    let mut after_login = Raw::connect(&damper.endpoint);
     greet(&mut before_login);
     for raw in [&mut before_login, &mut after_login] {
         raw.send_bytes(&[1, 0, 0, 0xff, 0xff, 0xff, 0xff]);
@@ -72,7 +73,8 @@ fn deeply_nested_tables_are_relayed_retried_and_parked_intact() {
     let nested = (0..4_000).fold(Vec::new(), nest);
     let table = Table::parse(&nested).unwrap();
 
-    let (mut raw, durable) = (Raw::connect(&damper.endpoint), 2);
+    let mut raw = Raw::connect(&damper.endpoint);
+    let durable = 2;
     raw.expect(Args::method(50, 10).u16(0).short("q").u8(durable).long([]));
     raw.expect(Args::method(60, 20).u16(0).short("q").short("").u8(0).long(&nested));
     let header = Header::default().with_headers(table);
@@ -96,7 +98,8 @@ fn clients_that_stop_reading_or_stop_halfway_hold_nothing_up() {
     loader.close();
 
     let _silent = Vec::from_iter((0..50).map(|_| Raw::dial(&damper.endpoint)));
-    let (mut halfway, mut deaf) = (Raw::connect(&damper.endpoint), Raw::connect(&damper.endpoint));
+    let mut halfway = Raw::connect(&damper.endpoint);
+    let mut deaf = Raw::connect(&damper.endpoint);
     halfway.send_bytes(&[1, 0, 1, 0, 0, 1, 0, 0, 60]);
     deaf.consume("backlog");
     assert_parks(&vhost, &damper.endpoint, "q");
@@ -112,7 +115,8 @@ fn heartbeats_reach_the_broker_while_its_deliveries_are_not_read() {
     flood_in_background(&loader, "q", OVER_THE_BUFFER).join().unwrap();
     loader.close();
 
-    let (mut deaf, mut heartbeat) = (Raw::connect_with(&damper.endpoint, 2, &[]), Vec::new());
+    let mut deaf = Raw::connect_with(&damper.endpoint, 2, &[]);
+    let mut heartbeat = Vec::new();
     put::heartbeat(&mut heartbeat);
     deaf.consume("q");
     stays(Duration::from_secs(7), "the socket is open", || deaf.socket.write_all(&heartbeat).is_ok());
@@ -157,7 +161,8 @@ fn amqp_1_0_is_relayed_untouched_with_a_warning() {
     let vhost = Vhost::fresh();
     let tap = Relay::tap(&vhost.direct);
     let damper = Damper::start(&tap.endpoint, "");
-    let (mut socket, mut received) = (TcpStream::connect(damper.endpoint.address()).unwrap(), vec![0; 8]);
+    let mut socket = TcpStream::connect(damper.endpoint.address()).unwrap();
+    let mut received = vec![0; 8];
     socket.set_read_timeout(Some(damper_tests::PATIENCE)).unwrap();
     // The SASL protocol header, and a `sasl-init` frame that names the mechanism ANONYMOUS.
     let sent = b"AMQP\x03\x01\x00\x00\0\0\0\x19\x02\x01\0\0\0\x53\x41\xc0\x0c\x01\xa3\x09ANONYMOUS";
@@ -178,7 +183,8 @@ fn another_protocol_gets_the_amqp_header_and_never_reaches_the_broker() {
     let vhost = Vhost::fresh();
     let tap = Relay::tap(&vhost.direct);
     let damper = Damper::start(&tap.endpoint, "");
-    let (mut raw, mut answer) = (Raw::dial(&damper.endpoint), [0; 8]);
+    let mut raw = Raw::dial(&damper.endpoint);
+    let mut answer = [0; 8];
     raw.send_bytes(b"GET / HTTP/1.1\r\n\r\n");
     raw.socket.read_exact(&mut answer).unwrap();
     assert_eq!((&answer, tap.recordings().len()), (PROTOCOL_HEADER, 0));

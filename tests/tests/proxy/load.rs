@@ -23,7 +23,8 @@ const OVERLOAD_LASTS: Duration = Duration::from_secs(20);
 /// Publishes as fast as the socket takes it, never waiting for a confirm. Returns how many.
 fn load(damper: &Damper, queue: &str, size: usize, confirms: bool) -> usize {
     let batch = ((64 << 10) / size).max(1);
-    let (frames, began) = (publish_frames(queue, &numbered(0, size)).repeat(batch), Instant::now());
+    let frames = publish_frames(queue, &numbered(0, size)).repeat(batch);
+    let began = Instant::now();
     let mut raw = Raw::connect(&damper.endpoint);
     let batches = (0..).take_while(|_| began.elapsed() < LOADING_LASTS);
     if !confirms {
@@ -50,7 +51,8 @@ fn a_healthy_broker_never_refuses_a_bulk_loader() {
     for kind in ["classic", "quorum"] {
         for (size, loaders) in [(100, 1), (100, 4), (64 << 10, 1), (1 << 20, 4), (largest, 1)] {
             for confirms in [false, true] {
-                let (damper, began) = (vhost.damper(""), Instant::now());
+                let damper = vhost.damper("");
+                let began = Instant::now();
                 let case = format!("{kind}, {loaders} × {size} B, confirms {confirms}");
                 vhost.declare_with("q", json!({ "x-queue-type": kind }));
                 let outcomes = thread::scope(|scope| {
@@ -58,7 +60,8 @@ fn a_healthy_broker_never_refuses_a_bulk_loader() {
                         Vec::from_iter((0..loaders).map(|_| scope.spawn(|| load(&damper, "q", size, confirms))));
                     Vec::from_iter(threads.into_iter().map(|thread| thread.join()))
                 });
-                let (sent, shed) = (outcomes.iter().flatten().sum::<usize>(), damper.metric("damper_shed_total", &[]));
+                let sent = outcomes.iter().flatten().sum::<usize>();
+                let shed = damper.metric("damper_shed_total", &[]);
                 println!("{case}: {sent} messages in {:.1?}, {} refused", began.elapsed(), shed.abs());
                 if shed > 0.0 || outcomes.iter().any(Result::is_err) {
                     refused.push(format!("{case}\n{}", damper.log()));
@@ -75,7 +78,9 @@ fn a_healthy_broker_never_refuses_a_bulk_loader() {
 /// Keeps `window` publishes in flight until `end`. Returns how many it offered, how many were acked by then, and the
 /// longest wait for an answer.
 fn offer(publisher: &mut Confirming, window: usize, end: Instant) -> (usize, usize, Duration) {
-    let (mut waiting, mut longest, mut offered) = (VecDeque::new(), Duration::ZERO, 0);
+    let mut waiting = VecDeque::new();
+    let mut longest = Duration::ZERO;
+    let mut offered = 0;
     while Instant::now() < end {
         while waiting.len() < window {
             waiting.push_back((Instant::now(), publisher.send("q")));

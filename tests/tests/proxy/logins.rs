@@ -37,7 +37,8 @@ fn assert_keeps_secret(damper: &Damper, secrets: &[&str]) {
 fn two_logins_never_share_a_side_connection() {
     let vhost = Vhost::fresh();
     let damper = vhost.damper(QUICK);
-    let (strong, weak) = (vhost.user(".*", ".*", ".*"), vhost.user("", "", "^weak$"));
+    let strong = vhost.user(".*", ".*", ".*");
+    let weak = vhost.user("", "", "^weak$");
     assert_parks(&vhost, &damper.endpoint_for(&strong), "strong");
 
     vhost.declare("weak");
@@ -52,15 +53,18 @@ fn two_logins_never_share_a_side_connection() {
 
 #[test]
 fn a_configured_login_makes_the_copies_for_an_app_that_may_only_read() {
-    let (vhost, folder) = (Vhost::fresh(), tempfile::tempdir().unwrap());
-    let (own, reader) = (vhost.user(".*", ".*", ".*"), vhost.user("", "", "^q$"));
+    let vhost = Vhost::fresh();
+    let folder = tempfile::tempdir().unwrap();
+    let own = vhost.user(".*", ".*", ".*");
+    let reader = vhost.user("", "", "^q$");
     let file = folder.path().join("password");
     std::fs::write(&file, format!("{}\n", own.password)).unwrap();
     let config = format!("{QUICK}[login]\nuser = {:?}\n", own.user);
     for (name, value) in
         [("DAMPER_LOGIN_PASSWORD", own.password.as_str()), ("DAMPER_LOGIN_PASSWORD_FILE", file.to_str().unwrap())]
     {
-        let (upstreams, variables) = (vec![reader.upstream()], vec![(name.to_owned(), value.to_owned())]);
+        let upstreams = vec![reader.upstream()];
+        let variables = vec![(name.to_owned(), value.to_owned())];
         let damper =
             Damper::launch(&reader, Launch { config: config.clone(), upstreams, variables, arguments: vec![] });
         assert_parks(&vhost, &damper.endpoint, "q");

@@ -32,7 +32,8 @@ fn check_peak(damper: &Damper, when: &str) {
 
 /// Each body starts with its number.
 fn fill(vhost: &Vhost, count: usize, size: usize) {
-    let (mut publisher, mut body) = (Raw::connect(&vhost.direct), vec![b'x'; size]);
+    let mut publisher = Raw::connect(&vhost.direct);
+    let mut body = vec![b'x'; size];
     for number in 0..count {
         body[..8].copy_from_slice(&(number as u64).to_be_bytes());
         publisher.publish("q", &body);
@@ -63,7 +64,8 @@ fn requeue_until(worker: &mut Raw, sightings: &mut [u8], mut is_done: impl FnMut
 fn unacked_and_then_nacked(count: usize, size: usize) {
     let (vhost, damper) = scene(&config(100_000));
     fill(&vhost, count, size);
-    let (mut worker, mut sightings) = (consumer(&damper.endpoint, 0), vec![0; count]);
+    let mut worker = consumer(&damper.endpoint, 0);
+    let mut sightings = vec![0; count];
     (0..count).for_each(|_| sight(&mut sightings, &worker.delivery()));
     check_peak(&damper, &format!("{count} messages of {size} bytes unacked"));
 
@@ -102,7 +104,9 @@ fn with_a_million_messages_waiting() {
     const COUNT: usize = 1_020_000;
     let (vhost, damper) = scene(&config(5));
     fill(&vhost, COUNT, 100);
-    let (mut worker, mut sightings, start) = (consumer(&damper.endpoint, 2000), vec![0; COUNT], Instant::now());
+    let mut worker = consumer(&damper.endpoint, 2000);
+    let mut sightings = vec![0; COUNT];
+    let start = Instant::now();
     requeue_until(&mut worker, &mut sightings, |sightings| !sightings.contains(&0) && vhost.depth(FAILED) > 0);
     let waiting = vhost.depth(WAIT);
     check_peak(&damper, &format!("{waiting} waiting and {} parked after {:.0?}", vhost.depth(FAILED), start.elapsed()));

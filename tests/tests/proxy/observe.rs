@@ -9,7 +9,8 @@ use damper_tests::{
 use serde_json::{Value, json};
 
 fn observer(upstream: &Endpoint, config: &str) -> Damper {
-    let (upstreams, arguments) = (vec![upstream.upstream()], vec!["--observe".to_owned()]);
+    let upstreams = vec![upstream.upstream()];
+    let arguments = vec!["--observe".to_owned()];
     Damper::launch(upstream, Launch { config: config.to_owned(), upstreams, arguments, ..Launch::default() })
 }
 

@@ -11,7 +11,8 @@ const TRICKLE: &str = "[retry]\nmax_attempts = 50\nbackoff = \"100ms\"\nrate = 2
 const BACKLOG: usize = 400;
 
 fn trickles_then_ramps_up(vhost: &Vhost, config: &str, failure: Answer) -> App {
-    let (damper, dependency) = (vhost.damper(config), Dependency::default());
+    let damper = vhost.damper(config);
+    let dependency = Dependency::default();
     vhost.publish("q", bodies("job", BACKLOG));
     let start = Instant::now();
     let mut app = App::start(&damper.endpoint, "q", 0, dependency.handler(failure));
@@ -20,7 +21,8 @@ fn trickles_then_ramps_up(vhost: &Vhost, config: &str, failure: Answer) -> App {
     eventually("retries trickle", || app.seen().len() >= BACKLOG + 8);
     assert_paced(app.seen().len() - BACKLOG, 4.0, start);
 
-    let (recovered_at, before) = (Instant::now(), app.seen().len());
+    let recovered_at = Instant::now();
+    let before = app.seen().len();
     dependency.set_up(true);
     eventually_eq("successes", BACKLOG, || app.acked().len());
     // Less what was on its way, and the limiter's small burst.
@@ -85,13 +87,14 @@ fn the_diagnosis_says_whether_others_succeeded_meanwhile() {
 
 #[test]
 fn each_change_of_state_shows_and_is_logged_once() {
-    let ((vhost, damper), dependency) =
-        (scene(&format!("{}max_backoff = \"200ms\"", retry(1000, "200ms"))), Dependency::default());
+    let (vhost, damper) = scene(&format!("{}max_backoff = \"200ms\"", retry(1000, "200ms")));
+    let dependency = Dependency::default();
     vhost.publish("q", bodies("job", 20));
     let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
     let lines = ["nothing succeeds", "many messages are failing", "healthy again"];
     damper.await_log(lines[0]);
-    let (before, state) = (damper.log().len(), |name| damper.metric("damper_queue_state", &[("state", name)]));
+    let before = damper.log().len();
+    let state = |name| damper.metric("damper_queue_state", &[("state", name)]);
     assert_eq!(["healthy", "storm", "outage"].map(state), [0.0, 0.0, 1.0]);
 
     dependency.set_up(true);

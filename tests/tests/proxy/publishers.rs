@@ -25,8 +25,8 @@ pub fn numbered(number: u64, size: usize) -> Vec<u8> {
 pub fn publish_frames(queue: &str, body: &[u8]) -> Vec<u8> {
     let mut header = Header::default().with(Property::DeliveryMode, Some(&[2]));
     header.body_size = body.len() as u64;
-    let (publish, mut frames) =
-        (put::Publish { exchange: b"", routing_key: queue.as_bytes(), mandatory: false, header }, Vec::new());
+    let publish = put::Publish { exchange: b"", routing_key: queue.as_bytes(), mandatory: false, header };
+    let mut frames = Vec::new();
     put::publish(&mut frames, 1, &publish, [body], 128 << 10);
     frames
 }

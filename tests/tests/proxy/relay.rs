@@ -52,7 +52,8 @@ fn a_lapin_session_passes_byte_for_byte() {
 
     let connection = tapped.front.endpoint.connect().unwrap();
     block_on(async {
-        let (publisher, worker) = (connection.create_channel().await?, connection.create_channel().await?);
+        let publisher = connection.create_channel().await?;
+        let worker = connection.create_channel().await?;
         publisher.confirm_select(<_>::default()).await?;
         let mut consumer = worker.basic_consume("q".into(), "".into(), <_>::default(), <_>::default()).await?;
         let headers = damper_tests::table(&json!({ "z": [1, { "deep": true }], "a": "é" }));
@@ -246,7 +247,8 @@ fn direct_reply_to_works_beside_a_protected_consumer() {
     let damper = vhost.damper(QUICK);
     vhost.declare("requests");
     vhost.declare("jobs");
-    let (mut caller, mut server) = (Raw::connect(&damper.endpoint), Raw::connect(&damper.endpoint));
+    let mut caller = Raw::connect(&damper.endpoint);
+    let mut server = Raw::connect(&damper.endpoint);
     server.consume("requests");
     caller.expect(Args::method(60, 20).u16(0).short("amq.rabbitmq.reply-to").short("replies").u8(0b10).long([]));
     caller.consume("jobs");

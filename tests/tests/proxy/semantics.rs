@@ -67,7 +67,8 @@ fn a_retry_keeps_its_priority() {
 #[test]
 fn another_users_id_survives_retries() {
     let (vhost, damper) = scene(QUICK);
-    let (author, reader) = (vhost.user("", ".*", ""), vhost.user(".*", ".*", ".*"));
+    let author = vhost.user("", ".*", "");
+    let reader = vhost.user(".*", ".*", ".*");
     Client::new(&author).publish_with("", "q", &persistent().with_user_id(author.user.as_str().into()), ["poison"]);
     vhost.publish("q", ["poison-anonymous"]);
     let app = App::start(&damper.endpoint_for(&reader), "q", 1, |_| Answer::Requeue);
@@ -82,7 +83,8 @@ fn another_users_id_survives_retries() {
 #[test]
 fn a_forged_claim_to_a_user_id_is_never_believed() {
     let (vhost, damper) = scene(QUICK);
-    let (forger, reader) = (vhost.user("", ".*", ""), vhost.user(".*", ".*", ".*"));
+    let forger = vhost.user("", ".*", "");
+    let reader = vhost.user(".*", ".*", ".*");
     let app = App::start(&damper.endpoint_for(&reader), "q", 1, |_| Answer::Requeue);
     await_topology(&vhost);
     let claim = json!({

@@ -85,7 +85,9 @@ fn publisher(endpoint: &Endpoint) -> impl FnMut(usize) {
 
 /// A short connection with a temporary queue of its own. Every other one dies holding its message.
 fn visit(endpoint: &Endpoint, number: usize) {
-    let (mut raw, queue, exclusive) = (Raw::connect(endpoint), format!("visitor-{number}"), 4);
+    let mut raw = Raw::connect(endpoint);
+    let queue = format!("visitor-{number}");
+    let exclusive = 4;
     raw.expect(Args::method(50, 10).u16(0).short(&queue).u8(exclusive).long([]));
     raw.consume(&queue);
     raw.publish(&queue, format!("visit-{number}"));

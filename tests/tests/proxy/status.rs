@@ -101,8 +101,8 @@ fn two_sidecars_gauges_add_up_to_what_waits_and_a_restart_lists_a_paused_queue()
     await_waiting(&vhost, 300);
     eventually_eq("the total", 300.0, || {
         let each = |name| [&first, &second].map(|damper| damper.metric(name, &[]));
-        let ([ready, other], [window, others]) =
-            (each("damper_waiting_ready_messages"), each("damper_waiting_window_messages"));
+        let [ready, other] = each("damper_waiting_ready_messages");
+        let [window, others] = each("damper_waiting_window_messages");
         ready.max(other) + window + others
     });
     drop((apps, second));
@@ -133,7 +133,8 @@ fn an_alarm_shows_with_only_consumers_attached_or_is_said_to_be_unknown() {
 #[test]
 fn a_brokers_restart_is_one_warning_and_two_events() {
     let mut broker = disruptable_broker();
-    let (vhost, queues) = (broker.vhost(), bodies("q", 5));
+    let vhost = broker.vhost();
+    let queues = bodies("q", 5);
     let damper = vhost.damper("");
     queues.iter().for_each(|queue| vhost.declare(queue));
     let apps: Vec<_> = queues.iter().map(|queue| App::start(&damper.endpoint, queue, 1, |_| Answer::Ack)).collect();

@@ -29,14 +29,16 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn to(target: &Endpoint) -> Self {
-        let (listener, pace) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Pace>>::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let pace = Arc::<Mutex<Pace>>::default();
         let throttle = Self { endpoint: target.via(listener.local_addr().unwrap().port()), pace: pace.clone() };
         let target = target.address();
         thread::spawn(move || {
             let clients = listener.incoming().flatten().take_while(|_| !pace.lock().unwrap().closed);
             for (index, client) in clients.enumerate() {
                 pace.lock().unwrap().connections = index + 1;
-                let (client, server) = (Arc::new(client), Arc::new(TcpStream::connect(&target).unwrap()));
+                let client = Arc::new(client);
+                let server = Arc::new(TcpStream::connect(&target).unwrap());
                 for (from, to, index) in [(client.clone(), server.clone(), index), (server, client, usize::MAX)] {
                     let pace = pace.clone();
                     thread::spawn(move || pass(&from, &to, index, &pace));
@@ -49,7 +51,8 @@ impl Throttle {
     /// The connections that are open now share this rate toward the broker. Later ones are not slowed.
     pub fn slow_down(&self, bytes_a_second: usize) {
         let mut pace = self.pace.lock().unwrap();
-        (pace.slowed, pace.bytes_a_second) = (pace.connections, bytes_a_second as f64);
+        pace.slowed = pace.connections;
+        pace.bytes_a_second = bytes_a_second as f64;
     }
 
     pub fn lift(&self) {
@@ -88,7 +91,8 @@ impl Pace {
         if index >= self.slowed {
             return (waiting, Duration::ZERO);
         }
-        let (now, size) = (Instant::now(), waiting.min(SLOW_READ_BYTES));
+        let now = Instant::now();
+        let size = waiting.min(SLOW_READ_BYTES);
         let until =
             self.busy_until.unwrap_or(now).max(now) + Duration::from_secs_f64(size as f64 / self.bytes_a_second);
         (size, *self.busy_until.insert(until) - now)

@@ -32,7 +32,8 @@ impl Authority {
 
     /// Writes `{name}.pem` and `{name}.key`, and returns the settings that name them.
     fn issue(&self, name: &str, folder: &Path) -> String {
-        let (key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::new([name.to_owned()]).unwrap());
+        let key = KeyPair::generate().unwrap();
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
         let [cert_file, key_file] = ["pem", "key"].map(|kind| folder.join(format!("{name}.{kind}")));
         fs::write(&cert_file, params.signed_by(&key, &self.0).unwrap().pem()).unwrap();
@@ -46,12 +47,14 @@ impl Authority {
         roots.add(self.0.der().clone()).unwrap();
         #[allow(deprecated, reason = "ring is the one provider that is built")]
         let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        let (connector, address) = (TlsConnector::from(Arc::new(config)), target.address());
+        let connector = TlsConnector::from(Arc::new(config));
+        let address = target.address();
         let listener = block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let entrance = target.via(listener.local_addr().unwrap().port());
         let serve = async move {
             while let Ok((mut plain, _)) = listener.accept().await {
-                let (connector, address) = (connector.clone(), address.clone());
+                let connector = connector.clone();
+                let address = address.clone();
                 tokio::spawn(async move {
                     let socket = TcpStream::connect(address).await?;
                     let mut secured = connector.connect("localhost".try_into().unwrap(), socket).await?;
@@ -73,11 +76,15 @@ struct Secured {
 }
 
 static SECURED: LazyLock<Secured> = LazyLock::new(|| {
-    let (mut broker, port, authority) = (PrivateBroker::prepare(), Port::reserve(), Authority::new());
-    let (ca_file, plugins) = (broker.folder.join("ca.pem"), broker.folder.join("plugins"));
+    let mut broker = PrivateBroker::prepare();
+    let port = Port::reserve();
+    let authority = Authority::new();
+    let ca_file = broker.folder.join("ca.pem");
+    let plugins = broker.folder.join("plugins");
     fs::write(&ca_file, authority.0.pem()).unwrap();
     authority.issue("localhost", &broker.folder);
-    let (folder, address) = (broker.folder.display(), port.address());
+    let folder = broker.folder.display();
+    let address = port.address();
     broker.configure(&format!(
         "listeners.ssl.1 = {address}
 ssl_options.cacertfile = {folder}/ca.pem
@@ -133,7 +140,8 @@ fn retries_and_large_messages_go_over_amqps() {
 
 #[test]
 fn a_broker_with_the_wrong_name_or_issuer_is_refused() {
-    let (vhost, folder) = (SECURED.broker.vhost(), TempDir::new().unwrap());
+    let vhost = SECURED.broker.vhost();
+    let folder = TempDir::new().unwrap();
     let stranger = folder.path().join("ca.pem");
     fs::write(&stranger, Authority::new().0.pem()).unwrap();
     for (host, trust, cause) in [
@@ -148,8 +156,10 @@ fn a_broker_with_the_wrong_name_or_issuer_is_refused() {
 
 #[test]
 fn a_client_certificate_logs_in_the_app_and_the_side_connection() {
-    let (vhost, folder) = (SECURED.broker.vhost(), TempDir::new().unwrap());
-    let (service, author) = (vhost.user(".*", ".*", ".*"), vhost.user(".*", ".*", ".*"));
+    let vhost = SECURED.broker.vhost();
+    let folder = TempDir::new().unwrap();
+    let service = vhost.user(".*", ".*", ".*");
+    let author = vhost.user(".*", ".*", ".*");
     let identity = SECURED.authority.issue(&service.user, folder.path());
     let damper = SECURED.damper(&vhost, "localhost", &(SECURED.trust() + &identity));
     vhost.declare("q");
@@ -172,7 +182,9 @@ fn a_client_certificate_logs_in_the_app_and_the_side_connection() {
 
 #[test]
 fn the_listener_takes_tls_and_says_so_to_a_plain_client() {
-    let (vhost, folder, authority) = (Vhost::fresh(), TempDir::new().unwrap(), Authority::new());
+    let vhost = Vhost::fresh();
+    let folder = TempDir::new().unwrap();
+    let authority = Authority::new();
     let damper = vhost.damper(&format!("[listen_tls]\n{}", authority.issue("localhost", folder.path())));
     assert!(damper.endpoint.connect().is_err());
     damper.await_log("amqps://");
@@ -181,7 +193,8 @@ fn the_listener_takes_tls_and_says_so_to_a_plain_client() {
 
 #[test]
 fn shedding_works_behind_a_tls_listener() {
-    let (folder, authority) = (TempDir::new().unwrap(), Authority::new());
+    let folder = TempDir::new().unwrap();
+    let authority = Authority::new();
     let (vhost, relay, damper) = stallable(&format!("[listen_tls]\n{}", authority.issue("localhost", folder.path())));
     let mut raw = Raw::connect(&authority.tunnel(&damper.endpoint));
     relay.stall(true);
@@ -204,9 +217,13 @@ fn a_bulk_load_over_amqps_arrives_in_order() {
 
 #[test]
 fn a_hangup_loads_a_new_certificate_and_a_bad_one_keeps_the_old() {
-    let (vhost, folder, old, new) = (Vhost::fresh(), TempDir::new().unwrap(), Authority::new(), Authority::new());
+    let vhost = Vhost::fresh();
+    let folder = TempDir::new().unwrap();
+    let old = Authority::new();
+    let new = Authority::new();
     let damper = vhost.damper(&format!("[listen_tls]\n{}", old.issue("localhost", folder.path())));
-    let (trusts_old, trusts_new) = (old.tunnel(&damper.endpoint), new.tunnel(&damper.endpoint));
+    let trusts_old = old.tunnel(&damper.endpoint);
+    let trusts_new = new.tunnel(&damper.endpoint);
     let mut established = Raw::connect(&trusts_old);
     assert!(trusts_new.connect().is_err());
 
@@ -225,15 +242,17 @@ fn a_hangup_loads_a_new_certificate_and_a_bad_one_keeps_the_old() {
 #[test]
 fn a_self_signed_broker_certificate_is_accepted_or_the_fix_is_named() {
     for is_ca in [false, true] {
-        let (vhost, folder, key) = (Vhost::fresh(), TempDir::new().unwrap(), KeyPair::generate().unwrap());
+        let vhost = Vhost::fresh();
+        let folder = TempDir::new().unwrap();
+        let key = KeyPair::generate().unwrap();
         let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
         params.is_ca = if is_ca { IsCa::Ca(BasicConstraints::Unconstrained) } else { IsCa::ExplicitNoCa };
         let [cert_file, key_file] = ["pem", "key"].map(|kind| folder.path().join(kind));
         fs::write(&cert_file, params.self_signed(&key).unwrap().pem()).unwrap();
         fs::write(&key_file, key.serialize_pem()).unwrap();
         let broker = vhost.damper(&format!("[listen_tls]\ncert_file = {cert_file:?}\nkey_file = {key_file:?}"));
-        let (upstreams, config) =
-            (vec![format!("amqps://{}", broker.listen.address())], format!("[upstream_tls]\nca_file = {cert_file:?}"));
+        let upstreams = vec![format!("amqps://{}", broker.listen.address())];
+        let config = format!("[upstream_tls]\nca_file = {cert_file:?}");
         let damper = Damper::launch(&vhost.direct, Launch { upstreams, config, ..Launch::default() });
         eventually("the outcome", || damper.get("/readyz").1.contains(if is_ca { "CA:FALSE" } else { "ready" }));
     }

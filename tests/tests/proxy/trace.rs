@@ -20,8 +20,10 @@ fn traced(damper: &Damper, keys: &[&str]) -> Value {
 
 #[test]
 fn every_method_has_a_line_and_no_secret_or_body_does() {
-    let (vhost, queue) = (Vhost::fresh(), "a b\u{1b}[2J");
-    let (damper, login) = (vhost.damper("[trace]\nenabled = true"), vhost.user(".*", ".*", ".*"));
+    let vhost = Vhost::fresh();
+    let queue = "a b\u{1b}[2J";
+    let damper = vhost.damper("[trace]\nenabled = true");
+    let login = vhost.user(".*", ".*", ".*");
     vhost.declare(queue);
     let mut raw = Raw::connect(&damper.endpoint_for(&login));
     raw.publish(queue, "private body");
@@ -98,7 +100,9 @@ impl Drop for Running {
 
 #[test]
 fn an_unread_or_closed_output_holds_nothing_up() {
-    let (vhost, listen, admin) = (Vhost::fresh(), Port::reserve(), Port::reserve());
+    let vhost = Vhost::fresh();
+    let listen = Port::reserve();
+    let admin = Port::reserve();
     let mut command = damper_command();
     command.args(["--trace-bodies", "--listen", &listen.address(), "--admin", &admin.address()]);
     command.args(["--upstream", &vhost.direct.upstream()]).env("DAMPER_SHED_AFTER", "never");

@@ -52,7 +52,8 @@ fn assert_parked(vhost: &Vhost, app: &App) {
 /// A new failure goes through the wait queue again.
 #[track_caller]
 fn assert_copies_again(vhost: &Vhost, damper: &Damper, app: &App) {
-    let (before, mut round) = (damper.metric("damper_retries_total", &[]), 0);
+    let before = damper.metric("damper_retries_total", &[]);
+    let mut round = 0;
     eventually("a retry comes from the wait queue", || {
         round += 1;
         let body = format!("flaky-{round}");
@@ -249,7 +250,8 @@ fn a_side_connection_blocked_by_an_alarm() {
 
 #[test]
 fn a_name_too_long_for_the_suffixes() {
-    let (vhost, queue) = (Vhost::fresh(), "q".repeat(250));
+    let vhost = Vhost::fresh();
+    let queue = "q".repeat(250);
     let damper = vhost.damper(QUICK);
     vhost.declare(&queue);
     vhost.publish(&queue, ["poison"]);

@@ -33,14 +33,17 @@ struct Hop {
 
 impl Hop {
     fn to(broker: &Endpoint) -> Self {
-        let (listener, address) = (TcpListener::bind("127.0.0.1:0").unwrap(), broker.address());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = broker.address();
         let hop = Self { endpoint: broker.via(listener.local_addr().unwrap().port()), state: Arc::default() };
         let state = hop.state.clone();
         thread::spawn(move || {
             for near in listener.incoming().flatten().take(100) {
-                let (far, state) = (TcpStream::connect(&address).unwrap(), state.clone());
+                let far = TcpStream::connect(&address).unwrap();
+                let state = state.clone();
                 [&near, &far].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
-                let (mut from, mut to) = (near.try_clone().unwrap(), far.try_clone().unwrap());
+                let mut from = near.try_clone().unwrap();
+                let mut to = far.try_clone().unwrap();
                 thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
                 thread::spawn(move || (pass_frames(&far, &near, &state), near.shutdown(Shutdown::Both)));
             }

@@ -15,8 +15,10 @@ fn in_front_of(vhost: &Vhost, addresses: &[String], settings: &str) -> Damper {
 
 #[test]
 fn clients_and_the_side_connection_fail_over() {
-    let (vhost, dead) = (Vhost::fresh(), Port::reserve());
-    let (first, second) = (Relay::tap(&vhost.direct), Relay::tap(&vhost.direct));
+    let vhost = Vhost::fresh();
+    let dead = Port::reserve();
+    let first = Relay::tap(&vhost.direct);
+    let second = Relay::tap(&vhost.direct);
     let damper = in_front_of(&vhost, &[dead.address(), first.endpoint.address(), second.endpoint.address()], "");
     assert_parks(&vhost, &damper.endpoint, "before");
     assert!(second.recordings().is_empty());
@@ -30,7 +32,8 @@ fn clients_and_the_side_connection_fail_over() {
 /// As a frozen node does, whose kernel still accepts.
 #[test]
 fn an_upstream_that_accepts_and_says_nothing_is_passed_over() {
-    let (vhost, silent) = (Vhost::fresh(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let vhost = Vhost::fresh();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let addresses = [silent.local_addr().unwrap().to_string(), vhost.direct.address()];
     let damper = in_front_of(&vhost, &addresses, "connect_timeout = \"2s\"");
     Raw::connect(&damper.endpoint).close();
@@ -40,7 +43,8 @@ fn an_upstream_that_accepts_and_says_nothing_is_passed_over() {
 /// As a load balancer or a published container port does, with no broker behind it.
 #[test]
 fn an_upstream_that_accepts_and_hangs_up_is_passed_over() {
-    let (vhost, dead) = (Vhost::fresh(), Port::reserve());
+    let vhost = Vhost::fresh();
+    let dead = Port::reserve();
     let balancer = Relay::to(&vhost.direct.via(dead.number));
     let damper = in_front_of(&vhost, &[balancer.endpoint.address(), vhost.direct.address()], "");
     Raw::connect(&damper.endpoint).close();
@@ -48,7 +52,8 @@ fn an_upstream_that_accepts_and_hangs_up_is_passed_over() {
 
 #[test]
 fn with_no_broker_a_client_is_told_and_damper_is_alive_but_not_ready() {
-    let (vhost, dead) = (Vhost::fresh(), Port::reserve());
+    let vhost = Vhost::fresh();
+    let dead = Port::reserve();
     let damper = in_front_of(&vhost, &[dead.address()], "");
     let (code, text) = greet(&mut Raw::dial(&damper.endpoint)).close().unwrap();
     assert_eq!((code, text.as_str()), (320, "damper: cannot reach the broker"));
@@ -63,7 +68,8 @@ fn a_restart_is_the_brokers_own_close_and_waiting_messages_come_back_after_it() 
     let damper = vhost.damper("[retry]\nbackoff = \"10s\"\noutage_rate = 100");
     vhost.declare("q");
     vhost.publish("q", bodies("job", 10));
-    let (mut direct, mut raw) = (Raw::connect(&vhost.direct), Raw::connect(&damper.endpoint));
+    let mut direct = Raw::connect(&vhost.direct);
+    let mut raw = Raw::connect(&damper.endpoint);
     // With one slot, each delivery shows that the one before it has been copied.
     raw.qos(1);
     raw.consume("q");

@@ -47,7 +47,8 @@ fn resident_kib(via: Via, counts: [usize; 3]) -> [f64; 3] {
     let broker = StandIn::start();
     let hop = Hop::start(via, &broker.upstream());
     wire::on_this_thread(async {
-        let (mut clients, mut sizes) = (Vec::new(), [0.0; 3]);
+        let mut clients = Vec::new();
+        let mut sizes = [0.0; 3];
         for (count, size) in counts.into_iter().zip(&mut sizes) {
             while clients.len() < count {
                 let mut opening = JoinSet::new();

@@ -35,7 +35,8 @@ pub enum Section {
 }
 
 pub fn run(chosen: &[Section], rig: &Rig) {
-    let (began, mut targets) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut targets = Vec::new();
     println!("# Benchmark\n\n{}\n", describe_machine());
     println!("Each figure is the median of {} round(s), with the lowest and the highest.\n", rig.rounds);
     for section in Section::value_variants().iter().filter(|section| chosen.is_empty() || chosen.contains(section)) {

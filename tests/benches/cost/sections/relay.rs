@@ -38,12 +38,14 @@ pub fn throughput(rig: &Rig) -> Vec<Target> {
     println!("With TLS, each proxy takes plain TCP and speaks TLS 1.3 to the broker.\n");
     let mut cpu = Table::new("The proxy's CPU a message, in µs:", &["Load", "HAProxy", "damper", "× HAProxy"]);
     let mut rates = Table::new("Messages a second:", &["Load", "Direct", "HAProxy", "damper", "× HAProxy"]);
-    let ((_vhost, upstream), mut targets) = (rig.rabbit.vhost(), Vec::new());
+    let (_vhost, upstream) = rig.rabbit.vhost();
+    let mut targets = Vec::new();
     for Case { name, load, upstream, has_targets } in cases(rig, &upstream, rig.load_for_millis(700)) {
         let runs = rig.compare(Via::ALL, &upstream, load);
         let [_, their_cpu, our_cpu] = runs.each_ref().map(|runs| Figure::of(runs, Run::cpu_micros));
         let [direct, theirs, ours] = runs.each_ref().map(|runs| Figure::of(runs, Run::rate));
-        let (cost, speed) = (our_cpu.over(&their_cpu), ours.over(&theirs));
+        let cost = our_cpu.over(&their_cpu);
+        let speed = ours.over(&theirs);
         cpu.row(&name, [&their_cpu, &our_cpu, &cost]);
         rates.row(&name, [&direct, &theirs, &ours, &speed]);
         if has_targets {
@@ -71,7 +73,8 @@ pub fn latency(rig: &Rig) -> Vec<Target> {
         (percentile, Table::new(&title, &["Load", "Direct", "HAProxy adds", "damper adds"]))
     });
     let mut cpu = Table::new("The proxy's CPU a message, in µs:", &["Load", "HAProxy", "damper", "× HAProxy"]);
-    let ((_vhost, upstream), mut targets) = (rig.rabbit.vhost(), Vec::new());
+    let (_vhost, upstream) = rig.rabbit.vhost();
+    let mut targets = Vec::new();
     let paced = Load { batch: 1, pause: Some(Duration::from_millis(1)), ..rig.load_for_millis(800) };
     for Case { name, load, upstream, has_targets } in cases(rig, &upstream, paced) {
         let runs = rig.compare(Via::ALL, &upstream, load);
@@ -97,7 +100,8 @@ pub fn rush(rig: &Rig) -> Vec<Target> {
     println!("## At 6,000 messages of 1 KiB a second, each a publish and a delivery\n");
     let columns = ["Other tasks, and proxy", "CPU a message, µs", "p50, µs", "p99, µs"];
     let mut table = Table::new("From publish to delivery:", &columns);
-    let ((_vhost, upstream), mut targets) = (rig.rabbit.vhost(), Vec::new());
+    let (_vhost, upstream) = rig.rabbit.vhost();
+    let mut targets = Vec::new();
     let load = Load { batch: 6, pause: Some(Duration::from_millis(1)), ..rig.load_for_millis(1_000) };
     let proxies = [
         ("HAProxy", Via::Haproxy, &[][..]),

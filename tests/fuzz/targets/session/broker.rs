@@ -218,7 +218,8 @@ impl Broker {
     }
 
     fn answer_on_channel(&mut self, number: u16, method: Method<'_>) {
-        let (channel, depth) = (self.channels.entry(number).or_default(), self.depth.to_be_bytes());
+        let channel = self.channels.entry(number).or_default();
+        let depth = self.depth.to_be_bytes();
         let mut reply = |nowait: bool, id, arguments: &[&[u8]]| {
             if !nowait {
                 self.pipe.call(number, id, arguments);

@@ -102,7 +102,8 @@ impl Client {
     }
 
     fn call(&mut self, call: Call) {
-        let (pipe, channel) = (&mut self.pipe, self.channel);
+        let pipe = &mut self.pipe;
+        let channel = self.channel;
         let name = |choice| [TICKET, &short(pick(&QUEUES, choice))].concat();
         match call {
             Call::Consume { queue, tag, flags, arguments } => {
@@ -168,7 +169,8 @@ impl Client {
 }
 
 fn table(choice: u8) -> Vec<u8> {
-    let ((key, text), mut table) = (pick(&ARGUMENTS, choice), TableBuilder::default());
+    let (key, text) = pick(&ARGUMENTS, choice);
+    let mut table = TableBuilder::default();
     table.text(key, text).integer(pick(&NUMBERS, choice / 8), 5).flag("x-single-active-consumer", choice > 200);
     long(table.table().bytes())
 }

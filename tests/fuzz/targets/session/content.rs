@@ -32,7 +32,9 @@ impl Content {
     /// The header frame and the body frames.
     pub fn write(&self, out: &mut Vec<u8>, channel: u16) {
         let body = vec![self.size; pick(&[3, 0, 400, 9_000], self.size)];
-        let (mut header, mut fields, mut copy) = (Header::default(), TableBuilder::default(), None);
+        let mut header = Header::default();
+        let mut fields = TableBuilder::default();
+        let mut copy = None;
         header.body_size = body.len() as u64;
         for mark in self.marks.iter().take(6) {
             match *mark {
@@ -46,7 +48,8 @@ impl Content {
                 }
                 Mark::DeliveryCount(count) => _ = fields.integer("x-delivery-count", pick(&COUNTS, count)),
                 Mark::Death { count, is_here } => {
-                    let (mut entry, mut history) = (TableBuilder::default(), Vec::new());
+                    let mut entry = TableBuilder::default();
+                    let mut history = Vec::new();
                     entry.integer("count", pick(&COUNTS, count)).integer("time", pick(&COUNTS, count / 8));
                     entry.text("queue", if is_here { QUEUE } else { "q.damper-wait" }).text("reason", "rejected");
                     Value { kind: b'F', data: entry.table().bytes() }.write(&mut history);

@@ -57,7 +57,8 @@ struct World {
 
 impl World {
     fn take(&mut self, step: Step, settings: &Settings) {
-        let (relay, now) = (&mut self.relays[0], self.now);
+        let relay = &mut self.relays[0];
+        let now = self.now;
         match step {
             Step::Client(act) => relay.peers.client.act(act),
             Step::Broker(act) => relay.peers.broker.act(act, &self.side.broker.published),

@@ -1,7 +1,7 @@
 //! One session, between a scripted client and a scripted broker.
 
-use std::rc::Rc;
 use std::io;
+use std::rc::Rc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
@@ -45,7 +45,8 @@ pub struct Peers {
 
 impl Relay {
     pub fn new(shared: &Rc<Shared>, id: u64, settings: &Settings, now: Time) -> Self {
-        let (client, broker) = (Client::new(settings), Broker::new(0));
+        let client = Client::new(settings);
+        let broker = Broker::new(0);
         let peers = Peers { id, client, broker, is_gone: [false; 2], is_open: false, attended: 0 };
         let driver = SessionDriver::new(Session::new(shared.clone(), 0, id, now));
         Self { peers, replies: Vec::new(), driver, delays_replies: false, shuts_down: false }
@@ -67,7 +68,8 @@ impl Relay {
     /// Whether anything happened.
     pub fn poll(&mut self, mover: &mut Mover, now: Time) -> bool {
         let mut io = Transport { peers: &mut self.peers, mover, now, has_written: false };
-        let (mut steps, mut has_more) = (0, false);
+        let mut steps = 0;
+        let mut has_more = false;
         while !self.driver.session.is_finished() && (steps == 0 || now > self.driver.session.wake_at()) {
             let replies = if self.delays_replies { Vec::new() } else { std::mem::take(&mut self.replies) };
             has_more |= self.driver.step(&mut io, replies, self.shuts_down, now);

@@ -1,7 +1,7 @@
 //! The mover, against a scripted broker.
 
-use std::rc::Rc;
 use std::io;
+use std::rc::Rc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
@@ -49,9 +49,11 @@ impl Side {
 
     /// Whether anything happened.
     pub fn poll(&mut self, relays: &mut [Relay], now: Time) -> bool {
-        let (is_cut, refuses_dials) = (std::mem::take(&mut self.is_cut), self.refuses_dials);
+        let is_cut = std::mem::take(&mut self.is_cut);
+        let refuses_dials = self.refuses_dials;
         let mut io = Transport { broker: &mut self.broker, relays, is_cut, refuses_dials, has_written: false };
-        let (mut steps, mut has_more) = (0, false);
+        let mut steps = 0;
+        let mut has_more = false;
         while steps == 0 || now > self.mover.wake_at() {
             has_more |= self.driver.step(&mut self.mover, &mut io, now);
             steps += 1;
@@ -89,7 +91,8 @@ impl MoverTransport for Transport<'_> {
     }
 
     fn close(&mut self, _: &[u8], _: &str) {
-        (*self.broker, self.is_cut) = (Broker::new(PROTOCOL_HEADER.len()), false);
+        *self.broker = Broker::new(PROTOCOL_HEADER.len());
+        self.is_cut = false;
     }
 
     fn send_to_session(&mut self, session: SessionId, reply: Reply) {

@@ -18,7 +18,8 @@ fn publish(vhost: &Vhost, count: usize, poison_at: &[usize]) {
 /// Returns the bodies that it acked.
 fn settle(raw: &mut Raw, batch: Vec<Incoming>, is_multiple: bool) -> Vec<String> {
     let is_good = batch.iter().all(|message| !message.body().starts_with("poison"));
-    let (outcome, skipped) = (if is_good { Outcome::Ack } else { Outcome::Requeue }, batch.len().saturating_sub(1));
+    let outcome = if is_good { Outcome::Ack } else { Outcome::Requeue };
+    let skipped = batch.len().saturating_sub(1);
     for message in batch.iter().skip(if is_multiple { skipped } else { 0 }) {
         raw.settle(message.tag(), is_multiple, outcome);
     }
@@ -30,7 +31,9 @@ fn only_the_culprits_of_a_batch_are_parked() {
     for is_multiple in [true, false] {
         let (vhost, damper) = scene(PATIENT);
         publish(&vhost, 100, &[7, 53]);
-        let (mut raw, mut done, start) = (consumer(&damper.endpoint, BATCH as u16), Vec::new(), Instant::now());
+        let mut raw = consumer(&damper.endpoint, BATCH as u16);
+        let mut done = Vec::new();
+        let start = Instant::now();
         while (done.len() < 98 || vhost.depth(FAILED) < 2) && start.elapsed() < PATIENCE {
             let batch = (0..BATCH).map_while(|_| raw.try_receive(Duration::from_millis(100))).collect();
             done.extend(settle(&mut raw, batch, is_multiple));

@@ -25,7 +25,8 @@ fn recover(vhost: &Vhost, dependency: &Dependency) {
 }
 
 fn rides_it_out(vhost: &Vhost, config: &str, prefetch: u16, failure: Answer) {
-    let (damper, dependency) = (vhost.damper(config), Dependency::default());
+    let damper = vhost.damper(config);
+    let dependency = Dependency::default();
     vhost.publish("q", bodies("job", JOBS));
     let app = App::start(&damper.endpoint, "q", prefetch, dependency.handler(failure));
     damper.await_log("an outage began");
@@ -62,7 +63,8 @@ fn crashes_wait_for_the_recovery() {
 
 #[test]
 fn one_kind_waits_while_poison_of_another_is_parked() {
-    let ((vhost, damper), mail) = (scene(PATIENT), Dependency::default());
+    let (vhost, damper) = scene(PATIENT);
+    let mail = Dependency::default();
     let publish = |kind: &str, bodies| vhost.publish_with("", "q", &persistent().with_type(kind.into()), bodies);
     let send = mail.handler(Answer::Requeue);
     let app = App::start(&damper.endpoint, "q", 10, move |message: &Received| match &message.body[..4] {
@@ -82,7 +84,8 @@ fn one_kind_waits_while_poison_of_another_is_parked() {
 
 #[test]
 fn the_wait_outlasts_a_restart() {
-    let ((vhost, mut damper), dependency) = (scene(PATIENT), Dependency::default());
+    let (vhost, mut damper) = scene(PATIENT);
+    let dependency = Dependency::default();
     vhost.publish("q", bodies("job", JOBS));
     let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
     await_waiting(&vhost, JOBS);
@@ -96,7 +99,8 @@ fn the_wait_outlasts_a_restart() {
 
 #[test]
 fn a_sidecar_that_gets_no_deliveries_gives_its_messages_up() {
-    let ((vhost, first), dependency) = (scene(&format!("{PATIENT}max_attempts = 2")), Dependency::default());
+    let (vhost, first) = scene(&format!("{PATIENT}max_attempts = 2"));
+    let dependency = Dependency::default();
     let second = vhost.damper(&format!("{PATIENT}max_attempts = 2"));
     vhost.publish("q", bodies("job", JOBS));
     let mut gone = App::start(&first.endpoint, "q", 0, dependency.handler(Answer::Requeue));
@@ -129,8 +133,8 @@ fn five_bad_messages_say_why_they_wait_and_are_parked_after_max_outage() {
 
 #[test]
 fn the_brake_leaves_a_backlog_in_its_queue() {
-    let ((vhost, damper), dependency) =
-        (scene(&format!("{}brake = true", PATIENT.replace("= 50", "= 5"))), Dependency::default());
+    let (vhost, damper) = scene(&format!("{}brake = true", PATIENT.replace("= 50", "= 5")));
+    let dependency = Dependency::default();
     vhost.publish("q", bodies("job", 2000));
     let app = App::start(&damper.endpoint, "q", 10, dependency.handler(Answer::Requeue));
     damper.await_log("an outage began");

@@ -15,7 +15,9 @@ fn a_recover_loop_is_capped_with_any_prefetch() {
     for (prefetch, most) in [(1, 4), (10, 5)] {
         let (vhost, damper) = scene(QUICK);
         vhost.publish("q", [vec!["poison".to_owned()], bodies("ok", 5)].concat());
-        let (mut worker, mut runs, mut done) = (crate::incident::consumer(&damper.endpoint, prefetch), 0, Vec::new());
+        let mut worker = crate::incident::consumer(&damper.endpoint, prefetch);
+        let mut runs = 0;
+        let mut done = Vec::new();
         eventually("the poison is parked and the rest are done", || {
             match worker.try_receive(A_MOMENT) {
                 Some(delivery) if delivery.body() == "poison" => {
@@ -41,7 +43,8 @@ fn a_recover_loop_costs_each_replica_two_runs_and_no_whole_cap() {
     let config = format!("{}max_backoff = \"2s\"", crate::incident::retry(8, "2s"));
     let (vhost, first) = scene(&config);
     let dampers = [first, vhost.damper(&config), vhost.damper(&config)];
-    let (mut workers, mut runs) = (dampers.each_ref().map(|it| crate::incident::consumer(&it.endpoint, 1)), 0);
+    let mut workers = dampers.each_ref().map(|it| crate::incident::consumer(&it.endpoint, 1));
+    let mut runs = 0;
     vhost.publish("q", ["poison"]);
     eventually("it is parked", || {
         for worker in &mut workers {

@@ -24,7 +24,8 @@ fn by_default_a_loop_is_reported_and_no_byte_changes() {
     let tap = Relay::tap(&vhost.direct);
     let damper = Damper::start(&tap.endpoint, "");
     vhost.publish("q", ["poison"]);
-    let (mut worker, mut other) = (consumer(&damper.endpoint, 1), Raw::connect(&damper.endpoint));
+    let mut worker = consumer(&damper.endpoint, 1);
+    let mut other = Raw::connect(&damper.endpoint);
     for _ in 0..50 {
         let tag = worker.delivery().tag();
         other.publish("q", "poison");
@@ -42,7 +43,8 @@ fn by_default_a_loop_is_reported_and_no_byte_changes() {
 fn a_pipeline_is_no_loop_even_under_the_cap() {
     let (vhost, damper) = scene(&capped());
     vhost.declare("next");
-    let (mut first, mut second) = (consumer(&damper.endpoint, 1), Raw::connect(&damper.endpoint));
+    let mut first = consumer(&damper.endpoint, 1);
+    let mut second = Raw::connect(&damper.endpoint);
     second.consume("next");
     vhost.publish("q", ["same"; 10]);
     for _ in 0..10 {
@@ -96,7 +98,8 @@ fn publish_task_named(publisher: &mut Raw, name: &str, body: &str, retries: u64)
 #[test]
 fn a_frameworks_retries_are_an_outage_until_a_task_succeeds() {
     let (_vhost, damper) = scene("");
-    let (mut worker, mut publisher) = (consumer(&damper.endpoint, 10), Raw::connect(&damper.endpoint));
+    let mut worker = consumer(&damper.endpoint, 10);
+    let mut publisher = Raw::connect(&damper.endpoint);
     bodies("task", 4).iter().for_each(|body| publish_task(&mut publisher, body, 0));
     for round in 1..=8 {
         let task = worker.delivery();
@@ -113,7 +116,8 @@ fn a_frameworks_retries_are_an_outage_until_a_task_succeeds() {
 #[test]
 fn under_the_cap_a_frameworks_counter_is_the_count() {
     let (vhost, damper) = scene(&capped());
-    let (mut worker, mut publisher) = (consumer(&damper.endpoint, 10), Raw::connect(&vhost.direct));
+    let mut worker = consumer(&damper.endpoint, 10);
+    let mut publisher = Raw::connect(&vhost.direct);
     for retries in 0..3 {
         publish_task(&mut publisher, "poison", retries);
         let tag = worker.delivery().tag();
@@ -143,7 +147,8 @@ fn through_a_fanout_only_the_queue_that_republishes_is_charged() {
     let (vhost, damper) = scene(&capped());
     vhost.declare("audit");
     ["audit", "q"].into_iter().for_each(|queue| vhost.bind(queue, "amq.fanout", ""));
-    let (mut audit, mut worker) = (Raw::connect(&damper.endpoint), consumer(&damper.endpoint, 1));
+    let mut audit = Raw::connect(&damper.endpoint);
+    let mut worker = consumer(&damper.endpoint, 1);
     audit.consume("audit");
     vhost.publish_with("amq.fanout", "", &Default::default(), ["poison"]);
     for _ in 0..3 {

@@ -40,7 +40,8 @@ fn content_out_of_order_is_a_connection_error_and_publishes_nothing() {
     let damper = vhost.damper("");
     vhost.declare("q");
     let publish = Args::method(60, 40).u16(0).short("").short("q").u8(0).frame(1);
-    let (mut header, mut body) = (Vec::new(), Vec::new());
+    let mut header = Vec::new();
+    let mut body = Vec::new();
     let mut two_bytes = Header::default();
     two_bytes.body_size = 2;
     two_bytes.write(&mut header, 1);

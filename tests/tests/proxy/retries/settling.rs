@@ -143,7 +143,8 @@ fn recover_redelivers_under_new_tags_that_are_followed() {
 fn a_nowait_consumer_of_the_last_declared_queue_is_capped() {
     let (vhost, damper) = scene(QUICK, ["poison"]);
     let mut raw = Raw::connect(&damper.endpoint);
-    let (durable, nowait) = (0b10, 0b1_0000);
+    let durable = 0b10;
+    let nowait = 0b1_0000;
     raw.send(Args::method(50, 10).u16(0).short("q").u8(durable | nowait).long([]));
     raw.send(Args::consume("", "", true));
 

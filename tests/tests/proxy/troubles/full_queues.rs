@@ -31,7 +31,8 @@ fn a_full_failed_queue_in_hold_mode() {
 #[test]
 fn a_full_wait_queue() {
     let config = format!("{}max_backoff = \"2s\"\nmax_waiting = \"1KiB\"", retry(1000, "2s"));
-    let ((vhost, damper), dependency) = (scene(&config), Dependency::default());
+    let (vhost, damper) = scene(&config);
+    let dependency = Dependency::default();
     let start = Instant::now();
     let app = App::start(&damper.endpoint, "q", 0, dependency.handler(Answer::Requeue));
     // The broker's limit leaves out what is in damper's window, so these are more than a window.
