@@ -94,7 +94,9 @@ impl Mover {
 
     /// The dial failed or the socket ended. Also call it with the error of `on_bytes` or `on_timer`.
     pub fn on_disconnected(&mut self, cause: &str, now: Time) {
-        self.blocked = None;
+        if let Some(blocked) = self.blocked.take() {
+            blocked.cut_off(now);
+        }
         self.news = News::default();
         self.lifecycle.on_disconnected(cause, &mut self.connection, now);
         self.probe.on_disconnected(&mut self.connection, now);

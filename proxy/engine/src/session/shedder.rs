@@ -436,6 +436,13 @@ impl Shedder {
         self.waiting = None;
     }
 
+    /// The broker has closed the connection, or its socket has failed.
+    pub fn on_broker_gone(&mut self, now: Time) {
+        if let Some(blocked) = self.blocked.take() {
+            blocked.cut_off(now);
+        }
+    }
+
     pub fn on_connection_end(&mut self) {
         self.blocked = None;
         self.waiting = None;

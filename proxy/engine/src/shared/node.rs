@@ -14,12 +14,16 @@ use super::pool::{Lease, Pool};
 const CALM: Duration = Duration::from_secs(3);
 /// The broker tells only a connection that publishes of an alarm. So long after that, there may be one.
 const NO_ALARM_KNOWN_FOR: Duration = Duration::from_secs(30);
+/// A broker that restarts, or is told to close all connections, ends them one by one well within this.
+const ALARM_OUTLASTS_CONNECTION: Duration = Duration::from_secs(2);
 
 pub struct Node {
     pub address: String,
     pub health: Rc<NodeHealth>,
     pub alarm_began: Announcer,
     pub alarm_ended: Announcer,
+    /// The last blocked connection that the broker has ended, and until when it still stands for the alarm.
+    cut_off: RefCell<Option<(Blocked, Time)>>,
     /// The last refusal and the count so far.
     shedding: RefCell<Option<(Time, u64)>>,
     /// The channels and connections whose publishes are overdue, and wait in place of a refusal.
@@ -43,6 +47,13 @@ impl Blocked {
         self.node.health.unblocked(self.alarm);
         self.node.record_end_of_alarm(now);
     }
+
+    /// The broker has ended the connection, which does not end the alarm. The other connections may be next, and must
+    /// not pour their buffers into sockets that will never be read.
+    pub fn cut_off(self, now: Time) {
+        let node = self.node.clone();
+        *node.cut_off.borrow_mut() = Some((self, now + ALARM_OUTLASTS_CONNECTION));
+    }
 }
 
 impl Drop for Blocked {
@@ -59,6 +70,7 @@ impl Node {
             health: Rc::default(),
             alarm_began: Announcer::default(),
             alarm_ended: Announcer::default(),
+            cut_off: RefCell::default(),
             shedding: RefCell::default(),
             waiting: Pool::new(u64::MAX),
             published_at: Cell::default(),
@@ -173,6 +185,7 @@ impl Node {
     }
 
     pub(super) fn review(&self, now: Time) {
+        self.cut_off.borrow_mut().take_if(|(_, until)| now >= *until);
         self.health.forget_unused_destinations();
         self.alarm_began.forget_departed();
         self.alarm_ended.forget_departed();

@@ -430,6 +430,7 @@ impl Connection {
         if matches!(self.stage, Stage::Handshake | Stage::BrokerClosing | Stage::Finished) {
             return;
         }
+        cx.shedder.on_broker_gone(cx.timers.now());
         self.channels.forward_undecided(cx);
         let (info, mut publishing) = cx.info_and_publishing();
         if let Some(request) = hand_over_buffered(info, &mut publishing) {

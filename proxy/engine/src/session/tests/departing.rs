@@ -246,6 +246,29 @@ fn a_dismissed_client_that_is_not_read_goes_once_its_consumer_loses_a_message() 
 }
 
 #[test]
+fn a_buffer_stays_while_the_broker_ends_its_connections_one_by_one() {
+    for is_next in [true, false] {
+        let mut blocked = Script::new(|_| {});
+        blocked.is_blocked();
+        let mut script = Script::on(blocked.shared.clone(), blocked.now);
+        script.client(&publish("a"));
+        blocked.session.on_broker_lost(blocked.now);
+        script.wait(1000);
+        script.shared.tidy(script.now);
+        script.wait(1000);
+        assert_eq!(script.broker_got(), NOTHING);
+        if is_next {
+            script.broker(&close(0, 320, ""));
+            assert_eq!(script.handed_over(), [["Publish a"]]);
+        } else {
+            script.shared.tidy(script.now);
+            script.wait(1);
+            assert_eq!(script.broker_got(), ["Publish a"]);
+        }
+    }
+}
+
+#[test]
 fn buffered_publishes_outlive_a_broker_that_restarts_but_not_a_fault_of_their_client() {
     for (code, expected) in [(None, 2), (Some(320), 2), (Some(505), 0)] {
         let mut script = Script::new(|_| {});
