@@ -15,7 +15,7 @@ use std::time::Duration;
 use crate::{Event, Time};
 
 /// pika rejects its prefetched messages just before it cancels, and both reach damper well within this.
-const GRACE: Duration = Duration::from_millis(50);
+pub const GRACE: Duration = Duration::from_millis(50);
 /// Copies that leave together share one write to the broker's disk, which is most of what a copy costs it.
 const EARLY_END_EVERY: Duration = Duration::from_millis(20);
 /// Past this many requeues at once, their order and their number matter to the broker.

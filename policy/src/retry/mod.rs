@@ -47,7 +47,7 @@ pub use death::{Circumstances, Consumer, Death};
 pub use engine::RetryEngine;
 pub use event::{Counted, Decision, Event, Next};
 pub use facts::{Facts, Kind};
-pub use grace::{Grace, GraceStep, MASS_OF_REQUEUES, Requeue, Requeueable};
+pub use grace::{GRACE, Grace, GraceStep, MASS_OF_REQUEUES, Requeue, Requeueable};
 pub use headroom::{Headroom, LengthLimit};
 pub use health::{Condition, Diagnosis, Health};
 pub use history::{Attempt, Failure, History, OutageMark, Pending, Reason, Suspicion, WaitingRetry};

@@ -82,6 +82,12 @@ fn rare_limits_stay_within_their_allowances() {
     }
 }
 
+/// One consumer's cancel waits for a copy, and another's is right behind it.
+#[test]
+fn a_cancel_that_waits_does_not_make_failures_of_what_was_handed_back() {
+    assert_eq!(world::run(&Scenario::short(79_884), false).err(), None);
+}
+
 #[test]
 fn a_departed_client_may_keep_its_connection_for_the_ack_of_a_copy() {
     let scenario = Scenario { seed: 126_022_043, ..Scenario::short(21_917) };

@@ -52,6 +52,8 @@ pub struct Timers {
     next: Option<(Time, Timer)>,
     /// Since when the client's next frame has been made to wait.
     paused_at: Option<Time>,
+    /// No requeue's grace ends before then, on any channel.
+    graces_last_until: Time,
     listener: Rc<Listener>,
 }
 
@@ -115,6 +117,16 @@ impl Timers {
         }
         self.set(Timer::PausedFrame, until);
         true
+    }
+
+    /// Keeps every grace of the connection open for this long from now, whatever an earlier call said.
+    pub fn prolong_graces(&mut self, span: Duration) {
+        self.graces_last_until = self.now + span;
+        self.set(Timer::Grace, self.graces_last_until);
+    }
+
+    pub fn graces_last_until(&self) -> Time {
+        self.graces_last_until
     }
 
     pub fn paused_at(&self) -> Option<Time> {

@@ -157,7 +157,8 @@ impl PendingFailures {
             self.conclude(requeue, event, cx);
         }
         // Another consumer's requeue may have waited, with no timer, behind those that are gone now.
-        cx.timers.set(Timer::Grace, self.grace.ends_at());
+        let ends_at = self.grace.ends_at().max(cx.timers.graces_last_until());
+        cx.timers.set(Timer::Grace, ends_at);
     }
 
     /// A requeue's grace is over, and `event` is what it has turned out to be.
@@ -238,6 +239,10 @@ impl PendingFailures {
     }
 
     fn end_due_graces(&mut self, cx: &mut Consuming<'_>) {
+        let prolonged_until = cx.timers.graces_last_until();
+        if cx.timers.now() < prolonged_until {
+            return cx.timers.set(Timer::Grace, prolonged_until);
+        }
         loop {
             match self.grace.next_due(self.copies.oldest_tag(), cx.timers.now()) {
                 GraceStep::Failed(requeue) => self.conclude(requeue, Event::Requeued, cx),

@@ -4,7 +4,7 @@
 use amq_protocol::protocol::{AMQPClass, basic};
 use damper_broker::{amqp, frameworks};
 use damper_codec::{Consume, Frame, Header, Kind, Settle, Via, put};
-use damper_policy::{Death, Time};
+use damper_policy::{Death, GRACE, Time};
 
 use super::arrival::WholeDelivery;
 use super::calls::{Call, Passing};
@@ -229,7 +229,16 @@ impl Inbound {
         self.flush(link, cx);
         // No copy is confirmed during an alarm.
         let has_acks_to_come = self.deliveries.failures.has_acks_for_cancel(&source) && !cx.shedder.health.in_alarm();
-        if has_acks_to_come && cx.timers.pause_within(COPIES_TIMEOUT) { Passing::Wait } else { Passing::Forward }
+        // The client is not read while this cancel waits, and the cancel that excuses another consumer's requeues may be
+        // right behind it. So their grace lasts until the client has been read again.
+        if has_acks_to_come && cx.timers.pause_within(COPIES_TIMEOUT) {
+            cx.timers.prolong_graces(COPIES_TIMEOUT + GRACE);
+            return Passing::Wait;
+        }
+        if cx.timers.paused_at().is_some() {
+            cx.timers.prolong_graces(GRACE);
+        }
+        Passing::Forward
     }
 
     pub fn on_get(&mut self, queue: String, no_ack: bool, link: &mut Link, cx: &mut Context) -> Passing {
