@@ -70,9 +70,11 @@ fn rare_limits_stay_within_their_allowances() {
         (42_679, "a copy is returned while an earlier one of that message awaits its confirm"),
         (50_154, "a message that an exit has charged is held through an outage"),
         (74_717, "a hold outlasts a consumer timeout that damper does not know of"),
+        (79_955, "many messages that came in later are held in turn"),
         (105_541, "a retry with no copy and no body is held through an outage"),
         (115_479, "a client dies unread, and its deliveries are withheld"),
         (124_730, "a timeout costs an earlier suspect two attempts"),
+        (180_463, "a deleted exchange closes a channel with a message on its way in and out"),
     ];
     for (setting, what_happens) in settings {
         for timing in 0..TIMINGS {

@@ -86,7 +86,7 @@ impl Allowances {
             Act::Exit => when(self.has_slow_fault || is_transacted),
             // These can catch a message both on its way into the wait queue and on its way out.
             Act::Stall(_) if lasts >= ANSWER_TIMEOUT => 1 + 2 * scenario.sidecars as u32,
-            Act::KillSidecar | Act::BrokerDown | Act::CutSide => 3,
+            Act::KillSidecar | Act::BrokerDown | Act::CutSide | Act::DeleteExchanges => 3,
             Act::Alarm | Act::Stall(_) => when(lasts >= COPIES_TIMEOUT),
             _ => 2,
         });

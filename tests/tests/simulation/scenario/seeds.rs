@@ -57,7 +57,15 @@ impl Scenario {
             // No other fault outlasts it.
             scenario.events.iter_mut().for_each(|event| event.lasts = event.lasts.min(Duration::from_secs(35)));
         }
+        scenario.patience += scenario.time_to_hold_each_in_turn();
         scenario
+    }
+
+    /// At prefetch 1, hold mode sees each message through its backoffs before the next.
+    fn time_to_hold_each_in_turn(&self) -> Duration {
+        let inflows = self.events.iter().filter(|event| matches!(event.act, Act::Inflow(_))).count();
+        let messages = (self.backlog.len() + inflows) as u32;
+        (Duration::from_secs(60) + self.rules.retry.max_outage) * messages
     }
 
     fn draw_setting(seed: u64, random: &mut Rng) -> Self {
@@ -132,8 +140,6 @@ impl Scenario {
     fn draw_work(&mut self, random: &mut Rng) {
         let count = if one_in(random, 200) { 150 } else { random.u32(1..16) };
         self.backlog = (0..count).map(|_| (self.consumed_queue(random), false)).collect();
-        // At prefetch 1, hold mode sees each message through its backoffs in turn.
-        self.patience += (Duration::from_secs(60) + self.rules.retry.max_outage) * count;
         // Only a polled suspect is isolated, so a poller beside a consumer can keep a killer from being alone.
         if one_in(random, 4) && !self.apps.iter().any(AppPlan::polls_in_company) {
             for _ in 0..random.u8(1..=2) {
