@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use damper_tests::{Answer, App, QUICK, Vhost, eventually, eventually_eq, poison_gets};
+use damper_tests::{Answer, App, QUICK, Vhost, damper_command, eventually, eventually_eq, poison_gets, run};
 use serde_json::Value;
 
 use crate::fixtures::{damper, fed, fresh_queues};
+use crate::stand_in::http_server;
 
 const EXPORT: &str = include_str!("released/export-1.jsonl");
 const STATUS: &str = include_str!("released/status-1.json");
@@ -38,6 +39,15 @@ fn an_export_of_version_1_is_imported_exported_and_replayed() {
     let back = vhost.take("q", 2);
     assert_eq!([&back[0].data[..], &back[1].data], [&b"poison {\"order\":1}"[..], b"poison \xff\xfe"]);
     assert_eq!(back[0].properties.expiration().as_ref().unwrap().as_str(), "600000");
+}
+
+#[test]
+fn the_status_of_another_release_is_refused_by_name_and_still_printed_as_json() {
+    let sidecar = http_server(|path| (path == "/status.json").then(|| serde_json::from_str(STATUS).unwrap()));
+    let admin = format!("127.0.0.1:{}", sidecar.port);
+    let refusal = run(damper_command().args(["status", "--admin", &admin])).failure();
+    assert!(refusal.contains("another release"), "{refusal}");
+    assert!(run(damper_command().args(["status", "--json", "--admin", &admin])).success().contains("billing"));
 }
 
 #[test]

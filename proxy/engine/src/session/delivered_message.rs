@@ -24,6 +24,7 @@ pub fn has_history(headers: Table<'_>, queue: &str) -> bool {
 }
 
 /// How often the app has published it again, by its framework's count or damper's, and when it first did if that is known.
+/// Only the headers are read, so a framework that counts in the body or the routing key shows nothing here.
 #[cold]
 pub fn republishes(headers: Table<'_>, queue: &str) -> Option<(u32, Option<Time>)> {
     if let Some(framework) = frameworks::counting_retries(b"", headers)

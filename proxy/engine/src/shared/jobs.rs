@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use damper_policy::Time;
 
-/// Times are in milliseconds. Each channel writes only its own entry, so a healthy delivery takes no lock.
+/// Times are in milliseconds. Each channel writes only its own entry, so a healthy delivery needs no lookup.
 #[derive(Default)]
 pub struct Jobs {
     /// For each open channel that has had a delivery: since when the app may have been at work on one of them.

@@ -459,6 +459,7 @@ impl QueueWorker {
     }
 
     /// The most pressing call: what the app waits for, then tidying, the set-up, a poll, and the failed queue's work.
+    /// Each part that is asked also moves on: it may join the line to create a queue, end a trouble or begin a search.
     fn next_step(
         &mut self,
         demand: Demand,

@@ -189,7 +189,7 @@ impl RepublishWatch {
         self.pass_or_hold(frame, new_header)
     }
 
-    /// Returns the next stage.
+    /// Decides from a publish's header whether to follow its body, and returns the next stage.
     #[inline]
     fn on_header(&mut self, frame: Frame<'_>, key_length: usize, info: &ConnectionInfo, now: Time) -> Stage {
         let recent = &info.shared.recent_bodies;
@@ -204,7 +204,9 @@ impl RepublishWatch {
             if framework.counts_in_body() {
                 return if size > 0 { Stage::Counter { framework, missing: size } } else { Stage::Idle };
             }
-            let was_retry = self.report_counted(framework, b"", info, now);
+            let no_body = b"";
+            let was_retry = self.report_counted(framework, no_body, info, now);
+            // A framework's own message shows each retry in its count, so its body need not be compared.
             if was_retry || framework.owns(headers) {
                 return Stage::Idle;
             }
@@ -213,6 +215,7 @@ impl RepublishWatch {
             return Stage::Idle;
         }
         if recent.has_capped_size(size) {
+            // With a lease the frames are held, so that damper's count can be added. Without one they pass uncounted.
             // The last third of the budget is reserved for redeliveries.
             let budget = &info.shared.bodies;
             self.lease = budget.lease_within(size.saturating_add(frame.bytes.len() as u64), budget.limit / 3 * 2);

@@ -390,6 +390,7 @@ impl Connection {
         self.client_socket = ClientSocket::Lost;
     }
 
+    /// The client has broken the protocol, or has reached one of damper's bounds. It is told which, and then treated as gone.
     #[cold]
     pub fn client_faulted(&mut self, fault: &Fault, cx: &mut Context) {
         if let Some(suppressed) = cx.info.shared.connection_lines.admit(cx.now()) {

@@ -1,6 +1,6 @@
 //! One of the app's queues, as this sidecar knows it. Every connection that uses the queue shares this.
 //!
-//! A `Queue` only connects its parts, each of which has a lock of its own:
+//! A `Queue` only connects its parts, each of which is borrowed by itself:
 //!
 //! | Part | Knows |
 //! | --- | --- |
@@ -309,7 +309,7 @@ impl Queue {
         self.mode() == Mode::Off
     }
 
-    /// `None` if the queue's traffic is not looked at. Each delivery asks, so this takes the lock once.
+    /// `None` if the queue's traffic is not looked at. Each delivery asks, so this reads all that it needs at once.
     #[inline]
     pub fn screening(&self) -> Option<Screening> {
         let engine = self.retries();
