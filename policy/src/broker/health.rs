@@ -57,6 +57,8 @@ pub struct InFlight {
     /// How many were in flight on the connection when it went.
     ahead: u32,
     slot: Option<Slot>,
+    /// The stalled destination that it went to without a slot. Its confirm still shows that the stall is over.
+    trial_of: Option<Destination>,
 }
 
 /// A publish's place under its destination's limit.
@@ -271,6 +273,7 @@ impl BrokerHealth {
         let follows_unconfirmed =
             self.published_without_confirm_at.is_some_and(|at| now - at <= UNCONFIRMED_MAY_QUEUE_FOR);
         let mut slot = None;
+        let mut trial_of = None;
         self.sole_destination = None;
         if let Some(destination) = destination
             && !follows_others
@@ -278,9 +281,13 @@ impl BrokerHealth {
         {
             self.sole_destination = address;
             slot = Some(Slot { destination: destination.clone(), ahead: destination.0.borrow_mut().sent() });
+        } else if let Some(destination) = destination
+            && destination.0.borrow().is_stalled()
+        {
+            trial_of = Some(destination.clone());
         }
         self.last_serial += 1;
-        InFlight { serial: self.last_serial, sent_at: Time::NEVER, bytes: 0, ahead: self.limit.sent(), slot }
+        InFlight { serial: self.last_serial, sent_at: Time::NEVER, bytes: 0, ahead: self.limit.sent(), slot, trial_of }
     }
 
     /// A publish that `may_have_waited` out an alarm says nothing of the broker's pace.
@@ -292,6 +299,9 @@ impl BrokerHealth {
         self.limit.confirmed(publish.ahead, publish.bytes, latency, now, self.after);
         if let Some(slot) = publish.slot {
             slot.destination.0.borrow_mut().confirmed(slot.ahead, publish.bytes, latency, now, self.after);
+        }
+        if let Some(destination) = publish.trial_of {
+            destination.0.borrow_mut().end_stall();
         }
         self.backlog.confirmed(publish.bytes, latency, &self.node, now, self.after);
         self.newest_confirmed = self.newest_confirmed.max(publish.serial);
@@ -381,6 +391,22 @@ mod tests {
         assert_eq!(other.refusal(quick.as_ref(), at(1001)), None);
         stuck.confirmed(publish, false, at(1002));
         assert_eq!(other.refusal(slow.as_ref(), at(1003)), None);
+    }
+
+    #[test]
+    fn a_trial_ends_a_stall_even_if_it_took_no_slot() {
+        let node = Rc::<NodeHealth>::default();
+        let mut health = BrokerHealth::new(node.clone(), AFTER);
+        let queue = node.destination(b"q");
+        let mut lost = health.begin_publish(queue.as_ref(), at(0));
+        lost.sent(0, at(0));
+        assert_eq!(health.check_confirm(&lost, at(1000), at(1000)), Lateness::TimedOut);
+        health.published_without_confirm(at(2000));
+        assert_eq!(health.refusal(queue.as_ref(), at(4000)), None, "that is the trial");
+        let mut trial = health.begin_publish(queue.as_ref(), at(4000));
+        trial.sent(0, at(4000));
+        health.confirmed(trial, false, at(4010));
+        assert_eq!(health.refusal(queue.as_ref(), at(4020)), None);
     }
 
     #[test]

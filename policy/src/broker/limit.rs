@@ -121,6 +121,11 @@ impl Limit {
         self.allowed = if allowed < LIFTED_AT { Some(allowed) } else { None };
     }
 
+    /// A publish that had no slot here has been confirmed. Its latency says nothing of this limit, but the broker is answering.
+    pub fn end_stall(&mut self) {
+        self.stalled_at = None;
+    }
+
     /// A publish has gone unanswered for `after`. It keeps its slot, since the broker still has it to do.
     pub fn timed_out(&mut self, now: Time, after: Duration) {
         if now - self.confirmed.last_progress() >= after {

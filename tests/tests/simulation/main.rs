@@ -91,6 +91,18 @@ fn a_cancel_that_waits_does_not_make_failures_of_what_was_handed_back() {
 }
 
 #[test]
+fn a_lost_confirm_does_not_leave_a_healthy_broker_stalled() {
+    for seed in [93_237, 193_567] {
+        assert_eq!(world::run(&Scenario::short(seed), false).err(), None, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_killed_sidecar_may_lose_a_nacked_publish_that_it_had_buffered() {
+    assert_eq!(world::run(&Scenario::short(192_688), false).err(), None);
+}
+
+#[test]
 fn a_departed_client_may_keep_its_connection_for_the_ack_of_a_copy() {
     let scenario = Scenario { seed: 126_022_043, ..Scenario::short(21_917) };
     assert_eq!(world::run(&scenario, false).err(), None);

@@ -106,8 +106,10 @@ impl Audit {
         self.publish(id).is_refusal_ignored = self.scenario.apps_ignore_refusals;
     }
 
+    /// A nacked publish may still be in the buffer, so where a fault has cut its connection off, the loss is the fault's.
     pub(super) fn is_refusal_ignored(&self, id: Id) -> bool {
-        self.records[id as usize].publish.is_some_and(|publish| publish.is_refusal_ignored)
+        let publish = self.records[id as usize].publish;
+        publish.is_some_and(|publish| publish.is_refusal_ignored && !self.is_severed(publish.stream))
     }
 
     pub fn may_have_job(&mut self, app: usize) {

@@ -14,7 +14,7 @@ use std::time::Duration;
 use damper_codec::{Frame, Outcome, Settle, put};
 use damper_policy::{BrokerHealth, Destination, Habit, InFlight, Lateness, ShedReason, Time};
 
-use super::undecided::Origin;
+use super::origin::Origin;
 use crate::mover::request::DIRECT_REPLY_TO;
 use crate::session::fault::Fault;
 use crate::session::shedder::Shedder;

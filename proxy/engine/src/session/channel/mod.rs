@@ -17,6 +17,7 @@ mod inbound;
 mod incoming;
 mod jobs;
 mod link;
+mod origin;
 mod output;
 mod own_acks;
 mod publisher;

@@ -13,8 +13,9 @@ use damper_codec::{Error, Flow, Frame, Header, Kind, Method, Outcome, Settle, pu
 use damper_policy::{BrokerHealth, ShedReason, Time};
 
 use super::confirms::{Admitted, Confirms};
+use super::origin::Origin;
 use super::output::Output;
-use super::undecided::{Origin, Undecided, Verdict};
+use super::undecided::{Undecided, Verdict};
 use crate::session::context::Publishing;
 use crate::session::fault::Fault;
 use crate::session::info::ConnectionInfo;

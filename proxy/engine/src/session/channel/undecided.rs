@@ -15,26 +15,10 @@ use damper_codec::Frame;
 use damper_policy::{ShedReason, Time};
 
 use super::confirms::Confirms;
+use super::origin::Origin;
 use crate::session::shedder::Shedder;
 use crate::session::timers::{Timer, Timers};
 use crate::shared::Lease;
-
-/// Where a publish comes from.
-#[derive(Clone, Copy)]
-pub struct Origin {
-    /// Its own channel takes jobs.
-    pub is_worker: bool,
-    /// Its library takes another channel where a publish has no confirm yet, so it never shows whether it waits.
-    pub may_switch_channels: bool,
-}
-
-impl Origin {
-    /// Whether the publisher may never look at a nack, though it has not been seen to go on without its confirm.
-    /// A worker that publishes a result and acks its job without waiting looks like a caller beside a listener.
-    pub fn may_overlook_nack(self, shedder: &Shedder, now: Time) -> bool {
-        shedder.refuses_only_callers() && (self.may_switch_channels || self.is_worker || shedder.had_job_lately(now))
-    }
-}
 
 #[must_use]
 pub enum Verdict {
