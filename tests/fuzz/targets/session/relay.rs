@@ -99,7 +99,7 @@ struct Transport<'a> {
 impl SessionTransport for Transport<'_> {
     fn read(&mut self, peer: Peer, take: impl FnOnce(&[u8])) -> Poll<Result<(), String>> {
         let Peers { client, broker, is_gone, .. } = self.peers;
-        match if peer == Peer::Client { client.pipe.borrow() } else { broker.pipe.borrow() } {
+        match if peer == Peer::Client { client.pipe.read() } else { broker.pipe.read() } {
             Some(bytes) => take(&bytes),
             None if is_gone[peer as usize] => return Poll::Ready(Err("the peer closed the socket".to_owned())),
             None => return Poll::Pending,

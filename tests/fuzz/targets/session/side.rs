@@ -80,7 +80,7 @@ impl MoverTransport for Transport<'_> {
         if self.is_cut {
             return Poll::Ready(Err("the peer closed the socket".to_owned()));
         }
-        self.broker.pipe.borrow().map_or(Poll::Pending, |bytes| Poll::Ready(Ok(take(&bytes))))
+        self.broker.pipe.read().map_or(Poll::Pending, |bytes| Poll::Ready(Ok(take(&bytes))))
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
