@@ -5,6 +5,7 @@ mod relay;
 mod side;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use damper_codec::PROTOCOL_HEADER;
 use damper_engine::Settings;
@@ -156,6 +157,8 @@ impl Sidecar {
     pub fn check_leases(&self, env: &mut Env) {
         let shared = &self.shared;
         let used = [&shared.bodies, &shared.windows, &shared.backlog].map(|pool| pool.used());
+        // An alarm outlasts a blocked connection that the broker has ended, and the run may be over before it lapses.
+        shared.tidy(env.now + Duration::from_secs(3));
         if used != [0; 3] || shared.nodes[0].in_alarm() {
             env.audit.fail(format!("an idle sidecar still has leases or an alarm: {used:?}"));
         }
