@@ -37,6 +37,26 @@ fn a_full_queue_that_drops_its_head_is_looked_at_safely() {
 }
 
 #[test]
+fn a_replay_leaves_room_for_what_the_app_holds() {
+    let vhost = fresh_queues();
+    vhost.delete("q");
+    vhost.declare_with("q", json!({ "x-queue-type": "classic", "x-max-length": 10 }));
+    park(&vhost, json!({}), bodies("parked", 10));
+    vhost.publish("q", bodies("live", 4));
+    let mut app = Raw::connect(&vhost.direct);
+    app.qos(4);
+    app.consume("q");
+    let unacked = || vhost.queue_info("q")["messages_unacknowledged"].as_u64();
+    eventually_eq("what the API shows as unacked", Some(4), unacked);
+
+    assert!(damper(&vhost, "failed replay q").failure().contains("is full"));
+
+    drop(app);
+    eventually_eq("the messages in the app's queue", 10, || vhost.depth("q"));
+    assert_eq!(exported(&vhost, "q").len(), 4);
+}
+
+#[test]
 fn an_import_pushes_nothing_out() {
     for overflow in ["drop-head", "reject-publish-dlx"] {
         let vhost = bounded("q.failed", 5, json!({ "overflow": overflow }));

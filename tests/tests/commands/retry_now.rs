@@ -50,6 +50,14 @@ fn it_says_which_grant_a_sidecar_that_does_not_answer_may_lack() {
 }
 
 #[test]
+fn it_names_the_grant_when_no_sidecar_answers() {
+    let vhost = Vhost::fresh();
+    vhost.declare("q");
+    let said = damper(&vhost, "retry q").success();
+    assert!(said.contains("No sidecar answered") && said.contains("damper.news."), "{said}");
+}
+
+#[test]
 fn it_obeys_a_pause_and_parks_nothing_while_an_outage_goes_on() {
     let (vhost, is_fixed) = fresh_queues();
     let sidecar = vhost.damper(&format!("{SLOW}max_attempts = 2\nmax_outage = \"1h\""));

@@ -44,6 +44,11 @@ impl RetryReport {
                 "{silent} of {all} sidecars did not answer, so their retries may still wait. A sidecar hears this command \
                  only if its login may use the names that start with '{NEWS_PREFIX}'. `damper check` prints the grant."
             ));
+        } else if self.answering_sidecars == 0 && self.made_due == 0 {
+            sentences.push(format!(
+                "No sidecar answered. One that holds failures hears this command only if its login may use the names that \
+                 start with '{NEWS_PREFIX}'."
+            ));
         }
         if self.is_paused {
             sentences.push(format!("Retries are paused, so none goes until: damper resume {}", shell_word(queue)));

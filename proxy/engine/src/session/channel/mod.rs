@@ -236,11 +236,9 @@ impl Channel {
     }
 
     /// For a channel whose close the broker has not answered: whether that may be because it has yet to read the
-    /// channel's publishes. A close also waits for the queues that the channel has consumed from or called.
+    /// channel's publishes. A close also waits for the queues that the channel has consumed from.
     pub fn may_have_unread_publishes(&self, cx: &Context) -> bool {
-        let is_call_to_a_queue = |call: &Call| !matches!(call, Call::Open | Call::SelectConfirms | Call::Close);
-        let may_wait_for_a_queue =
-            cx.wire.closing.contains(self.link.number()) || self.link.calls.awaits(is_call_to_a_queue);
+        let may_wait_for_a_queue = cx.wire.closing.contains(self.link.number());
         let health = &cx.shedder.health;
         let is_connection_unread = health.in_alarm() || health.is_backed_up();
         self.publisher.has_unconfirmed() && (is_connection_unread || !may_wait_for_a_queue)

@@ -288,7 +288,10 @@ impl Publisher {
         let fence = cx.wire.to_broker.alarm_fence();
         // If the connection ends first, a caller learns that its publish has failed. Any other is owed to the broker.
         let is_held_back = forwarding == Forwarding::AfterDoubt || fence.is_some();
-        let may_have_no_caller = is_held_back || self.may_switch_channels || !self.may_await_confirms();
+        let may_be_result_behind_backlog =
+            cx.shedder.health.is_backed_up() && self.origin(channel).may_overlook_nack(cx.shedder, cx.timers.now());
+        let may_have_no_caller =
+            is_held_back || may_be_result_behind_backlog || self.may_switch_channels || !self.may_await_confirms();
         cx.wire.owed.published(may_have_no_caller && !channel.is_transacted);
         cx.wire.to_broker.tail().extend_from_slice(method);
         output.begin_publish();

@@ -493,6 +493,21 @@ fn an_undecided_publish_outlives_the_brokers_connection() {
 }
 
 #[test]
+fn a_result_behind_a_backlog_outlives_the_brokers_connection() {
+    let mut worker = sidecar().consuming();
+    let mut publisher = worker.beside().confirming();
+    worker.broker(&deliver(1, "job"));
+    publisher.broker_reads = false;
+    publisher.client(&call(2, calls::open_channel()));
+    publisher.wait(100);
+    publisher.client(&publish("result"));
+    worker.client(&ack(1));
+    publisher.session.on_broker_lost(publisher.now);
+    publisher.flush();
+    assert_eq!(publisher.handed_over(), [["Publish result"]]);
+}
+
+#[test]
 fn a_lone_result_that_nobody_awaits_outlives_its_nack() {
     for acks_first in [true, false] {
         let mut script = sidecar().consuming().with_confirms_on(2);

@@ -179,6 +179,19 @@ fn a_close_that_waits_for_a_queue_holds_up_no_other_channel() {
 }
 
 #[test]
+fn a_new_channel_does_not_overtake_a_publish_that_waits_behind_a_slow_call() {
+    let mut script = Script::new(|_| {});
+    script.client(&[call(1, calls::find_queue("slow")), publish("first"), close(1, 200, "")].concat());
+    script.wait(1100);
+    assert!(script.client_got().contains(&"ChannelCloseOk".into()));
+    let mut script = script.forget();
+    script.client(&call(2, calls::open_channel()));
+    assert_eq!(script.broker_got(), NOTHING);
+    script.broker(&close_ok(1));
+    assert_eq!(script.broker_got(), ["ChannelOpen"]);
+}
+
+#[test]
 fn closing_and_opening_do_not_hang_behind_a_stuck_publish() {
     let mut script = Script::new(|_| {});
     script.broker_reads = false;
