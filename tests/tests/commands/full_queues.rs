@@ -120,7 +120,8 @@ fn an_import_counts_what_came_while_its_input_paused() {
 fn an_edit_counts_the_messages_that_it_holds() {
     let vhost = bounded("q.failed", 5, json!({ "overflow": "drop-head" }));
     park(&vhost, json!({}), bodies("m", 5));
-    assert!(damper(&vhost, "failed edit q --contains m-3 --set-header a=b --yes").failure().contains("is full"));
+    let error = damper(&vhost, "failed edit q --contains m-3 --set-header a=b --yes").failure();
+    assert!(error.contains("is full"), "{error}");
     assert_eq!(exported(&vhost, "q"), bodies("m", 5));
 }
 

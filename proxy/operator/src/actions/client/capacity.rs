@@ -18,10 +18,8 @@ pub struct Capacity {
     limit: LengthLimit,
     /// The queue's messages at the last count, and those that were taken in since.
     ready: u64,
-    /// The messages that this command holds unacked, and may hand back to the queue.
+    /// The messages that are unacked. They come back if their consumer stops, and must then fit too.
     held: u64,
-    /// What the queue's consumers held when the move began. It comes back if they stop, and must then fit too.
-    unacked: u64,
     /// AMQP does not say how many bytes a queue holds, so all its messages are taken to be this large.
     largest_message: u64,
     /// The limit is in bytes, and the queue has been empty so far, so the size of its own messages is not known.
@@ -47,14 +45,13 @@ impl Capacity {
         };
         let Some(limit) = limit else { return Ok(None) };
         let has_consumers = client.depth(queue)?.is_some_and(|depth| depth.consumers > 0);
-        let unacked = if has_consumers { view.statistics["messages_unacknowledged"].as_u64().unwrap_or(0) } else { 0 };
+        let held = if has_consumers { view.statistics["messages_unacknowledged"].as_u64().unwrap_or(0) } else { 0 };
         let mut capacity = Self {
             broker: broker.clone(),
             queue: queue.to_owned(),
             limit,
             ready: 0,
-            held: 0,
-            unacked,
+            held,
             largest_message: 1,
             must_learn_size: limit.bytes < u64::MAX,
             has_refused: false,
@@ -63,6 +60,7 @@ impl Capacity {
         Ok(Some(capacity))
     }
 
+    /// For a command that is itself the queue's consumer. It knows better than the API, whose count is seconds old.
     pub fn set_held(&mut self, held: u64) {
         self.held = held;
     }
@@ -100,9 +98,7 @@ impl Capacity {
 
     /// How many more messages fit.
     pub fn room(&self) -> u64 {
-        // The broker's count of unacked messages includes those of this command.
-        let may_come_back = self.held.max(self.unacked);
-        self.limit.in_messages_of(self.largest_message).saturating_sub(self.ready + may_come_back)
+        self.limit.in_messages_of(self.largest_message).saturating_sub(self.ready + self.held)
     }
 
     pub fn why_full(&self) -> String {
