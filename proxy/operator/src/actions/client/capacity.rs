@@ -157,7 +157,10 @@ fn declared_limit(facts: &QueueFacts) -> Option<LengthLimit> {
 }
 
 fn average_size(view: &QueueView) -> Option<u64> {
-    let bytes = view.statistics["message_bytes_ready"].as_u64()?;
-    let count = view.statistics["messages_ready"].as_u64()?;
-    (count > 0).then(|| bytes.div_ceil(count))
+    let average = |bytes: &str, count: &str| {
+        let count = view.statistics[count].as_u64().filter(|count| *count > 0)?;
+        Some(view.statistics[bytes].as_u64()?.div_ceil(count))
+    };
+    // The API's last count may have been made while this command held all the messages.
+    average("message_bytes_ready", "messages_ready").or_else(|| average("message_bytes", "messages"))
 }
