@@ -120,6 +120,8 @@ fn an_import_counts_what_came_while_its_input_paused() {
 fn an_edit_counts_the_messages_that_it_holds() {
     let vhost = bounded("q.failed", 5, json!({ "overflow": "drop-head" }));
     park(&vhost, json!({}), bodies("m", 5));
+    // On a busy machine the API can take longer to show the messages' size than a command waits for it.
+    eventually_eq("the bytes in the API", Some(15), || vhost.queue_info("q.failed")["message_bytes_ready"].as_u64());
     let error = damper(&vhost, "failed edit q --contains m-3 --set-header a=b --yes").failure();
     assert!(error.contains("is full"), "{error}");
     assert_eq!(exported(&vhost, "q"), bodies("m", 5));
